@@ -1,0 +1,1 @@
+"""Helpers for pytrees, tracing and devices. Imports nothing else from the package."""

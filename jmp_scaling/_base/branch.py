@@ -1,0 +1,84 @@
+"""Doing work only if a flag is set, in the way that is cheapest on each platform."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jmp_scaling._base.axes import vary, varying
+from jmp_scaling._base.tree import PyTree, is_array, is_inexact_array, split, strengthen
+
+
+def run_if(
+    flag: jax.Array, work: Callable[[], tuple[PyTree, PyTree]], state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`work()`, which returns `(result, new_state)`, if `flag` is set. Otherwise `(zeros, state)`.
+
+    A CPU branches, which spares it a pass over the state. An accelerator selects: a branch would
+    make it wait for the host, and the selection fuses into the work. The new state has the old
+    one's types.
+    """
+    if not isinstance(flag, jax.core.Tracer) and flag:
+        result, new_state = work()
+        return result, conform(new_state, state)
+
+    rebuilds = []
+
+    @jax.jit  # So that `work` is traced once for all its uses below.
+    def update() -> tuple[list[jax.Array], list[jax.Array]]:
+        result, new_state = work()
+        (arrays, rebuild), (new, _) = split(result), split(conform(new_state, state))
+        rebuilds.append(rebuild)
+        return arrays, new
+
+    old, rebuild_state = split(jax.tree.map(strengthen, state))
+    avals = jax.make_jaxpr(update)().out_avals
+    count = len(avals) - len(old)
+
+    def skip() -> tuple[list[jax.Array], list[jax.Array]]:
+        kept = zip(old, avals[count:], strict=True)
+        return (
+            [_neutral(aval) for aval in avals[:count]],
+            [vary(x, aval.manual_axis_type.varying) for x, aval in kept],
+        )
+
+    if isinstance(flag, jax.core.Tracer):
+        arrays, new = lax.platform_dependent(
+            cpu=lambda: lax.cond(flag, update, skip), default=lambda: select(flag, update(), skip())
+        )
+    else:
+        arrays, new = skip()
+    return rebuilds[0](arrays), rebuild_state(new)
+
+
+def _neutral(aval: Any) -> jax.Array:
+    # Adding -0.0 changes no bit of any number. Adding 0.0 turns -0.0 into 0.0.
+    zeros = ad.zeros_like_aval(aval)
+    return -zeros if is_inexact_array(zeros) else zeros
+
+
+def select(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    """The arrays of `new` if `flag` is set, and otherwise those of `old`, bit for bit."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(flag, a, b) if is_array(a) and a is not b else a, new, old
+    )
+
+
+def conform(new: PyTree, old: PyTree) -> PyTree:
+    """`new` with the dtypes and explicit shardings of `old`, as a loop carry needs."""
+
+    def conform_leaf(a: Any, b: Any) -> Any:
+        a, b = strengthen(a), strengthen(b)
+        if not (is_array(a) and is_array(b)):
+            return a
+        if a.dtype != b.dtype and is_inexact_array(b):
+            a = a.astype(b.dtype)
+        sharding = jax.typeof(b).sharding
+        if sharding.mesh.explicit_axes and jax.typeof(a).sharding != sharding:
+            a = jax.sharding.reshard(a, sharding)
+        return vary(a, varying(b))
+
+    return jax.tree.map(conform_leaf, new, old)

@@ -1,0 +1,180 @@
+"""The size of a pytree's values, right over the whole range of every float dtype."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmp_scaling._base.axes import Axes, AxisName, as_axes, is_tracked, sharded_axes, vary
+from jmp_scaling._base.tree import PyTree, is_inexact
+
+
+class Norm(NamedTuple):
+    """A norm as `root * unit`, since that of finite values may itself be too large to hold.
+
+    `root` is finite exactly when all the values are.
+    """
+
+    root: jax.Array
+    unit: jax.Array
+
+    @property
+    def value(self) -> jax.Array:
+        return self.root * self.unit
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    """Whether a pytree holds no inf and no NaN.
+
+    Args:
+        tree: Any pytree. Leaves that are not floating or complex count as finite.
+
+    Returns:
+        A boolean scalar.
+
+    Examples:
+        >>> print(js.all_finite({"w": jnp.array([1.0, jnp.inf]), "name": "dense"}))
+        False
+    """
+    flags = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if is_inexact(x)]
+    return jnp.stack(flags).all() if flags else jnp.array(True)
+
+
+def global_norm(tree: PyTree, *, axis_name: AxisName = None, specs: PyTree = None) -> jax.Array:
+    """The L2 norm of all the floating and complex values in a pytree.
+
+    Squares neither overflow nor underflow. The result is inf or NaN only if a value is, or if the
+    norm itself is beyond the range of its dtype.
+
+    Args:
+        tree: Any pytree.
+        axis_name: Inside `shard_map`, the axis or axes that leaves are split along. A leaf that
+            is replicated counts once. Under `jit` alone the norm is global without it.
+        specs: With `check_vma=False`, where types do not show which leaves are split, the tree's
+            `PartitionSpec`s (or a prefix of them).
+
+    Returns:
+        A scalar in float32, or in float64 if a leaf is.
+
+    Examples:
+        >>> print(js.global_norm([jnp.float16(300), jnp.float16(400)]))
+        500.0
+    """
+    return measure(tree, as_axes(axis_name), specs).value
+
+
+def measure(tree: PyTree, axes: Axes = (), specs: PyTree = None) -> Norm:
+    """The norm of a tree whose leaves may be split along `axes`."""
+    if not axes:
+        return measure_scaled(tree, None)
+    tracked = is_tracked(axes)
+    if specs is None and not tracked:
+        warnings.warn(
+            f"The types here do not show which leaves are split along {axes}, so the norm takes "
+            "all of them to be, and counts a replicated leaf once per device. Pass `specs`, the "
+            "tree's PartitionSpecs, or use shard_map with check_vma=True.",
+            stacklevel=3,
+        )
+    tree = jax.tree.map(lambda x: x if is_inexact(x) else None, tree)
+    groups: dict[Axes, list[jax.Array]] = {}
+    where = jax.tree.leaves(sharded_axes(tree, axes, specs))
+    for leaf, split in zip(jax.tree.leaves(tree), where, strict=True):
+        groups.setdefault(tuple(a for a in axes if a in split), []).extend(real_parts(leaf))
+    dtype = norm_dtype(tree)
+
+    def total(unit: float) -> jax.Array:
+        result = jnp.zeros((), dtype)
+        for split, parts in groups.items():
+            local = _sum_of_squares(parts, dtype, unit)
+            result += lax.psum(vary(local, split) if tracked else local, split)
+        return result
+
+    return _in_best_unit(total, dtype)
+
+
+def measure_scaled(tree: PyTree, factor: jax.Array | None) -> Norm:
+    """The norm of `tree * factor` on this device, without writing that tree out."""
+    parts = real_parts(tree)
+    if not parts:
+        return Norm(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32))
+    return _measure_parts(parts, jnp.ones((), jnp.float32) if factor is None else factor)
+
+
+@jax.jit
+def _measure_parts(parts: list[jax.Array], factor: jax.Array) -> Norm:
+    dtype = norm_dtype(parts)
+    factor = factor.astype(dtype)
+
+    def careful() -> Norm:
+        scaled = [x.astype(dtype) * factor for x in parts]
+        return _in_best_unit(lambda unit: _sum_of_squares(scaled, dtype, unit), dtype)
+
+    def quick_first() -> Norm:
+        # On a CPU three sums are three passes, where an accelerator fuses them into one.
+        total = _sum_of_squares(parts, dtype, 1.0)
+        root = jnp.sqrt(total) * factor
+        in_range = (total >= _limits(dtype)[0]) & jnp.isfinite(root)
+        return lax.cond(in_range, lambda: Norm(root, jnp.ones_like(root)), careful)
+
+    return lax.platform_dependent(cpu=quick_first, default=careful)
+
+
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    """The smallest sum of squares to trust, and the unit for values outside the trusted range.
+
+    In float32 these are 2^-60 and 2^90. With up to 2^40 values, the squares lost to underflow stay
+    below the sum's rounding error, and one of the three units avoids overflow.
+    """
+    bits = jnp.finfo(dtype).maxexp // 128
+    return 2.0 ** (-60 * bits), 2.0 ** (90 * bits)
+
+
+def _in_best_unit(total: Callable[[float], jax.Array], dtype: np.dtype) -> Norm:
+    smallest, unit = _limits(dtype)
+    plain = total(1.0)
+    large, small = ~jnp.isfinite(plain), plain < smallest
+    best = jnp.where(large, total(unit), jnp.where(small, total(1 / unit), plain))
+    units = np.array([unit, 1 / unit, 1], dtype)
+    return Norm(jnp.sqrt(best), jnp.where(large, units[0], jnp.where(small, *units[1:])))
+
+
+def _sum_of_squares(parts: Sequence[jax.Array], dtype: np.dtype, unit: float) -> jax.Array:
+    # Given a constant, XLA may rewrite (x * c)^2 as x^2 * c^2, which is the overflow to avoid.
+    factor = None if unit == 1 else lax.optimization_barrier(jnp.asarray(1 / unit, dtype))
+    sums = [_squares(x.astype(dtype), factor) for x in parts]
+    return functools.reduce(lax.add, sums) if sums else jnp.zeros((), dtype)
+
+
+@jax.jit
+def _squares(x: jax.Array, factor: jax.Array | None) -> jax.Array:
+    return jnp.sum(jnp.square(x if factor is None else x * factor))
+
+
+def max_abs(tree: PyTree) -> jax.Array:
+    """The largest magnitude in a tree, NaN if it holds one, and 0 if it is empty."""
+    # Magnitudes order as their bit patterns do, with NaN above inf. A floating maximum can lose a
+    # NaN in XLA's vectorised CPU code.
+    dtype = norm_dtype(tree)
+    unsigned = np.dtype(f"uint{8 * dtype.itemsize}")
+    maxima = [jnp.abs(x.astype(dtype)).view(unsigned).max(initial=0) for x in real_parts(tree)]
+    return functools.reduce(jnp.maximum, maxima, jnp.zeros((), unsigned)).view(dtype)
+
+
+def real_parts(tree: PyTree) -> list[jax.Array]:
+    """The floating leaves of a tree, and the real and imaginary parts of its complex ones."""
+    parts = []
+    for leaf in filter(is_inexact, jax.tree.leaves(tree)):
+        x = jnp.asarray(leaf)
+        parts += [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
+    return parts
+
+
+def norm_dtype(tree: PyTree) -> np.dtype:
+    leaves = filter(is_inexact, jax.tree.leaves(tree))
+    wide = any(jnp.finfo(jnp.result_type(x)).bits > 32 for x in leaves)
+    return np.dtype(np.float64 if wide else np.float32)

@@ -1,0 +1,1 @@
+"""optax transformations: loss scaling, clipping and 16-bit weights."""

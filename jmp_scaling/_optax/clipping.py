@@ -1,0 +1,178 @@
+"""Gradient clipping that reports what it saw."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jmp_scaling._base.axes import AxisName, as_axes
+from jmp_scaling._base.norms import Norm, max_abs, measure, norm_dtype
+from jmp_scaling._base.tree import PyTree, T, is_inexact, widen
+from jmp_scaling._scale.config import as_number
+from jmp_scaling._scale.state import multiply
+
+_known_norm: contextvars.ContextVar[tuple[list[Any], Norm] | None] = contextvars.ContextVar(
+    "known_norm", default=None
+)
+
+
+class ClipByGlobalNormState(NamedTuple):
+    """The state of `clip_by_global_norm`.
+
+    Attributes:
+        grad_norm: The norm of the last gradients, before clipping.
+    """
+
+    grad_norm: jax.Array
+
+
+class ClipByValueState(NamedTuple):
+    """The state of `clip_by_value`.
+
+    Attributes:
+        grad_max_abs: The largest magnitude in the last gradients, before clipping.
+    """
+
+    grad_max_abs: jax.Array
+
+
+def clip_grad_norm(
+    grads: T, max_norm: ArrayLike, *, axis_name: AxisName = None, specs: PyTree = None
+) -> tuple[T, jax.Array]:
+    """Scales gradients down so that their global norm is at most `max_norm`.
+
+    Gradients within the limit come back bit for bit. Non-finite ones stay non-finite.
+
+    Args:
+        grads: A pytree of unscaled gradients.
+        max_norm: The limit, from 0 to inf.
+        axis_name: As for `global_norm`.
+        specs: As for `global_norm`.
+
+    Returns:
+        The gradients in their own dtypes, and their norm before clipping.
+
+    Examples:
+        >>> print(*js.clip_grad_norm(jnp.array([3.0, 4.0]), 1.0))
+        [0.6 0.8] 5.0
+    """
+    _check_limit(max_norm, "max_norm")
+    axes = as_axes(axis_name)
+    norm = (None if axes else _recall_norm(grads)) or measure(grads, axes, specs)
+    limit = jnp.asarray(max_norm).astype(norm.root.dtype)
+    within, ratio = norm.value <= limit, limit / norm.value
+    # A ratio too small to hold is applied in two steps, the first of which makes the norm about 1.
+    tiny = jnp.finfo(limit.dtype).tiny
+    size = jnp.where(within | (ratio >= tiny), 1, jnp.clip(norm.value, tiny, 1 / tiny))
+    first, second = 1 / size, limit / (norm.root * (norm.unit / size))
+    second = jnp.where(within, 1, jnp.where(jnp.isfinite(norm.root), second, jnp.nan))
+
+    def clip(g: Any) -> Any:
+        if not is_inexact(g):
+            return g
+        return multiply(multiply(g, first), second).astype(jnp.result_type(g))
+
+    return jax.tree.map(clip, grads), norm.value
+
+
+def clip_grad_value(grads: T, max_value: ArrayLike) -> tuple[T, jax.Array]:
+    """Limits each gradient value to the range from `-max_value` to `max_value`.
+
+    An inf or a NaN is left as it is, so that a later check still sees it. Real and imaginary parts
+    count as separate values.
+
+    Args:
+        grads: A pytree of unscaled gradients.
+        max_value: The limit, from 0 to inf.
+
+    Returns:
+        The gradients in their own dtypes, and their largest magnitude before clipping.
+
+    Examples:
+        >>> print(*js.clip_grad_value(jnp.array([10.0, -5.0]), 2.0))
+        [ 2. -2.] 10.0
+    """
+    _check_limit(max_value, "max_value")
+
+    def clip(g: Any) -> Any:
+        if not is_inexact(g):
+            return g
+        if jnp.iscomplexobj(g):
+            return lax.complex(clip(jnp.real(g)), clip(jnp.imag(g)))
+        x = widen(jnp.asarray(g))
+        limit = jnp.asarray(max_value).astype(x.dtype)
+        return jnp.where(jnp.isfinite(x), jnp.clip(x, -limit, limit), x).astype(jnp.result_type(g))
+
+    return jax.tree.map(clip, grads), max_abs(grads)
+
+
+def clip_by_global_norm(
+    max_norm: ArrayLike, *, axis_name: AxisName = None, specs: PyTree = None
+) -> optax.GradientTransformationExtraArgs:
+    """`clip_grad_norm` as a link for a chain. Put it inside `with_loss_scaling`.
+
+    Args:
+        max_norm: The limit, from 0 to inf.
+        axis_name: As for `global_norm`.
+        specs: As for `global_norm`.
+
+    Returns:
+        A transformation whose state is a `ClipByGlobalNormState`.
+    """
+    _check_limit(max_norm, "max_norm")
+    return _as_link(
+        lambda grads: clip_grad_norm(grads, max_norm, axis_name=axis_name, specs=specs),
+        ClipByGlobalNormState,
+    )
+
+
+def clip_by_value(max_value: ArrayLike) -> optax.GradientTransformationExtraArgs:
+    """`clip_grad_value` as a link for a chain. Put it inside `with_loss_scaling`.
+
+    Args:
+        max_value: The limit, from 0 to inf.
+
+    Returns:
+        A transformation whose state is a `ClipByValueState`.
+    """
+    _check_limit(max_value, "max_value")
+    return _as_link(lambda grads: clip_grad_value(grads, max_value), ClipByValueState)
+
+
+def _as_link(clip: Any, state_type: Any) -> optax.GradientTransformationExtraArgs:
+    def init(params: PyTree) -> Any:
+        return state_type(jnp.zeros((), norm_dtype(params)))
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        updates, before = clip(updates)
+        return updates, state_type(before.astype(state[0].dtype))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@contextlib.contextmanager
+def known_norm(grads: PyTree, norm: Norm) -> Iterator[None]:
+    """Lets a link that is handed these very arrays reuse their norm, and save a pass over them."""
+    token = _known_norm.set((jax.tree.leaves(grads), norm))
+    try:
+        yield
+    finally:
+        _known_norm.reset(token)
+
+
+def _recall_norm(grads: PyTree) -> Norm | None:
+    known = _known_norm.get()
+    if known and list(map(id, known[0])) == list(map(id, jax.tree.leaves(grads))):
+        return known[1]
+    return None
+
+
+def _check_limit(limit: Any, name: str) -> None:
+    if not isinstance(limit, jax.core.Tracer) and not as_number(limit, name) >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {limit}. Use inf for no clipping.")

@@ -1,0 +1,265 @@
+"""Updating parameters that are stored in 16 bits, without losing small updates to rounding."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jmp_scaling._base.branch import conform
+from jmp_scaling._base.tree import PyTree, is_array, is_key, is_narrow, strengthen, widen
+from jmp_scaling._optax.inner import as_transformation, claim, unclaimed
+from jmp_scaling._optax.rounding import round_nearest, round_stochastic
+
+
+class MasterWeightsState(NamedTuple):
+    """The state of `with_master_weights`.
+
+    Attributes:
+        master_params: The 16-bit parameters in float32, with None for the other parameters.
+        inner_state: The state of the wrapped transformation.
+    """
+
+    master_params: PyTree
+    inner_state: optax.OptState
+
+
+class KahanSummationState(NamedTuple):
+    """The state of `with_kahan_summation`.
+
+    Attributes:
+        compensation: What rounding has left out of each 16-bit parameter, in bfloat16, or for a
+            float16 parameter in float16 and times 2^10. None for the other parameters.
+        inner_state: The state of the wrapped transformation.
+    """
+
+    compensation: PyTree
+    inner_state: optax.OptState
+
+
+class StochasticRoundingState(NamedTuple):
+    """The state of `with_stochastic_rounding`.
+
+    Attributes:
+        key_data: The next random key, as `uint32`, which every checkpoint format can hold.
+        inner_state: The state of the wrapped transformation.
+    """
+
+    key_data: jax.Array
+    inner_state: optax.OptState
+
+
+def with_master_weights(
+    inner: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
+    """Trains 16-bit parameters through a float32 copy, at 4 more bytes a parameter.
+
+    A parameter that something else has changed, such as a projection or a loaded file, replaces
+    its copy.
+
+    Args:
+        inner: The optimizer. It sees gradients and parameters in at least float32.
+
+    Returns:
+        A transformation whose `update` needs `params`. Apply its float32 updates with
+        `optax.apply_updates`.
+
+    Examples:
+        >>> tx, params = js.with_master_weights(optax.sgd(2**-10)), jnp.ones(1, jnp.bfloat16)
+        >>> updates, opt_state = tx.update(jnp.ones(1), tx.init(params), params)
+        >>> print(optax.apply_updates(params, updates), opt_state.master_params)
+        [1] [0.99902344]
+    """
+    return _master_weights(as_transformation(inner), _narrow)
+
+
+def with_missing_master_weights(
+    inner: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """Master weights for the 16-bit parameters that `inner` does not look after, if any."""
+    wrapped = _master_weights(inner, lambda params: unclaimed(inner, params))
+
+    def init(params: PyTree) -> optax.OptState:
+        return (wrapped if any(unclaimed(inner, params)) else inner).init(params)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        if isinstance(state, MasterWeightsState):
+            _check_params(params)
+            if not any(narrow := _narrow(params)):
+                _stored(state, MasterWeightsState, params, narrow)
+        needed = any(unclaimed(inner, params))
+        return (wrapped if needed else inner).update(updates, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _master_weights(
+    inner: optax.GradientTransformationExtraArgs, choose: Callable[[PyTree], list[bool]]
+) -> optax.GradientTransformationExtraArgs:
+    def init(params: PyTree) -> MasterWeightsState:
+        master = _per_parameter(widen, params, choose(params))
+        wide = _map(lambda p, m: p if m is None else widen(p), params, master)
+        return MasterWeightsState(master, jax.tree.map(strengthen, inner.init(wide)))
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        _check_params(params)
+        stored = _stored(state, MasterWeightsState, params, choose(params))
+
+        def current(p: Any, m: Any) -> Any:
+            return p if m is None else jnp.where(round_nearest(m, p.dtype) == widen(p), m, widen(p))
+
+        wide = _map(current, params, stored)
+        updates, inner_state = _run(inner, updates, state, wide, extra_args)
+        master = _map(lambda m, w, u: m if m is None else _add(w, u), stored, wide, updates)
+        updates = _map(
+            lambda p, m, u: u if m is None else round_nearest(m, p.dtype) - widen(p),
+            params,
+            master,
+            updates,
+        )
+        return updates, MasterWeightsState(master, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def with_kahan_summation(
+    inner: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
+    """Carries each 16-bit parameter's rounding error into its next update, at 2 more bytes.
+
+    Args:
+        inner: The optimizer. It sees gradients and parameters in at least float32.
+
+    Returns:
+        A transformation whose `update` needs `params`. Apply its float32 updates with
+        `optax.apply_updates`.
+    """
+    tx = as_transformation(inner)
+
+    def gain(p: Any) -> float:
+        # A float16 parameter's error would often be subnormal in float16. It is at most 16.
+        return 2.0**10 if p.dtype == jnp.float16 else 1.0
+
+    def init(params: PyTree) -> KahanSummationState:
+        compensation = _per_parameter(jnp.zeros_like, params, _narrow(params))
+        return KahanSummationState(compensation, _init_wide(tx, params))
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        _check_params(params)
+        old = _stored(state, KahanSummationState, params, _narrow(params))
+        updates, inner_state = _run(tx, updates, state, jax.tree.map(widen, params), extra_args)
+        owed = _map(
+            lambda p, c, u: u if c is None else _add(widen(c) / gain(p), u), params, old, updates
+        )
+        moves = _map(
+            lambda p, c, u: u if c is None else round_nearest(widen(p) + u, p.dtype) - widen(p),
+            params,
+            old,
+            owed,
+        )
+        new = _map(
+            lambda c, u, move: c if c is None else ((u - move) * gain(c)).astype(c.dtype),
+            old,
+            owed,
+            moves,
+        )
+        return moves, KahanSummationState(new, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def with_stochastic_rounding(
+    inner: optax.GradientTransformation, key: jax.Array
+) -> optax.GradientTransformationExtraArgs:
+    """Rounds each 16-bit parameter up or down at random, so that updates count on average.
+
+    It stores nothing per parameter.
+
+    Args:
+        inner: The optimizer. It sees gradients and parameters in at least float32.
+        key: A random key. Give every device the same one, so that replicas stay equal.
+
+    Returns:
+        A transformation whose `update` needs `params`. Apply its float32 updates with
+        `optax.apply_updates`.
+    """
+    tx = as_transformation(inner)
+    if is_array(key) and not is_key(key) and key.dtype == jnp.uint32:
+        key = jax.random.wrap_key_data(key)
+    if not is_key(key) or key.shape != ():
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
+
+    def init(params: PyTree) -> StochasticRoundingState:
+        claim([p for p in jax.tree.leaves(params) if is_narrow(p)])
+        return StochasticRoundingState(jnp.copy(jax.random.key_data(key)), _init_wide(tx, params))
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        _check_params(params)
+        updates, inner_state = _run(tx, updates, state, jax.tree.map(widen, params), extra_args)
+        current = jax.random.wrap_key_data(state.key_data, impl=jax.random.key_impl(key))
+        keys = iter(jax.random.split(current, 1 + len(jax.tree.leaves(params))))
+
+        def move(p: Any, u: Any) -> Any:
+            if not is_narrow(p):
+                return u
+            return round_stochastic(_add(widen(p), u), p.dtype, next(keys)) - widen(p)
+
+        key_data = jax.random.key_data(next(keys))
+        return _map(move, params, updates), StochasticRoundingState(key_data, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _narrow(params: PyTree) -> list[bool]:
+    return [is_narrow(p) for p in jax.tree.leaves(params)]
+
+
+def _init_wide(inner: optax.GradientTransformation, params: PyTree) -> optax.OptState:
+    return jax.tree.map(strengthen, inner.init(jax.tree.map(widen, params)))
+
+
+def _run(
+    inner: optax.GradientTransformationExtraArgs,
+    grads: PyTree,
+    state: Any,
+    params: PyTree,
+    extra_args: dict[str, Any],
+) -> tuple[PyTree, optax.OptState]:
+    updates, new = inner.update(jax.tree.map(widen, grads), state.inner_state, params, **extra_args)
+    return updates, conform(new, state.inner_state)
+
+
+def _per_parameter(make: Callable[[Any], Any], params: PyTree, chosen: list[bool]) -> PyTree:
+    """Claims the chosen parameters, and makes a tree with a leaf for each of them."""
+    leaves, treedef = jax.tree.flatten(params)
+    pairs = list(zip(leaves, chosen, strict=True))
+    claim([p for p, take in pairs if take])
+    return treedef.unflatten([make(p) if take else None for p, take in pairs])
+
+
+def _stored(state: Any, kind: type, params: PyTree, chosen: list[bool]) -> PyTree:
+    """The tree that `_per_parameter` made, if it was made for parameters like these."""
+    if isinstance(state, kind):
+        stored = state[0]  # type: ignore[index]
+        if [x is not None for x in jax.tree.structure(params).flatten_up_to(stored)] == chosen:
+            return stored
+    raise ValueError(
+        "The parameters do not have the dtypes that the optimizer's init was given. Cast them "
+        "first, for instance with policy.cast_to_param(params), and then call init."
+    )
+
+
+def _map(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
+    return jax.tree.map(fn, *trees, is_leaf=lambda x: x is None)
+
+
+def _add(x: jax.Array, update: Any) -> jax.Array:
+    return x if update is None else x + jnp.asarray(update).astype(x.dtype)
+
+
+def _check_params(params: PyTree) -> None:
+    if params is None:
+        raise ValueError(
+            "Rounding 16-bit parameters needs their values. Call update(grads, opt_state, params)."
+        )

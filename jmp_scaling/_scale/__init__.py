@@ -1,0 +1,1 @@
+"""The loss scale, as pure functions over a pytree state."""

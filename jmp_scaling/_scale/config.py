@@ -1,0 +1,129 @@
+"""The settings of a loss scale."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jmp_scaling._policy import PolicyLike, get_policy
+
+# A scale and its reciprocal must both be normal float32 numbers.
+SMALLEST_SCALE, LARGEST_SCALE = 2.0**-126, 2.0**126
+LARGEST_COUNT = 2**31 - 1
+
+
+def as_number(value: Any, name: str) -> float:
+    if not isinstance(value, str | bytes | bool | np.bool_) and np.ndim(value) == 0:
+        try:
+            return float(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be a real number, not {value!r}.")
+
+
+def as_scale(value: Any, name: str) -> float:
+    scale = as_number(value, name)
+    if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
+        raise ValueError(f"{name} must be positive and finite (2**-126 to 2**126), not {scale}.")
+    return scale
+
+
+def as_count(value: Any, name: str, least: int) -> int:
+    count = as_number(value, name)
+    if not (least <= count <= LARGEST_COUNT and count.is_integer()):
+        raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, not {value}.")
+    return int(count)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    if np.ndim(value) != 0 or np.asarray(value).dtype != bool:
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class LossScaleConfig:
+    """How the loss scale starts and moves.
+
+    Attributes:
+        init_scale: The scale at the first step.
+        growth_factor: Multiplies the scale on the `growth_interval`-th finite step in a row.
+        backoff_factor: Multiplies the scale on a non-finite step.
+        growth_interval: How many finite steps in a row make the scale grow.
+        min_scale: The floor of a dynamic scale.
+        max_scale: The ceiling of a dynamic scale.
+        hysteresis: The scale backs off from this many non-finite steps in a row. Each of them is
+            skipped all the same.
+        dynamic: False keeps the scale fixed. Non-finite steps are still skipped.
+        enabled: False scales nothing and skips nothing, until `set_loss_scale` enables it.
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    min_scale: float = 1.0
+    max_scale: float = 2.0**32
+    hysteresis: int = 1
+    dynamic: bool = True
+    enabled: bool = True
+
+    def __post_init__(self) -> None:
+        def normalise(check: Any, *names: str, **options: int) -> None:
+            for name in names:
+                object.__setattr__(self, name, check(getattr(self, name), name, **options))
+
+        normalise(as_scale, "init_scale", "min_scale", "max_scale")
+        normalise(as_number, "growth_factor", "backoff_factor")
+        normalise(as_count, "growth_interval", "hysteresis", least=1)
+        normalise(as_flag, "dynamic", "enabled")
+        hint = "For a scale that never moves, pass dynamic=False."
+        if not 1 < self.growth_factor < math.inf:
+            raise ValueError(
+                f"growth_factor must be finite and above 1, not {self.growth_factor}. {hint}"
+            )
+        if not 0 < self.backoff_factor < 1:
+            raise ValueError(
+                f"backoff_factor must be between 0 and 1, not {self.backoff_factor}. {hint}"
+            )
+        if self.min_scale > self.max_scale:
+            raise ValueError(
+                f"min_scale ({self.min_scale}) is above max_scale ({self.max_scale}). "
+                "Lower the first or raise the second."
+            )
+        if self.dynamic and not self.min_scale <= self.init_scale <= self.max_scale:
+            raise ValueError(
+                f"init_scale ({self.init_scale}) is not between min_scale ({self.min_scale}) and "
+                f"max_scale ({self.max_scale}). Change init_scale or widen the range."
+            )
+
+    @classmethod
+    def for_policy(cls, policy: PolicyLike) -> "LossScaleConfig":
+        """The usual settings for a policy.
+
+        Args:
+            policy: Anything that `get_policy` takes.
+
+        Returns:
+            The defaults if the policy stores or computes in float16. Otherwise a dynamic scale
+            from 1024 for FP8, a static scale of 1 for bfloat16, and a disabled one for float32.
+        """
+        policy = get_policy(policy)
+        dtypes = [jnp.dtype(policy.param_dtype), jnp.dtype(policy.compute_dtype)]
+        if jnp.float16 in dtypes:
+            return cls()
+        if policy.fp8 is not None or any(dtype.itemsize == 1 for dtype in dtypes):
+            return cls(init_scale=1024)
+        if jnp.bfloat16 in dtypes:
+            return cls(init_scale=1, dynamic=False)
+        return cls(enabled=False)
+
+
+def check_config(config: Any) -> None:
+    if not isinstance(config, LossScaleConfig):
+        raise TypeError(
+            f"config must be a LossScaleConfig, not {config!r}. Build one with "
+            "LossScaleConfig(init_scale=...) or LossScaleConfig.for_policy(policy)."
+        )

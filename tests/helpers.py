@@ -1,0 +1,99 @@
+"""Checks and small models that several test files use."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+
+
+def bits(tree):
+    """A snapshot that is equal only for the same structure, dtypes and bytes."""
+
+    def snapshot(x):
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x = jax.random.key_data(x)
+        return str(x.dtype), x.shape, np.asarray(x).tobytes()
+
+    return jax.tree.structure(tree), [snapshot(x) for x in jax.tree.leaves(tree)]
+
+
+def types(tree):
+    return jax.tree.structure(tree), [jax.typeof(x) for x in jax.tree.leaves(tree)]
+
+
+def flat(tree):
+    return np.concatenate([np.asarray(x).astype(np.float64).ravel() for x in jax.tree.leaves(tree)])
+
+
+def error(actual, expected):
+    """The relative L2 error over whole trees."""
+    return np.linalg.norm(flat(actual) - flat(expected)) / np.linalg.norm(flat(expected))
+
+
+def equations(jaxpr):
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def matmuls(fn, *args):
+    """The operands' dtype names of every matmul in `fn`, at any depth."""
+    found = [e for e in equations(jax.make_jaxpr(fn)(*args)) if e.primitive.name in MATMULS]
+    return [tuple(v.aval.dtype.name for v in eqn.invars[:2]) for eqn in found]
+
+
+def matmul_dtypes(fn, *args):
+    return {dtype for pair in matmuls(fn, *args) for dtype in pair}
+
+
+def normal(seed, *shape, scale=1.0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape) * scale, jnp.float32)
+
+
+def mlp_params(width=8):
+    return {
+        "w1": normal(0, 8, width, scale=0.3),
+        "b": jnp.zeros(width),
+        "w2": normal(1, width, 4, scale=0.3),
+    }
+
+
+def mlp_batch(rows=16, seed=2):
+    return {"x": normal(seed, rows, 8), "y": normal(seed + 100, rows, 4)}
+
+
+def mlp_loss(params, batch):
+    out = jnp.tanh(batch["x"] @ params["w1"] + params["b"][None]) @ params["w2"]
+    return jnp.mean((out - batch["y"]) ** 2)
+
+
+def poisoned(batch, row=0):
+    return {**batch, "x": batch["x"].at[row, 0].set(jnp.inf)}
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gets an entry for each XLA compilation."""
+    seen = []
+
+    class Handler(logging.Handler):
+        def emit(self, record):
+            if "Finished XLA compilation" in record.getMessage():
+                seen.append(record.getMessage())
+
+    logger, handler = logging.getLogger("jax"), Handler()
+    logger.addHandler(handler)
+    try:
+        with jax.log_compiles():
+            yield seen
+    finally:
+        logger.removeHandler(handler)

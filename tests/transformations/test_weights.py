@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jmp_scaling as js
+from jmp_scaling._optax.rounding import round_nearest, round_stochastic
+from tests.helpers import bits, flat
+
+HALVES = [jnp.float16, jnp.bfloat16]
+
+
+def stochastic(inner):
+    return js.with_stochastic_rounding(inner, jax.random.key(0))
+
+
+def add_repeatedly(tx, params, amount, times=1024):
+    def body(carry, _):
+        grads = jax.tree.map(lambda p: jnp.full(p.shape, -amount), params)
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(body, (params, tx.init(params)), length=times)[0][0]
+
+
+@pytest.mark.parametrize("wrap", [js.with_master_weights, js.with_kahan_summation, stochastic])
+@pytest.mark.parametrize(
+    "dtype, start, amount",
+    [(jnp.bfloat16, 1, 2**-10), (jnp.float16, 8, 2**-10), (jnp.float16, 2**-20, 2**-28)],
+)
+def test_small_updates_add_up(wrap, dtype, start, amount):
+    params = {"narrow": jnp.full(4096, start, dtype), "wide": jnp.full(1, start, jnp.float32)}
+    assert flat(add_repeatedly(optax.sgd(1.0), params["narrow"], amount)).mean() == start
+    result, expected = add_repeatedly(wrap(optax.sgd(1.0)), params, amount), start + 1024 * amount
+    assert result["narrow"].dtype == dtype and result["wide"] == expected
+    if wrap is stochastic:
+        values = flat(result["narrow"])
+        assert 0 < abs(values.mean() - expected) < 4 * values.std() / 64
+    else:
+        assert set(flat(result["narrow"])) == {expected}
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_rounding_agrees_with_numpy_over_the_whole_range(dtype):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=20000) * 2.0 ** rng.integers(-30, 20, 20000)).astype(np.float32)
+    x = np.concatenate(
+        [x, np.float32([0, 65504, 65519, 65520, 2**-25, 3 * 2**-25, np.inf, np.nan])]
+    )
+    with np.errstate(over="ignore"):
+        nearest = x.astype(dtype)
+        np.testing.assert_array_equal(
+            jax.jit(round_nearest, static_argnums=1)(x, dtype), nearest.astype(np.float32)
+        )
+        drawn = np.asarray(round_stochastic(jnp.asarray(x), dtype, jax.random.key(0)))
+        other = np.nextafter(nearest, np.where(x > nearest, np.inf, -np.inf).astype(dtype))
+    assert np.isnan(drawn[-1]) and ((drawn == nearest) | (drawn == other))[:-1].all()
+
+
+def test_a_parameter_changed_elsewhere_replaces_its_master(run):
+    tx, w = js.with_master_weights(optax.sgd(1.0)), jnp.ones(2, jnp.bfloat16)
+    _, state = tx.update(jnp.full(2, 2**-12), tx.init(w), w)
+    _, state = run(tx.update)(jnp.zeros(2), state, w.at[1].set(5))
+    assert state.master_params.tolist() == [1 - 2**-12, 5]
+
+
+def test_mixed_precision_adds_masters_only_where_they_are_missing():
+    params = {name: jnp.ones(2, jnp.bfloat16) for name in "ab"} | {"c": jnp.ones(2)}
+    groups = {"kahan": js.with_kahan_summation(optax.sgd(1.0)), "plain": optax.sgd(1.0)}
+    tx = js.mixed_precision(
+        optax.partition(groups, {"a": "kahan", "b": "plain", "c": "plain"}), "bf16"
+    )
+    masters = tx.init(params).inner_state.master_params
+    assert [name for name, m in masters.items() if m is not None] == ["b"]
+    assert set(flat(add_repeatedly(tx, params, 2**-10))) == {2}
+    for inner in (stochastic(optax.sgd(1.0)), js.with_master_weights(optax.sgd(1.0))):
+        assert bits(js.mixed_precision(inner, "bf16").init(params).inner_state) == bits(
+            inner.init(params)
+        )
+
+
+def test_masters_work_inside_multi_steps():
+    tx = js.mixed_precision(optax.MultiSteps(js.with_master_weights(optax.sgd(1.0)), 2), "bf16")
+    assert add_repeatedly(tx, jnp.ones((), jnp.bfloat16), 2**-10) == 1.5
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [js.with_master_weights, js.with_kahan_summation, lambda tx: js.mixed_precision(tx, "f16")],
+)
+def test_misuse(wrap):
+    tx, w = wrap(optax.sgd(1.0)), jnp.ones(2, jnp.float16)
+    with pytest.raises(ValueError, match=r"update\(grads, opt_state, params\)"):
+        tx.update(w, tx.init(w))
+    for first, then in [(w.astype(jnp.float32), w), (w, w.astype(jnp.float32))]:
+        with pytest.raises(ValueError, match="Cast them first"):
+            tx.update(w, tx.init(first), then)
+
+
+def test_stochastic_rounding_keys():
+    w = jnp.ones(2, jnp.bfloat16)
+    old_style = js.with_stochastic_rounding(optax.sgd(1.0), jax.random.PRNGKey(0))
+    assert bits(old_style.init(w)) == bits(stochastic(optax.sgd(1.0)).init(w))
+    with pytest.raises(TypeError, match="jax.random.key"):
+        js.with_stochastic_rounding(optax.sgd(1.0), 0)
