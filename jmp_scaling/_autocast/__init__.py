@@ -1,0 +1,1 @@
+"""Autocast: tracing a function and rewriting its matmuls."""

@@ -1,0 +1,43 @@
+"""Evaluating a jaxpr one equation at a time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jmp_scaling._autocast import jaxprs
+from jmp_scaling._autocast.jaxprs import Jaxpr
+
+
+class Values:
+    """The values of a jaxpr's variables. Each is dropped after its last use, to free its memory."""
+
+    def __init__(self, values: dict[Any, Any], last_use: dict[Any, int]) -> None:
+        self.values = values
+        self.last_use = last_use
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, args: Sequence[Any]) -> "Values":
+        """The values at the start. `args` are its inputs, or its constants and then its inputs."""
+        body = jaxprs.opened(jaxpr)
+        uses = enumerate([*(eqn.invars for eqn in body.eqns), body.outvars])
+        last_use = {v: index for index, atoms in uses for v in variables(atoms)}
+        names = [*body.constvars, *body.invars]
+        inputs = args if len(args) == len(names) else [*jaxpr.consts, *args]
+        return cls(dict(zip(names, inputs, strict=True)), last_use)
+
+    def read(self, atoms: Iterable[Any]) -> list[Any]:
+        return [v.val if isinstance(v, core.Literal) else self.values[v] for v in atoms]
+
+    def advance(
+        self, index: int, inputs: Sequence[Any], outputs: Sequence[Any], fn: Callable[..., Any]
+    ) -> None:
+        """Sets `outputs` to `fn` of the list of `inputs`, as the work up to equation `index`."""
+        self.values.update(zip(outputs, fn(self.read(inputs)), strict=True))
+        for v in variables([*inputs, *outputs]):
+            if self.last_use.get(v, -1) <= index:
+                self.values.pop(v, None)
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [v for v in atoms if not isinstance(v, core.Literal)]

@@ -1,0 +1,214 @@
+"""All that the package knows about the insides of jaxprs, with every difference between versions.
+
+Primitives are told apart by name, because JAX does not export some of them.
+"""
+
+import contextlib
+import os
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+from jax.extend import core, linear_util, source_info_util
+
+Eqn: TypeAlias = core.JaxprEqn
+Jaxpr: TypeAlias = Any  # Open or closed. They are two classes in jax 0.10 and one in 0.12.
+
+MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+OWN_SCOPES = frozenset({"checkpoint", "rematted_computation"})  # JAX adds these itself.
+_BODY_PARAMS = {
+    "jit": "jaxpr",
+    "scan": "jaxpr",
+    "remat2": "jaxpr",
+    "shard_map": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_ACTIVATIONS = frozenset({"relu", "relu6", "logaddexp", "_softmax", "_logsumexp_impl"})
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
+
+
+class Body(NamedTuple):
+    """A jaxpr inside an equation, with the equation's operands that it takes."""
+
+    jaxpr: Jaxpr
+    operands: Sequence[Any]
+
+
+def opened(jaxpr: Jaxpr) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def bodies(eqn: Eqn) -> list[Body]:
+    """The jaxprs of a call or a control-flow equation. Empty for every other primitive."""
+    name, params, operands = eqn.primitive.name, eqn.params, list(eqn.invars)
+    if name == "cond":
+        return [Body(branch, operands[1:]) for branch in params["branches"]]
+    if name == "while":
+        first, last = while_layout(eqn)
+        return [
+            Body(params["cond_jaxpr"], operands[:first] + operands[last:]),
+            Body(params["body_jaxpr"], operands[first:]),
+        ]
+    return [Body(params[_BODY_PARAMS[name]], operands)] if name in _BODY_PARAMS else []
+
+
+def with_bodies(eqn: Eqn, new: Sequence[Jaxpr]) -> dict[str, Any]:
+    """The equation's parameters with other bodies of the same types."""
+    name = eqn.primitive.name
+    if name == "cond":
+        return {**eqn.params, "branches": tuple(new)}
+    keys = ["cond_jaxpr", "body_jaxpr"] if name == "while" else [_BODY_PARAMS[name]]
+    return {**eqn.params, **dict(zip(keys, new, strict=True))}
+
+
+def retrace(fn: Callable[..., Sequence[Any]], like: Jaxpr) -> Jaxpr:
+    """`fn` as a jaxpr that can stand where `like` does."""
+    closed = jax.make_jaxpr(fn)(*(v.aval for v in opened(like).invars))
+    jaxpr = closed.jaxpr.replace(debug_info=opened(like).debug_info)
+    # jax 0.10 holds the body of a checkpoint open, and the others closed.
+    return core.ClosedJaxpr(jaxpr, closed.consts) if isinstance(like, core.ClosedJaxpr) else jaxpr
+
+
+def while_layout(eqn: Eqn) -> tuple[int, int]:
+    """Where among a while loop's operands the body's constants start, and where the carry does."""
+    return eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+
+
+def scan_layout(eqn: Eqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after them are the carry."""
+    if "num_carry" in eqn.params:  # jax 0.10. Later versions describe the operands as a tree.
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def bind(eqn: Eqn, args: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
+    """Applies the equation's primitive, with its own parameters or with `params`."""
+    primitive = eqn.primitive
+    out = primitive.bind(*args, **primitive.get_bind_params(params or eqn.params))
+    return list(out) if primitive.multiple_results else [out]
+
+
+def bind_with_rules(
+    eqn: Eqn, args: Sequence[Any], primal: Callable[..., Any], wrap: Callable[..., Any]
+) -> list[Any]:
+    """Applies a `custom_jvp` or `custom_vjp` call with another function and with wrapped rules.
+
+    `wrap(rule, origins, *args)` is called in place of each rule. `origins` says which of the call's
+    operands each of `args` stands for, and is None for the backward rule.
+    """
+
+    def wrapped(rule: Any, origin: Any) -> Any:
+        return linear_util.wrap_init(
+            lambda *xs: wrap(rule.call_wrapped, origin, *xs), debug_info=rule.debug_info
+        )
+
+    if eqn.primitive.name == "custom_lin":  # What `jax.jvp` leaves of a `custom_vjp` call.
+        return bind(eqn, args, {**eqn.params, "bwd": wrapped(eqn.params["bwd"], None)})
+    params = eqn.primitive.get_bind_params(eqn.params)
+    fun, *rules = params["subfuns"]
+    indices = list(range(len(args)))
+    if eqn.primitive.name == "custom_jvp_call":
+        origins: list[Any] = [indices + indices]  # The primals, then their tangents.
+    else:
+        origins = [sorted(indices + indices), None]  # Each primal, then whether it has a tangent.
+    subfuns = (
+        linear_util.wrap_init(primal, debug_info=fun.debug_info),
+        *map(wrapped, rules, origins),
+    )
+    return list(eqn.primitive.bind(*args, **{**params, "subfuns": subfuns}))
+
+
+def bind_shard_map(eqn: Eqn, args: Sequence[Any], remake: Callable[[], Jaxpr]) -> list[Any]:
+    """Applies a `shard_map` with a body that is made inside it, where its axes have meaning."""
+
+    def body(*shards: Any) -> Any:
+        (inner,) = eqn.primitive.get_bind_params(with_bodies(eqn, [remake()]))["subfuns"]
+        return inner(*shards)
+
+    params = {**eqn.primitive.get_bind_params(eqn.params), "subfuns": (body,)}
+    return list(eqn.primitive.bind(*args, **params))
+
+
+@contextlib.contextmanager
+def context_of(eqn: Eqn) -> Iterator[None]:
+    """Gives new operations the equation's traceback, scope names and sharding mode."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def scope_names(eqn: Eqn) -> tuple[str, ...]:
+    """The named scopes around an equation within its jaxpr, outermost first."""
+    stack = eqn.source_info.name_stack.stack
+    return tuple(item.name for item in stack if type(item).__name__ == "Scope")
+
+
+def is_transposed(eqn: Eqn) -> bool:
+    """Whether an equation was made by a backward pass."""
+    stack = eqn.source_info.name_stack.stack
+    return any(type(item).__name__ != "Scope" and item.name == "transpose" for item in stack)
+
+
+def activation_name(eqn: Eqn) -> str | None:
+    """The name of the function in a `custom_jvp` call, if it is a common one with JAX's own rule.
+
+    Those rules are pure, hold no matmul, and follow from the function's jaxpr.
+    """
+    if eqn.primitive.name != "custom_jvp_call":
+        return None
+    body = opened(eqn.params["call_jaxpr"])
+    name, file = body.debug_info.func_name, body.debug_info.func_filename or ""
+    # A user's rule for one of these functions has its name too, and the original call inside.
+    if name in _ACTIVATIONS and file.startswith(_JAX):
+        return None if any(activation_name(inner) == name for inner in body.eqns) else name
+    return None
+
+
+def is_linear_algebra(eqn: Eqn) -> bool:
+    """Whether one of JAX's `linalg` modules wrote the equation."""
+    traceback = eqn.source_info.traceback
+    for code in traceback.raw_frames()[0] if traceback else ():
+        if not code.co_filename.startswith((_JAX, *_INSTALLED[:1], "<")):
+            return False
+        if code.co_filename.startswith(_JAX) and "linalg" in code.co_filename[len(_JAX) :]:
+            return True
+    return False
+
+
+def source_line(eqn: Eqn) -> str:
+    """`file:line` of the user's code that made the equation, or else of the library that did."""
+    traceback = eqn.source_info.traceback
+    frames = [
+        frame
+        for frame in (traceback.frames if traceback else ())
+        if not frame.file_name.startswith(_JAX)
+    ]
+    inner = []
+    for frame in frames:  # Innermost first. Frames beyond ours belong to whoever called us.
+        if frame.file_name.startswith(_PACKAGE) and inner:
+            break
+        if not frame.file_name.startswith(_PACKAGE):
+            inner.append(frame)
+    own = [f for f in inner if not f.file_name.startswith((*_INSTALLED, "<frozen"))]
+    return next((f"{f.file_name}:{f.line_num}" for f in own or inner), "unknown")
+
+
+def contains_matmul(eqn: Eqn) -> bool:
+    return eqn.primitive.name in MATMULS or any(
+        contains_matmul(inner) for jaxpr in inner_jaxprs(eqn) for inner in opened(jaxpr).eqns
+    )
+
+
+def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
+    """Every jaxpr among an equation's parameters, whatever its primitive."""
+    return list(core.jaxprs_in_params(eqn.params))

@@ -1,0 +1,90 @@
+"""What the backward pass keeps.
+
+Left alone, it would keep the float32 values between the matmuls. Instead those stretches go under
+`jax.checkpoint`, which keeps the matmuls' narrow operands and results and redoes the cheap work.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jmp_scaling._autocast import jaxprs
+from jmp_scaling._autocast.jaxprs import Eqn
+
+# Only these are ever computed twice. `lt` is missing on purpose: it ends a Bernoulli draw, and a
+# dropout mask is smaller than the random bits behind it.
+_CHEAP = frozenset(
+    """
+    abs add add_any and broadcast_in_dim clamp concatenate convert_element_type copy cos
+    custom_jvp_call div dynamic_slice eq erf erfc exp exp2 expm1 gather ge gt integer_pow iota
+    is_finite le log log1p logistic max min mul ne neg not one_minus_square or pad pow pvary
+    reduce_sum reshape reshard rev rsqrt select_n sharding_constraint sign sin slice split sqrt
+    square squeeze stack stop_gradient sub tanh tile transpose unstack
+    """.split()
+)
+
+
+def keep_results(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """The checkpoint policy of `recompute=True`."""
+    return primitive.name not in _CHEAP and primitive.name != "name"
+
+
+def keep_operands_and_results(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """The default checkpoint policy."""
+    narrows = primitive.name == "convert_element_type" and params["new_dtype"].itemsize < 4
+    return narrows or primitive.name not in _CHEAP
+
+
+def can_checkpoint(eqn: Eqn) -> bool:
+    """Whether a checkpoint of ours around an equation would change nothing but what is kept.
+
+    Effects must happen once, and a user's checkpoints, names and derivative rules already say what
+    to keep. Loops and branches get checkpoints inside their bodies instead.
+    """
+    name = eqn.primitive.name
+    if eqn.effects or name in ("name", "custom_lin"):
+        return False
+    if name == "jit" or jaxprs.activation_name(eqn):
+        return all(map(can_checkpoint, jaxprs.opened(jaxprs.bodies(eqn)[0].jaxpr).eqns))
+    return not jaxprs.inner_jaxprs(eqn) or name.startswith(("scatter", "reduce"))
+
+
+def is_softmax(eqn: Eqn) -> bool:
+    """Whether this is `jax.nn.softmax`, in the versions of JAX that keep it in one piece."""
+    return (
+        jaxprs.activation_name(eqn) == "_softmax"
+        and eqn.params["num_consts"] == 0
+        and not any(v.aval.dtype == bool for v in eqn.invars)  # With `where`, a row may sum to 0.
+    )
+
+
+def narrow_softmax(dtype: np.dtype) -> Callable[[Eqn, Sequence[Any]], list[Any]]:
+    """A softmax for a matmul's operand, whose derivative reads the narrow copy of its result.
+
+    The matmul keeps that copy anyway, so attention need not keep its scores as well.
+    """
+
+    def action(eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+        body = jaxprs.opened(eqn.params["call_jaxpr"])
+        axes = next(e.params["axes"] for e in body.eqns if e.primitive.name == "reduce_sum")
+
+        def softmax(*args: Any) -> jax.Array:
+            return lax.convert_element_type(jaxprs.bind(eqn, args)[0], dtype)
+
+        def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+            narrow = softmax(*primals)
+            y = narrow.astype(tangents[0].dtype)
+            # Rounded probabilities do not quite add up to 1, which would give a gradient to a shift
+            # of all the scores. Written as two passes like softmax's own, XLA fuses this whole.
+            y = y / y.sum(axes, keepdims=True)
+            mean = (y * tangents[0]).sum(axes, keepdims=True)
+            return narrow, (y * (tangents[0] - mean)).astype(dtype)
+
+        with_rule = jax.custom_jvp(softmax)
+        with_rule.defjvp(derivative)
+        return [with_rule(*args)]
+
+    return action

@@ -1,0 +1,114 @@
+"""Tracing a call whose arguments and results may be anything."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jmp_scaling._autocast.jaxprs import Jaxpr
+from jmp_scaling._base.tree import PyTree, is_array, path_name, split
+
+_MUTATION_FIX = (
+    "For a Flax NNX model use jmp_scaling.nnx.autocast or jmp_scaling.nnx.make_train_step, and "
+    "pass the model as an argument. Otherwise return the new values instead."
+)
+
+
+class Traced(NamedTuple):
+    """A call as a jaxpr.
+
+    Attributes:
+        jaxpr: Takes `inputs`.
+        inputs: The arrays among the arguments.
+        rebuild: Makes the call's result from the jaxpr's outputs.
+    """
+
+    jaxpr: Jaxpr
+    inputs: list[Any]
+    rebuild: Callable[[Sequence[Any]], PyTree]
+
+
+def is_input(x: Any) -> bool:
+    """Whether a leaf is traced. Numbers stay as they are, so that they can be shapes and counts."""
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return True
+    return is_array(x) and not isinstance(x, np.generic)
+
+
+def trace(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, pure: bool = True
+) -> Traced:
+    """Traces `fn` afresh, so that it never sees a stale closure.
+
+    Args:
+        fn: The function.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        pure: Whether it is an error for `fn` to change an argument, since it works on a copy.
+    """
+    inputs, rebuild_call = split((tuple(args), kwargs), is_input)
+    rebuilds = []
+
+    def flat(*tracers: Any) -> list[Any]:
+        call = rebuild_call(tracers)
+        objects = jax.tree.leaves(call, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
+        before = [(x, *jax.tree.flatten(x)) for x in objects if pure and not is_input(x)]
+        outputs, rebuild = split(fn(*call[0], **call[1]), lambda x: isinstance(x, jax.core.Tracer))
+        for item, leaves, treedef in before:
+            after, new_treedef = jax.tree.flatten(item)
+            if list(map(id, after)) != list(map(id, leaves)) or new_treedef != treedef:
+                raise ValueError(
+                    f"The function changes its {type(item).__name__} argument in place, and the "
+                    f"change would be lost. {_MUTATION_FIX}"
+                )
+        rebuilds.append(rebuild)
+        return outputs
+
+    # So that JAX's errors give the name and the line of `fn`.
+    vars(flat).update(__signature__=inspect.signature(flat), __wrapped__=fn)
+    flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+    try:
+        jaxpr = jax.make_jaxpr(flat)(*inputs)
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":  # NNX's refusal to mutate a closure.
+            error.add_note(_MUTATION_FIX)
+        raise
+    return Traced(jaxpr, inputs, rebuilds[0])
+
+
+def input_paths(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], traced: Traced
+) -> list[str | None]:
+    """A name for each constant of a traced call, then for each input.
+
+    It is the leaf's path within its argument, or the argument's name if that is a bare array. A
+    constant has one if it is a leaf of `fn` itself, as in an Equinox model.
+    """
+    owners = [getattr(fn, "__self__", fn)]
+    if isinstance(fn, functools.partial):
+        owners = [*fn.args, *fn.keywords.values()]
+    own = {id(x): _name(p) for owner in owners for p, x in jax.tree.leaves_with_path(owner)}
+    arguments = [*zip(_positional_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
+    return [own.get(id(const)) or None for const in traced.jaxpr.consts] + [
+        _name(path) or name
+        for name, value in arguments
+        for path, leaf in jax.tree.leaves_with_path(value)
+        if is_input(leaf)
+    ]
+
+
+def _name(path: Sequence[Any]) -> str:
+    boxed = path and path[-1] == jax.tree_util.GetAttrKey("value")  # Flax's boxes add this level.
+    return path_name(path[:-1] if boxed else path)
+
+
+def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[i] if i < len(names) else f"arg{i}" for i in range(count)]

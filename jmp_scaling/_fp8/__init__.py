@@ -1,0 +1,1 @@
+"""Scaled FP8 arrays and matmuls."""

@@ -1,0 +1,126 @@
+"""Showing what `autocast` would do."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jmp_scaling._autocast import jaxprs
+from jmp_scaling._autocast.choice import Choice, Chooser, Rules
+from jmp_scaling._autocast.sites import Site
+from jmp_scaling._autocast.tracing import trace
+from jmp_scaling._autocast.transform import check_callable, survey_call
+from jmp_scaling._policy import PolicyLike
+from jmp_scaling._reports.table import Report, Table, short_source
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulInfo:
+    """A matmul or a convolution, and the precision that it gets.
+
+    Attributes:
+        name: The path of its parameter, or else its scope, or else its number as `#3`.
+        scope: The named scopes around it.
+        paths: The paths of the arguments' leaves that feed it.
+        source: `file:line`.
+        shapes: Those of its two operands.
+        dtype: The name of the dtype that its operands get.
+        reason: Why they get it.
+        flops: In the forward pass. A scan counts each iteration, a while loop counts one, and
+            each branch of a conditional counts.
+    """
+
+    name: str
+    scope: str
+    paths: tuple[str, ...]
+    source: str
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str
+    reason: str
+    flops: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    """The result of `explain`. Print it, or show it in a notebook.
+
+    Attributes:
+        rows: Each matmul and convolution, in order.
+        flop_shares: The share of their FLOPs in each dtype, by the dtype's name.
+        opaque: The calls that `autocast` does not look into, as "primitive at file:line".
+    """
+
+    rows: tuple[MatmulInfo, ...]
+    flop_shares: dict[str, float]
+    opaque: tuple[str, ...]
+
+    def _parts(self) -> list[str | Table]:
+        header = ["#", "name", "scope", "source", "shapes", "dtype", "reason"]
+        cells = [
+            [
+                str(number),
+                row.name,
+                row.scope if row.scope != row.name else "",
+                short_source(row.source),
+                " x ".join(str(list(shape)) for shape in row.shapes),
+                row.dtype,
+                row.reason,
+            ]
+            for number, row in enumerate(self.rows)
+        ]
+        if not any(line[2] for line in cells):
+            header, *cells = ([*line[:2], *line[3:]] for line in (header, *cells))
+        shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
+        parts: list[str | Table] = [Table(header, cells), f"FLOPs: {shares or 'none'}"]
+        closed = ["Not looked into: " + "; ".join(self.opaque)] if self.opaque else []
+        return [*(parts if cells else ["No matmuls or convolutions."]), *closed]
+
+
+def explain(
+    fn: Callable[..., Any], policy: PolicyLike, *, rules: Rules | None = None
+) -> Callable[..., Explanation]:
+    """Reports the precision that `autocast` gives each matmul, without running the model.
+
+    Args:
+        fn: The function, as written.
+        policy: As for `autocast`.
+        rules: As for `autocast`.
+
+    Returns:
+        A function of `fn`'s arguments, in which `jax.ShapeDtypeStruct` may stand for any array.
+
+    Examples:
+        >>> params = {"hidden": jnp.ones((4, 12)), "head": jnp.ones((12, 12))}
+        >>> model = lambda p, x: x @ p["hidden"] @ p["head"]
+        >>> explained = js.explain(model, "mixed_float16", rules={"head": "float32"})
+        >>> explained(params, jnp.ones((2, 4))).flop_shares
+        {'float32': 0.75, 'float16': 0.25}
+    """
+    check_callable(fn)
+    chooser = Chooser.create(policy, rules)
+
+    def explained(*args: Any, **kwargs: Any) -> Explanation:
+        survey, _ = survey_call(chooser, fn, args, kwargs, trace(fn, args, kwargs, pure=False))
+        rows = tuple(describe(site, choice) for site, choice in survey.matmuls)
+        flops: collections.Counter[str] = collections.Counter()
+        for row in rows:
+            flops[row.dtype] += row.flops
+        shares = {dtype: count / flops.total() for dtype, count in flops.most_common() if count}
+        opaque = (f"{e.primitive.name} at {jaxprs.source_line(e)}" for e, _ in survey.closed)
+        return Explanation(rows, shares, tuple(opaque))
+
+    return explained
+
+
+def describe(site: Site, choice: Choice) -> MatmulInfo:
+    written = max((aval.dtype for aval in site.operands), key=lambda dtype: dtype.itemsize)
+    return MatmulInfo(
+        name=next(filter(None, site.names), f"#{site.numbers[0]}"),
+        scope=site.scope_name,
+        paths=tuple(site.paths),
+        source=jaxprs.source_line(site.eqn),
+        shapes=tuple(aval.shape for aval in site.operands),
+        dtype=(choice.action.dtype if choice.action else written).name,
+        reason=choice.reason,
+        flops=site.flops,
+    )

@@ -1,0 +1,78 @@
+"""Checking what the compiler made of FP8 matmuls."""
+
+import dataclasses
+import re
+
+import jax
+
+from jmp_scaling._fp8.matmul import SCOPE
+from jmp_scaling._reports.table import Report, Table
+
+_INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Fp8Kernels(Report):
+    """The result of `fp8_kernels`. A matmul in a loop counts once.
+
+    Attributes:
+        cublaslt: How many matmuls became FP8 calls to cuBLASLt.
+        triton: How many kept their FP8 operands in a kernel that XLA generates, which on an NVIDIA
+            GPU is a Triton one.
+        fell_back: The names of the matmuls that were written in FP8 and run in a wider type.
+    """
+
+    cublaslt: int
+    triton: int
+    fell_back: tuple[str, ...]
+
+    def _parts(self) -> list[str | Table]:
+        summary = (
+            f"{self.cublaslt + self.triton} FP8 matmul kernels ({self.cublaslt} cuBLASLt, "
+            f"{self.triton} Triton), {len(self.fell_back)} fell back to a wider type."
+        )
+        table = Table(["fell back"], [[name] for name in self.fell_back])
+        return [summary, table] if self.fell_back else [summary]
+
+
+def fp8_kernels(compiled: jax.stages.Compiled) -> Fp8Kernels:
+    """Counts the matmuls of a compiled function that really run in FP8, and names the others.
+
+    XLA falls back to 16 or 32 bits without a word, on hardware with no FP8 and on shapes that its
+    kernels do not take. The numbers are then the same, but nothing is gained.
+
+    Args:
+        compiled: The result of `step.lower(*args).compile()`, for any jitted function.
+
+    Examples:
+        >>> x = jnp.ones((64, 64))
+        >>> compiled = jax.jit(js.autocast(jnp.matmul, "mixed_float8")).lower(x, x).compile()
+        >>> kernels = js.fp8_kernels(compiled)
+        >>> kernels.cublaslt + kernels.triton + len(kernels.fell_back)
+        1
+    """
+    text = compiled.as_text() if isinstance(compiled, jax.stages.Compiled) else None
+    if text is None:
+        raise TypeError(
+            f"fp8_kernels reads a compiled program, not a {type(compiled).__name__}. Pass "
+            "step.lower(state, batch).compile()."
+        )
+    return read_kernels(text)
+
+
+def read_kernels(hlo: str) -> Fp8Kernels:
+    cublaslt, triton, fell_back = 0, 0, []
+    types = {}
+    for match in filter(None, map(_INSTRUCTION.match, hlo.splitlines())):
+        name, types[name], opcode, operands = match.groups()
+        target = re.search(r'custom_call_target="([^"]*(?:matmul|gemm)[^"]*)"', match.string, re.I)
+        if not target and opcode not in ("dot", "convolution"):
+            continue
+        inputs = re.findall(r"%[\w.\-]+", operands)[:2]
+        if target and target[1].endswith("$f8"):
+            cublaslt += 1
+        elif not target and all(types.get(x, "").startswith("f8") for x in inputs):
+            triton += 1
+        elif label := re.search(rf'op_name="([^"]*{SCOPE}[^"]*)"', match.string):
+            fell_back.append(label[1])
+    return Fp8Kernels(cublaslt, triton, tuple(fell_back))

@@ -1,0 +1,47 @@
+"""Reports that print as text and show as tables in a notebook."""
+
+import html
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def text(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+    def html(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            items = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
+            return f"<tr>{''.join(items)}</tr>"
+
+        body = "".join(row(cells, "td") for cells in self.rows)
+        return f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+class Report:
+    """Paragraphs and tables."""
+
+    def _parts(self) -> Sequence[str | Table]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(p if isinstance(p, str) else p.text() for p in self._parts())
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            f'<p style="white-space:pre-wrap">{html.escape(p)}</p>'
+            if isinstance(p, str)
+            else p.html()
+            for p in self._parts()
+        )
+
+
+def short_source(source: str) -> str:
+    """`file:line` without the folder."""
+    return os.path.basename(source)
