@@ -1,0 +1,1 @@
+"""Scaled gradients and the jitted train step."""

@@ -1,0 +1,51 @@
+"""Data parallelism inside `shard_map`."""
+
+import jax
+from jax import lax
+
+from jmp_scaling._base.axes import Axes, is_tracked, sharded_axes, vary, varying
+from jmp_scaling._base.tree import PyTree, is_inexact_array, trainable
+
+
+class DataParallel:
+    """Inside `shard_map`, turns each device's loss into the gradient of their mean.
+
+    JAX sums the gradient of a replicated parameter over devices if `check_vma` is on, and does
+    not if it is off. Here each device takes its own gradient either way, and they are added once.
+    """
+
+    def __init__(self, axes: Axes, params: PyTree, specs: PyTree) -> None:
+        self.axes = axes
+        self.tracked = bool(axes) and is_tracked(axes)
+        self.params = trainable(params)
+        self.specs = jax.P() if specs is None and not self.tracked else specs
+
+    def local(self, tree: PyTree) -> PyTree:
+        """A tree typed as each device's own."""
+        if not self.tracked:
+            return tree
+        return jax.tree.map(lambda x: vary(x, self.axes) if is_inexact_array(x) else x, tree)
+
+    def objective(self, loss: jax.Array) -> jax.Array:
+        """This device's part of the mean loss."""
+        if self.axes:
+            return self.local(loss) / lax.axis_size(self.axes)
+        if extra := varying(loss).difference(*map(varying, jax.tree.leaves(self.params))):
+            raise ValueError(
+                f"The loss differs along {tuple(extra)} and the parameters do not, so their "
+                "gradient would be the sum over devices. Pass axis_name to make_train_step."
+            )
+        return loss
+
+    def mean(self, x: jax.Array) -> jax.Array:
+        return lax.pmean(self.local(x), self.axes) if self.axes else x
+
+    def total(self, grads: PyTree) -> PyTree:
+        """Adds up the devices' gradients. Those of a sharded parameter were added on the way."""
+        if not self.axes:
+            return grads
+        return jax.tree.map(
+            lambda g, split: lax.psum(g, tuple(a for a in self.axes if a not in split)),
+            grads,
+            sharded_axes(self.params, self.axes, self.specs),
+        )

@@ -1,0 +1,147 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import jmp_scaling as js
+import jmp_scaling.nnx
+from tests.helpers import bits, compilations, error, mlp_batch, poisoned
+
+BATCH, F16 = mlp_batch(), "mixed_float16"
+
+
+class Model(nnx.Module):
+    def __init__(self, dtype=jnp.float32):
+        rngs = nnx.Rngs(0)
+        self.first = nnx.Linear(8, 16, rngs=rngs)
+        self.norm = nnx.BatchNorm(16, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.last = nnx.Linear(16, 4, param_dtype=dtype, rngs=rngs)
+
+    def __call__(self, x):
+        return self.last(self.dropout(nnx.relu(self.norm(self.first(x)))))
+
+
+def loss_fn(model, batch):
+    return jnp.mean((model(batch["x"]) - batch["y"]) ** 2)
+
+
+def optimizer_for(model, tx=None, wrt=nnx.Param):
+    return nnx.Optimizer(
+        model, js.mixed_precision(tx or optax.sgd(0.1, momentum=0.9), F16), wrt=wrt
+    )
+
+
+def draws(model):
+    return model.dropout.rngs.count[...]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, nnx.jit])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda cast, m: cast(loss_fn)(m, BATCH),
+        lambda cast, m: cast(loss_fn)(batch=BATCH, model=m),
+        lambda cast, m: cast(m)(BATCH["x"]),
+        lambda cast, m: cast(m.__call__)(BATCH["x"]),
+        lambda cast, m: nnx.grad(cast(loss_fn))(m, BATCH),
+    ],
+)
+def test_autocast_updates_the_module(transform, call):
+    ours, exact = Model(), Model()
+    result = transform(lambda m: call(lambda f: js.nnx.autocast(f, F16), m))(ours)
+    assert 0 < error(result, call(lambda f: f, exact)) < 3e-3
+    assert draws(ours) == draws(exact) == 1
+    assert error(nnx.state(ours, nnx.BatchStat), nnx.state(exact, nnx.BatchStat)) < 1e-4
+
+
+def test_rules_new_variables_and_lost_attributes():
+    def sowing(model):
+        model.seen = nnx.Intermediate(out := model.first(BATCH["x"]))
+        return out
+
+    model = Model()
+    out = js.nnx.autocast(sowing, F16, rules={"^first/kernel$": "float32"})(model)
+    assert bits(out) == bits(model.first(BATCH["x"])) == bits(model.seen[...])
+    with pytest.raises(ValueError, match="would be lost"):
+        js.nnx.autocast(lambda model: model.eval(), F16)(model)
+
+
+def test_the_core_autocast_never_loses_a_mutation():
+    model = Model()
+    for call in (
+        lambda: js.autocast(loss_fn, F16)(model, BATCH),
+        lambda: js.autocast(model, F16)(BATCH["x"]),
+    ):
+        with pytest.raises(Exception, match="jmp_scaling.nnx.autocast"):
+            call()
+    model.eval()
+    assert 0 < error(js.autocast(loss_fn, F16)(model, BATCH), loss_fn(model, BATCH)) < 1e-3
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_the_step_follows_plain_nnx(donate):
+    ours, exact = Model(), Model()
+    optimizer, plain = (
+        optimizer_for(ours),
+        nnx.Optimizer(exact, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param),
+    )
+    step = js.nnx.make_train_step(loss_fn, F16, rules={"^last/kernel$": "f32"}, donate=donate)
+    step(ours, optimizer, BATCH)
+    with compilations() as seen:
+        step(ours, optimizer, BATCH)
+    for _ in range(2):
+        plain.update(exact, nnx.grad(loss_fn)(exact, BATCH))
+    kinds = nnx.Any(nnx.Param, nnx.BatchStat)
+    assert 0 < error(nnx.state(ours, kinds), nnx.state(exact, kinds)) < 1e-3
+    assert not seen and optimizer.step[...] == draws(ours) == 2
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_skip_restores_the_statistics_only(microbatches, dtype):
+    model, rngs = Model(dtype), nnx.Rngs(1)
+    optimizer = optimizer_for(model)
+    noisy = lambda model, batch, rngs: (loss_fn(model, batch), jax.random.uniform(rngs()))
+    step = js.nnx.make_train_step(noisy, F16, has_aux=True, microbatches=microbatches)
+    first = step(model, optimizer, BATCH, rngs)
+    kept = lambda: bits((nnx.state(model, nnx.Not(nnx.RngState)), optimizer.opt_state.inner_state))
+    before = kept()
+    second = step(model, optimizer, poisoned(BATCH), rngs)
+    assert first.applied and not second.applied and kept() == before
+    assert draws(model) == 2 * microbatches and (first.aux != second.aux).all()
+    assert js.get_loss_scale(optimizer).scale == 32768
+
+
+def test_only_the_optimizers_parameters_train():
+    model = Model()
+    optimizer = optimizer_for(model, wrt=nnx.All(nnx.Param, lambda path, _: path[0] == "last"))
+    js.nnx.make_train_step(loss_fn, F16)(model, optimizer, BATCH)
+    assert bits(model.first) == bits(Model().first) and bits(model.last) != bits(Model().last)
+
+
+def test_own_step_with_the_optimizers_update_and_a_set_scale():
+    model = Model()
+    optimizer = optimizer_for(model, optax.sgd(1.0))
+    optimizer.opt_state = js.set_loss_scale(optimizer.opt_state, scale=8)
+    scaled = lambda m: js.scale_loss(
+        js.nnx.autocast(loss_fn, F16)(m, BATCH), js.get_loss_scale(optimizer)
+    )
+    updates = optimizer.update(model, nnx.grad(scaled)(model))
+    assert error(updates, optax.tree.scale(-1, nnx.grad(loss_fn)(Model(), BATCH))) < 3e-3
+    assert js.state_dict(optimizer)["scale"] == 8
+
+
+def test_the_optimizer_needs_a_scaler():
+    model = Model()
+    with pytest.raises(ValueError, match="mixed_precision"):
+        js.nnx.make_train_step(loss_fn, F16)(
+            model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param), BATCH
+        )
+
+
+def test_diagnose_leaves_the_model_as_it_was():
+    model = Model()
+    report = js.diagnose(loss_fn, F16)(model, BATCH | {"x": BATCH["x"] * 1e6})
+    assert report.rules == {"^first/kernel$": "float32"} and draws(model) == 0
