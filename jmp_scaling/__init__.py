@@ -1,0 +1,100 @@
+"""Mixed-precision training for JAX."""
+
+from jmp_scaling._autocast.scopes import precision_scope
+from jmp_scaling._autocast.transform import autocast
+from jmp_scaling._base.norms import all_finite, global_norm
+from jmp_scaling._base.tree import cast_floating
+from jmp_scaling._diagnosis.diagnose import diagnose
+from jmp_scaling._diagnosis.faults import Fault
+from jmp_scaling._diagnosis.report import Diagnosis, MatmulStats
+from jmp_scaling._diagnosis.stats import TensorStats
+from jmp_scaling._fp8.quantize import Quantized, dequantize, quantize
+from jmp_scaling._monitor import Monitor
+from jmp_scaling._optax.clipping import (
+    ClipByGlobalNormState,
+    ClipByValueState,
+    clip_by_global_norm,
+    clip_by_value,
+    clip_grad_norm,
+    clip_grad_value,
+)
+from jmp_scaling._optax.scaling import LossScalingState, mixed_precision, with_loss_scaling
+from jmp_scaling._optax.weights import (
+    KahanSummationState,
+    MasterWeightsState,
+    StochasticRoundingState,
+    with_kahan_summation,
+    with_master_weights,
+    with_stochastic_rounding,
+)
+from jmp_scaling._policy import Fp8Recipe, Policy, get_policy
+from jmp_scaling._reports.explain import Explanation, MatmulInfo, explain
+from jmp_scaling._reports.kernels import Fp8Kernels, fp8_kernels
+from jmp_scaling._scale.access import get_loss_scale, set_loss_scale
+from jmp_scaling._scale.config import LossScaleConfig
+from jmp_scaling._scale.saving import load_state_dict, state_dict
+from jmp_scaling._scale.state import (
+    LossScaleState,
+    init_loss_scale,
+    scale_loss,
+    unscale,
+    update_loss_scale,
+)
+from jmp_scaling._train.gradients import scaled_value_and_grad
+from jmp_scaling._train.step import StepMetrics, TrainState, make_train_step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ClipByGlobalNormState",
+    "ClipByValueState",
+    "Diagnosis",
+    "Explanation",
+    "Fault",
+    "Fp8Kernels",
+    "Fp8Recipe",
+    "KahanSummationState",
+    "LossScaleConfig",
+    "LossScaleState",
+    "LossScalingState",
+    "MasterWeightsState",
+    "MatmulInfo",
+    "MatmulStats",
+    "Monitor",
+    "Policy",
+    "Quantized",
+    "StepMetrics",
+    "StochasticRoundingState",
+    "TensorStats",
+    "TrainState",
+    "all_finite",
+    "autocast",
+    "cast_floating",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "clip_grad_norm",
+    "clip_grad_value",
+    "dequantize",
+    "diagnose",
+    "explain",
+    "fp8_kernels",
+    "get_loss_scale",
+    "get_policy",
+    "global_norm",
+    "init_loss_scale",
+    "load_state_dict",
+    "make_train_step",
+    "mixed_precision",
+    "precision_scope",
+    "quantize",
+    "scale_loss",
+    "scaled_value_and_grad",
+    "set_loss_scale",
+    "state_dict",
+    "unscale",
+    "update_loss_scale",
+    "with_kahan_summation",
+    "with_loss_scaling",
+    "with_master_weights",
+    "with_stochastic_rounding",
+]

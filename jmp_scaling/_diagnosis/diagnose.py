@@ -1,0 +1,202 @@
+"""`diagnose` itself."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmp_scaling._autocast.choice import Choice, Chooser, Rules
+from jmp_scaling._autocast.sites import Site
+from jmp_scaling._autocast.tracing import is_input, trace
+from jmp_scaling._autocast.transform import check_callable, input_origins, survey_call
+from jmp_scaling._base.norms import global_norm
+from jmp_scaling._base.tree import floats_to_arrays, is_inexact_array, widen
+from jmp_scaling._diagnosis.advice import fewest_wide, rules_for
+from jmp_scaling._diagnosis.faults import Fault
+from jmp_scaling._diagnosis.passes import Outcome, Passes
+from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
+from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
+from jmp_scaling._fp8.quantize import E4M3, E5M2
+from jmp_scaling._policy import PolicyLike
+from jmp_scaling._reports.explain import describe
+from jmp_scaling._scale.config import as_scale
+
+
+def diagnose(
+    fn: Callable[..., Any],
+    policy: PolicyLike,
+    *,
+    loss_scale: float = 1.0,
+    rules: Rules | None = None,
+) -> Callable[..., Diagnosis]:
+    """Says where a mixed-precision pass first gives inf or NaN, why, and what to change.
+
+    It runs the forward and backward pass one operation at a time, under the policy and as written,
+    and again to check any rules that it suggests. So call it outside `jit`, and expect callbacks
+    to run more than once. It changes no argument. A `shard_map` counts as one operation.
+
+    Args:
+        fn: The loss function as written, without `autocast`. It returns a real scalar, or a tuple
+            that starts with one. Its first argument is differentiated.
+        policy: As for `autocast`.
+        loss_scale: The loss scale to try.
+        rules: As for `autocast`.
+
+    Returns:
+        A function of `fn`'s arguments that returns a `Diagnosis`.
+
+    Examples:
+        >>> loss_fn = lambda p, x: jnp.mean(x @ p["w"]) / 1000
+        >>> params, x = {"w": jnp.full((2, 2), 300.0)}, 300 * jnp.eye(2)
+        >>> report = js.diagnose(loss_fn, "mixed_float16")(params, x)
+        >>> report.cause, report.rules
+        ('forward_overflow', {'^w$': 'float32'})
+    """
+    check_callable(fn)
+    chooser, scale = Chooser.create(policy, rules), as_scale(loss_scale, "loss_scale")
+
+    def diagnosed(params: Any, /, *args: Any, **kwargs: Any) -> Diagnosis:
+        args = (jax.tree.map(widen, floats_to_arrays(params)), *args)
+        traced = trace(fn, args, kwargs, pure=False)
+        if not all(map(_is_concrete, [*traced.jaxpr.consts, *traced.inputs])):
+            raise TypeError("diagnose needs real arrays. Call it outside jit, grad and vmap.")
+        leaves = filter(is_input, jax.tree.leaves(args[0]))
+        trained = [i for i, x in enumerate(leaves) if is_inexact_array(x)]
+        if not trained:
+            raise TypeError(
+                "The first argument holds no floating array. Pass the parameters first."
+            )
+        matmuls = survey_call(chooser, fn, args, kwargs, traced)[0].matmuls
+        passes = Passes(traced, input_origins(fn, args, kwargs, traced), trained)
+        return _diagnose(passes, chooser, scale, matmuls)
+
+    return diagnosed
+
+
+def _diagnose(
+    passes: Passes, chooser: Chooser, scale: float, matmuls: Sequence[tuple[Site, Choice]]
+) -> Diagnosis:
+    rows = tuple(MatmulStats(describe(site, choice), {}) for site, choice in matmuls)
+
+    def record(x: jax.Array, number: int, role: str) -> None:
+        if role in VALUES + GRADIENTS and x.size:
+            tensors = rows[number].tensors
+            stats = measure_tensor(x, _dtype(rows[number], role), scale if role in GRADIENTS else 1)
+            tensors[role] = tensors[role].merged(stats) if role in tensors else stats
+
+    exact, mixed = passes.run(None, 1, record), passes.run(chooser, scale)
+    errors, overall = _gradient_errors(passes, mixed, exact, scale)
+    exact, mixed = exact._replace(grads=[]), mixed._replace(grads=[])
+
+    fault = mixed.fault if exact.finite else exact.fault
+    cause = _cause(exact, fault, lambda: scale > 1 and not passes.run(chooser, 1).fault)
+    wide: set[int] = set()
+    if cause in ("forward_overflow", "backward_overflow"):
+        wide = _fewest_wide(passes, chooser, min(scale, 1), matmuls, rows) or set()
+    gradients = [
+        (stats, np.dtype(np.float32) if number in wide else _dtype(row, role, scaled=False))
+        for number, row in enumerate(rows)
+        for role, stats in row.tensors.items()
+        if role in GRADIENTS
+    ]
+    if fault and fault.matmul is not None:
+        site, info = matmuls[fault.matmul][0], rows[fault.matmul].info
+        fault = Fault(
+            fault.phase, site.eqn.primitive.name, info.source, info.scope, info.paths, fault.matmul
+        )
+    return Diagnosis(
+        finite=mixed.finite,
+        cause=cause,
+        fault=fault,
+        rules=_rules(wide, matmuls, chooser) if wide else {},
+        loss=mixed.loss,
+        float32_loss=exact.loss,
+        loss_scale=scale,
+        safe_scales=safe_scales(gradients) if exact.finite else None,
+        matmuls=rows,
+        gradient_errors=errors,
+        gradient_error=overall,
+    )
+
+
+def _cause(exact: Outcome, fault: Fault | None, fine_unscaled: Callable[[], bool]) -> Cause | None:
+    if fault is None:
+        return None
+    if fault.phase == "input":
+        return "input"
+    if not exact.finite or exact.fault:
+        return "float32"
+    if fault.phase == "forward":
+        return "forward_overflow"
+    return "loss_scale" if fine_unscaled() else "backward_overflow"
+
+
+def _fewest_wide(
+    passes: Passes,
+    chooser: Chooser,
+    scale: float,
+    matmuls: Sequence[tuple[Site, Choice]],
+    rows: Sequence[MatmulStats],
+) -> set[int] | None:
+    def too_large(row: MatmulStats, role: str, stats: TensorStats) -> bool:
+        factor = scale if role in GRADIENTS else 1
+        return stats.largest * factor >= overflow_at(_dtype(row, role, scaled=False))
+
+    def fault_with(wide: set[int]) -> Fault | None:
+        return passes.run(
+            Chooser.create(chooser.policy, _rules(wide, matmuls, chooser)), scale
+        ).fault
+
+    candidates = [
+        i for i, (site, choice) in enumerate(matmuls) if choice.action and not site.scope.policy
+    ]
+    needed = {i for i in candidates if any(too_large(rows[i], *x) for x in rows[i].tensors.items())}
+    return fewest_wide(needed, candidates, fault_with)
+
+
+def _rules(
+    wide: set[int], matmuls: Sequence[tuple[Site, Choice]], chooser: Chooser
+) -> dict[str, str]:
+    new = rules_for(wide, [site for site, _ in matmuls])
+    return new | {p.pattern: str(policy) for p, policy in chooser.rules if p.pattern not in new}
+
+
+def _dtype(row: MatmulStats, role: str, scaled: bool = True) -> np.dtype:
+    """The dtype that holds one of a matmul's tensors. With `scaled`, FP8 counts."""
+    dtype = jnp.dtype(row.info.dtype)
+    if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
+        fp8 = {"lhs": E4M3, "rhs": E4M3, "result_grad": E5M2} if scaled else {}
+        return fp8.get(role, jnp.dtype(jnp.bfloat16))
+    return (
+        dtype
+        if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+        else jnp.dtype("float32")
+    )
+
+
+def _gradient_errors(
+    passes: Passes, mixed: Outcome, exact: Outcome, scale: float
+) -> tuple[dict[str, float], float]:
+    origins = passes.origins[len(passes.traced.jaxpr.consts) :]
+    paths = [(origins[i] or ("",))[0] for i in passes.trained]
+    pairs = zip(mixed.grads, exact.grads, strict=True)
+    norms = np.array([_norms(ours, true, 1 / scale) for ours, true in pairs], np.float64)
+
+    def ratio(difference: float, size: float) -> float:
+        return float(difference / size) if size else 0.0 if difference == 0 else math.inf
+
+    with np.errstate(all="ignore"):
+        errors = {path: ratio(*pair) for path, pair in zip(paths, norms, strict=True)}
+        return errors, ratio(*np.linalg.norm(norms, axis=0))
+
+
+@jax.jit
+def _norms(ours: jax.Array, true: jax.Array, factor: float) -> tuple[jax.Array, jax.Array]:
+    return global_norm(ours * factor - true), global_norm(true)
+
+
+def _is_concrete(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)

@@ -1,0 +1,203 @@
+"""Running a jaxpr one operation at a time, to trace each inf and NaN back to where it began.
+
+A value that is not finite carries the event to blame for it, and a finite result clears the blame.
+So a mask's -inf, which a softmax absorbs, never reaches the end.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmp_scaling._autocast import jaxprs
+from jmp_scaling._autocast.evaluate import Values
+from jmp_scaling._autocast.jaxprs import Eqn, Jaxpr
+from jmp_scaling._autocast.scopes import Scope
+from jmp_scaling._autocast.sites import Origin
+from jmp_scaling._autocast.survey import origin_of
+from jmp_scaling._base.tree import is_inexact
+from jmp_scaling._diagnosis.probes import probe_p, split_marks
+
+# How much blame a non-finite value takes when it meets another.
+_WRITTEN = 0  # A constant in the program.
+_MAYBE_MASK = 1  # Nothing but -inf, from an input or an operation such as log(0).
+_FAULT = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """The first operation to give an inf or a NaN that matters.
+
+    Attributes:
+        phase: "forward" or "backward", or "input" for an argument that already holds one.
+        operation: The primitive's name. A cast that belongs to a matmul has the matmul's.
+        source: The user's `file:line`. Empty for an input.
+        scope: The named scopes around it.
+        paths: The paths of the arguments' leaves that feed it.
+        matmul: Its index in `Diagnosis.matmuls`, if it is part of a matmul.
+    """
+
+    phase: Literal["input", "forward", "backward"]
+    operation: str
+    source: str
+    scope: str
+    paths: tuple[str, ...]
+    matmul: int | None = None
+
+
+class Blame(NamedTuple):
+    weight: int
+    time: int
+    fault: Fault
+
+
+class Watched(NamedTuple):
+    value: Any
+    origin: Origin
+    blame: Blame | None
+
+
+class _Place(NamedTuple):
+    names: tuple[str, ...] = ()
+    transposed: bool = False
+
+    @property
+    def backward(self) -> bool:
+        """Whether this is the backward pass proper, and not a checkpoint's second forward one."""
+        return self.transposed and "rematted_computation" not in self.names
+
+
+def first_blame(values: Sequence[Watched]) -> Blame | None:
+    """The weightiest blame on any of the values, and of those the earliest."""
+    blames = [x.blame for x in values if x.blame]
+    return min(blames, key=lambda blame: (-blame.weight, blame.time), default=None)
+
+
+class Watcher:
+    """Runs jaxprs eagerly, with their loops and branches in Python.
+
+    Attributes:
+        overflow: The first forward matmul that made finite operands non-finite.
+    """
+
+    def __init__(self, on_probe: Callable[..., None] | None = None) -> None:
+        self.overflow: Fault | None = None
+        self._on_probe = on_probe
+        self._clock = itertools.count()
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Any], origins: Sequence[Origin]) -> list[Watched]:
+        inputs = []
+        for x, origin in zip(args, origins, strict=True):
+            fault = Fault("input", "input", "", "", origin or ("a constant",))
+            worst = _worst(x)
+            blame = Blame(_MAYBE_MASK if worst == "-inf" else _FAULT, -1, fault)
+            inputs.append(Watched(x, origin, blame if worst else None))
+        return self._jaxpr(jaxpr, inputs, _Place())
+
+    def _jaxpr(self, jaxpr: Jaxpr, args: Sequence[Watched], place: _Place) -> list[Watched]:
+        body, values = jaxprs.opened(jaxpr), Values.of(jaxpr, args)
+        for index, eqn in enumerate(body.eqns):
+            values.advance(index, eqn.invars, eqn.outvars, functools.partial(self._eqn, eqn, place))
+        return [_watched(x) for x in values.read(body.outvars)]
+
+    def _eqn(self, eqn: Eqn, place: _Place, operands: Sequence[Any]) -> list[Watched]:
+        name, args = eqn.primitive.name, [_watched(x) for x in operands]
+        place = _Place(
+            place.names + jaxprs.scope_names(eqn), place.transposed or jaxprs.is_transposed(eqn)
+        )
+        bodies = [body.jaxpr for body in jaxprs.bodies(eqn)]
+        if eqn.primitive is probe_p:
+            role = eqn.params["role"]
+            if place.transposed and not role.endswith("_grad"):
+                # Either a repeat, or a matmul in a user's backward rule. Of that one's tensors,
+                # only the result is sure to be a gradient.
+                role = "lhs_grad" if place.backward and role == "result" else "repeat"
+            if self._on_probe:
+                self._on_probe(args[0].value, eqn.params["number"], role)
+            return args
+        if not bodies or name == "shard_map":
+            return self._operation(eqn, args, place)
+        if name == "cond":
+            return self._jaxpr(bodies[int(args[0].value)], args[1:], place)
+        if name == "scan":
+            return self._scan(eqn, bodies[0], args, place)
+        if name == "while":
+            first, last = jaxprs.while_layout(eqn)
+            carry = args[last:]
+            while self._jaxpr(bodies[0], args[:first] + carry, place)[0].value:
+                carry = self._jaxpr(bodies[1], args[first:last] + carry, place)
+            return carry
+        return self._jaxpr(bodies[0], args, place)
+
+    def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Watched], place: _Place) -> list[Watched]:
+        consts, carried = jaxprs.scan_layout(eqn)
+        carry, xs = args[consts : consts + carried], args[consts + carried :]
+        direction = -1 if eqn.params["reverse"] else 1
+        rows = []
+        for i in range(eqn.params["length"])[::direction]:
+            slices = [(x, x.value[i]) for x in xs]
+            row = [
+                Watched(v, x.origin, x.blame if x.blame and _worst(v) else None) for x, v in slices
+            ]
+            out = self._jaxpr(body, args[:consts] + carry + row, place)
+            carry = out[:carried]
+            rows.append(out[carried:])
+        if not rows:
+            return self._operation(eqn, args, place)
+        columns = zip(*rows[::direction], strict=True)
+        return carry + [
+            Watched(jnp.stack([x.value for x in column]), column[0].origin, first_blame(column))
+            for column in columns
+        ]
+
+    def _operation(self, eqn: Eqn, args: list[Watched], place: _Place) -> list[Watched]:
+        apply = functools.partial(jaxprs.bind, eqn)
+        with eqn.ctx.manager:
+            results = (jax.jit(apply) if jaxprs.bodies(eqn) else apply)([x.value for x in args])
+        origins = [x.origin for x in args]
+        origin = None if eqn.primitive.name in jaxprs.MATMULS else origin_of(eqn, origins)
+        return [Watched(x, origin, self._blame(x, eqn, args, place)) for x in results]
+
+    def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: _Place) -> Blame | None:
+        worst, inherited = _worst(result), first_blame(args)
+        if worst is None:
+            return None
+        if inherited and inherited.weight > _WRITTEN:
+            return inherited._replace(weight=_FAULT) if worst == "nan" else inherited
+        written = [_worst(x.value) for x in args if x.blame or x.origin == ()]
+        number, names = split_marks(place.names)
+        fault = Fault(
+            "backward" if place.backward else "forward",
+            eqn.primitive.name,
+            jaxprs.source_line(eqn),
+            "/".join(n for n in Scope().enter(tuple(names)).names if n not in jaxprs.OWN_SCOPES),
+            tuple(dict.fromkeys(path for x in args for path in x.origin or ())),
+            number,
+        )
+        if any(written) and (worst != "nan" or "nan" in written):
+            return Blame(_WRITTEN, next(self._clock), fault)
+        if number is not None and fault.phase == "forward":
+            self.overflow = self.overflow or fault
+        weight = _MAYBE_MASK if worst == "-inf" and number is None else _FAULT
+        return Blame(weight, next(self._clock), fault)
+
+
+def _watched(x: Any) -> Watched:
+    return x if isinstance(x, Watched) else Watched(x, (), None)
+
+
+def _worst(x: Any) -> str | None:
+    """The worst kind of value in `x`, or None if all are finite."""
+    if not is_inexact(x) or not np.size(x) or _is_finite(x):
+        return None
+    return "nan" if jnp.isnan(x).any() else "inf" if jnp.equal(x, jnp.inf).any() else "-inf"
+
+
+@jax.jit
+def _is_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all()

@@ -1,0 +1,166 @@
+"""The result of `diagnose`, and how it reads."""
+
+import dataclasses
+import math
+from typing import Literal, TypeAlias
+
+from jmp_scaling._diagnosis.faults import Fault
+from jmp_scaling._diagnosis.stats import TensorStats
+from jmp_scaling._reports.explain import MatmulInfo
+from jmp_scaling._reports.table import Report, Table, short_source
+
+Cause: TypeAlias = Literal[
+    "input", "float32", "forward_overflow", "backward_overflow", "loss_scale"
+]
+VALUES = ("lhs", "rhs", "result")
+GRADIENTS = ("lhs_grad", "rhs_grad", "result_grad")
+_MOST_ROWS = 12
+_HEADLINES = {
+    None: "The pass is finite.",
+    "input": "Bad input: an argument already holds inf or NaN.",
+    "float32": "This fails in float32 too, so precision is not the cause.",
+    "forward_overflow": "The forward pass leaves the range of its dtype. No loss scale cures that.",
+    "backward_overflow": "The backward pass overflows even at a loss scale of 1.",
+    "loss_scale": "The loss scale is too high.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulStats:
+    """The ranges of one matmul's tensors.
+
+    Attributes:
+        info: The matmul, as `explain` describes it.
+        tensors: By role: "lhs", "rhs" and "result", and their gradients "lhs_grad", "rhs_grad" and
+            "result_grad". A role that the pass did not compute is missing.
+    """
+
+    info: MatmulInfo
+    tensors: dict[str, TensorStats]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis(Report):
+    """The result of `diagnose`. Print it, show it in a notebook, or give it to `jmp_scaling.plot`.
+
+    Attributes:
+        finite: Whether the loss and the gradients are.
+        cause: None if nothing went wrong. Otherwise "input" (bad data or parameters), "float32" (it
+            fails there too), "forward_overflow", "loss_scale" (too high), or "backward_overflow"
+            (even a scale of 1 is).
+        fault: The first operation to give inf or NaN. A forward matmul that overflows counts even
+            if the pass ends finite.
+        rules: Rules for `autocast` that keep the fewest matmuls in float32 and remove an overflow,
+            followed by those that `diagnose` was given. Empty if none are needed or none help.
+        loss: The loss under the policy.
+        float32_loss: The loss as written.
+        loss_scale: The scale that the pass used.
+        safe_scales: The least and the greatest safe power of two, with `rules` applied. Above the
+            greatest a gradient overflows. Below the least, underflow costs some gradient more than
+            0.1% of its norm. None if float32 is not finite either.
+        matmuls: The ranges of each matmul's tensors.
+        gradient_errors: Each parameter's relative L2 error against float32, by path.
+        gradient_error: The same over all parameters together.
+    """
+
+    finite: bool
+    cause: Cause | None
+    fault: Fault | None
+    rules: dict[str, str]
+    loss: float
+    float32_loss: float
+    loss_scale: float
+    safe_scales: tuple[float, float] | None
+    matmuls: tuple[MatmulStats, ...]
+    gradient_errors: dict[str, float]
+    gradient_error: float
+
+    def _parts(self) -> list[str | Table]:
+        verdict = "\n".join(filter(None, [_HEADLINES[self.cause], self._where(), self._fix()]))
+        if self.safe_scales is None:
+            return [verdict]
+        low, high = (f"2**{math.log2(scale):.0f}" for scale in self.safe_scales)
+        scales = f"Safe loss scales{' with these rules' if self.rules else ''}: {low} to {high}."
+        if self.safe_scales[0] > self.safe_scales[1]:
+            scales = f"No scale suits every gradient: some need {low}, others overflow past {high}."
+        figures = (
+            f"Loss {self.loss:.6g} (float32: {self.float32_loss:.6g}) at loss scale "
+            f"{self.loss_scale:g}. Gradient error {self.gradient_error:.2%}.\n{scales}"
+        )
+        return [verdict, figures, *self._ranges(), *self._errors()]
+
+    def _where(self) -> str:
+        if self.fault is None:
+            return ""
+        fault, paths = self.fault, ", ".join(self.fault.paths)
+        if fault.phase == "input":
+            return f"Where: {paths}."
+        details = [f"in scope {fault.scope}"] * bool(fault.scope) + [f"fed by {paths}"] * bool(
+            paths
+        )
+        return (
+            ", ".join([f"Where: {fault.operation}, {fault.phase}, at {fault.source}", *details])
+            + "."
+        )
+
+    def _fix(self) -> str:
+        if self.cause == "input":
+            return "Fix: clean or drop that data. If it is a parameter, go back to a checkpoint."
+        if self.cause == "float32":
+            return "Fix: guard that operation in the model, with an epsilon or a stable form."
+        if self.rules:
+            return f"Fix: pass rules={self.rules!r}, or use 'mixed_bfloat16'."
+        if self.cause is not None and self.cause != "loss_scale":
+            return "Fix: no rule helps. Widen the precision_scope or inner autocast around it."
+        low, high = self.safe_scales or (0, math.inf)
+        if self.cause == "loss_scale":
+            return f"Fix: use a scale of at most {high:g}. A dynamic scale gets there by itself."
+        if self.loss_scale < min(low, high):
+            return (
+                f"Gradients underflow, though. Fix: use a loss scale of {min(low, high):g} or more."
+            )
+        return ""
+
+    def _ranges(self) -> list[str | Table]:
+        def worst(row: MatmulStats, roles: tuple[str, ...], field: str) -> float:
+            return max((getattr(t, field) for r, t in row.tensors.items() if r in roles), default=0)
+
+        def concern(item: tuple[int, MatmulStats]) -> list[float]:
+            return [
+                -worst(item[1], VALUES + GRADIENTS, f) for f in ("overflow", "underflow", "largest")
+            ]
+
+        shown = sorted(
+            sorted(enumerate(self.matmuls), key=concern)[:_MOST_ROWS], key=lambda x: x[0]
+        )
+        columns = (("largest", ".3g"), ("overflow", ".2%"), ("underflow", ".2%"))
+        header = ["#", "name", "source", "dtype", "largest", "overflow", "underflow"]
+        rows = [
+            [str(number), row.info.name, short_source(row.info.source), row.info.dtype]
+            + [
+                format(worst(row, roles, f), style)
+                for roles in (VALUES, GRADIENTS)
+                for f, style in columns
+            ]
+            for number, row in shown
+        ]
+        table = Table([*header, "largest grad", "overflow", "underflow"], rows)
+        return _abridged(table, len(self.matmuls), "matmuls")
+
+    def _errors(self) -> list[str | Table]:
+        worst = sorted(
+            self.gradient_errors.items(), key=lambda x: -x[1] if x[1] == x[1] else -math.inf
+        )
+        rows = [[path, f"{error:.2%}"] for path, error in worst[:_MOST_ROWS]]
+        return _abridged(
+            Table(["parameter", "gradient error"], rows), len(worst), "gradient_errors"
+        )
+
+
+def _abridged(table: Table, total: int, attribute: str) -> list[str | Table]:
+    if len(table.rows) < total:
+        return [
+            table,
+            f"These are the worst {len(table.rows)} of {total}. All are in .{attribute}.",
+        ]
+    return [table] if total else []

@@ -1,0 +1,120 @@
+"""The range of a tensor's values, reduced on the device."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+EXPONENTS = np.arange(-127, 129)  # Of float32's 256 exponent fields.
+_CHUNK = 2**18
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TensorStats:
+    """The values of a tensor as float32 computes them, over all the iterations of any loop.
+
+    Attributes:
+        size: How many values there are.
+        largest: The largest finite magnitude. For a gradient, before loss scaling.
+        overflow: The share of the values that are too large for the matmul's dtype. For a gradient,
+            after loss scaling.
+        underflow: The share that are not zero and round to zero in it, likewise.
+        histogram: For each exponent `e` that occurs, how many magnitudes are from `2**e` up to
+            `2**(e + 1)`. For a gradient, before loss scaling. Zeros are left out.
+    """
+
+    size: int
+    largest: float
+    overflow: float
+    underflow: float
+    histogram: dict[int, int]
+
+    def merged(self, other: "TensorStats") -> "TensorStats":
+        size = self.size + other.size
+        exponents = sorted(self.histogram | other.histogram)
+        return TensorStats(
+            size,
+            max(self.largest, other.largest),
+            (self.overflow * self.size + other.overflow * other.size) / size,
+            (self.underflow * self.size + other.underflow * other.size) / size,
+            {e: self.histogram.get(e, 0) + other.histogram.get(e, 0) for e in exponents},
+        )
+
+
+def measure_tensor(x: jax.Array, dtype: np.dtype, loss_scale: float) -> TensorStats:
+    """How a non-empty tensor fares in `dtype` once it is multiplied by `loss_scale`."""
+    info = jnp.finfo(dtype)
+    largest = float(_largest(x))
+    # FP8 operands have a scale of their own, which puts their largest value at the type's largest.
+    unit = largest / float(info.max) if info.bits == 8 else 1 / loss_scale
+    limits = np.array([overflow_at(dtype), float(info.smallest_subnormal) / 2]) * unit
+    with np.errstate(over="ignore"):
+        over, under = limits.astype(np.float32)
+    counts, above, below = jax.device_get(_count(x, over if largest else np.float32(np.inf), under))
+    histogram = {int(e): int(n) for e, n in zip(EXPONENTS[1:-1], counts[1:-1], strict=True) if n}
+    return TensorStats(x.size, largest, int(above) / x.size, int(below) / x.size, histogram)
+
+
+def overflow_at(dtype: Any) -> float:
+    """The magnitude from which a value rounds past the largest of `dtype`."""
+    info = jnp.finfo(dtype)
+    return float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant)
+
+
+@jax.jit
+def _largest(x: jax.Array) -> jax.Array:
+    return lax.reduce(
+        _chunks(x, lambda m: jnp.max(jnp.where(jnp.isfinite(m), m, 0))), 0.0, lax.max, (0,)
+    )
+
+
+@jax.jit
+def _count(x: jax.Array, over: jax.Array, under: jax.Array) -> list[jax.Array]:
+    def count(m: jax.Array) -> list[jax.Array]:
+        fields = lax.bitcast_convert_type(m, jnp.int32) >> 23
+        return [
+            jnp.bincount(fields, length=256),
+            jnp.sum(m >= over),
+            jnp.sum((m > 0) & (m <= under)),
+        ]
+
+    return [part.sum(0) for part in _chunks(x, count)]
+
+
+def _chunks(x: jax.Array, fn: Any) -> Any:
+    """`fn` of the magnitudes in each chunk of `x`, stacked. No copy of all of `x` is made."""
+    if jax.typeof(x).sharding.mesh.explicit_axes:
+        x = jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))
+    flat, size = x.ravel(), min(x.size, _CHUNK)
+
+    def one(start: jax.Array) -> Any:
+        shifted = jnp.minimum(start, x.size - size)  # The last chunk overlaps the one before it.
+        chunk = lax.dynamic_slice_in_dim(flat, shifted, size).astype(jnp.float32)
+        return fn(jnp.where(shifted + jnp.arange(size) >= start, jnp.abs(chunk), 0))
+
+    return lax.map(one, jnp.arange(0, x.size, size))
+
+
+def safe_scales(gradients: Iterable[tuple[TensorStats, np.dtype]]) -> tuple[float, float]:
+    """The least and the greatest power of two that suit all these gradients in their dtypes.
+
+    Above the greatest, a value overflows. Below the least, underflow costs some tensor more than
+    0.1% of its L2 norm, which is about what float16's rounding costs.
+    """
+    powers = np.arange(-126, 127)
+    low, high = powers[0], powers[-1]
+    for stats, dtype in gradients:
+        if not stats.histogram:
+            continue
+        high = min(high, math.ceil(math.log2(overflow_at(dtype) / stats.largest)) - 1)
+        squares = 4.0 ** (np.array(list(stats.histogram)) + 0.5)
+        counts = np.array(list(stats.histogram.values()))
+        spacing = float(jnp.finfo(dtype).smallest_subnormal) / 2.0**powers
+        lost = np.minimum(squares, spacing[:, None] ** 2 / 12) @ counts
+        low = max(low, powers[np.argmax(lost <= 1e-6 * (squares @ counts))])
+    return 2.0 ** int(low), 2.0 ** int(high)

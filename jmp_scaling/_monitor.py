@@ -1,0 +1,208 @@
+"""Following a training run without slowing it."""
+
+import array
+import collections
+import math
+import time
+import warnings
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+from jmp_scaling._base.extras import needs
+from jmp_scaling._scale.config import as_count, as_scale
+from jmp_scaling._train.step import StepMetrics
+
+_COLUMNS = {
+    "loss": "f",
+    "loss_scale": "f",
+    "grad_norm": "f",
+    "applied": "B",
+    "consecutive_skips": "i",
+}
+_READ_EVERY_SECONDS = 0.2
+_READ_EVERY_STEPS = 64
+_MOST_UNREAD_STEPS = 4096
+
+
+class Monitor:
+    """Shows a run's progress, keeps its history, and says when it is stuck.
+
+    It reads a step's metrics only once the device has finished them, so a warning can come a few
+    steps late. The history takes 17 bytes a step. Use it as a context manager, or call `close`.
+
+    Args:
+        total: The number of steps, for the progress bar.
+        description: The progress bar's label.
+        progress: Whether to show the progress bar, which needs tqdm.
+        max_skips: The run is stuck after this many skips in a row.
+        max_skips_at_floor: It is also stuck after this many in a row with the scale at its floor.
+        min_scale: That floor, as in `LossScaleConfig`.
+        on_stuck: "warn" once, or "raise" a `FloatingPointError`.
+
+    Attributes:
+        epochs: The summaries that `end_epoch` has returned.
+
+    Examples:
+        >>> init, step = js.make_train_step(lambda w: w * w, optax.sgd(0.25), "mixed_bfloat16")
+        >>> state = init(2.0)
+        >>> with js.Monitor(progress=False) as monitor:
+        ...     for _ in range(3):
+        ...         state, metrics = step(state)
+        ...         monitor.update(metrics)
+        >>> print(monitor.history["loss"])
+        [4.   1.   0.25]
+    """
+
+    def __init__(
+        self,
+        total: int | None = None,
+        *,
+        description: str | None = None,
+        progress: bool = True,
+        max_skips: int = 25,
+        max_skips_at_floor: int = 3,
+        min_scale: float = 1.0,
+        on_stuck: Literal["warn", "raise"] = "warn",
+    ) -> None:
+        if on_stuck not in ("warn", "raise"):
+            raise ValueError(f"on_stuck must be 'warn' or 'raise', not {on_stuck!r}.")
+        self.epochs: list[dict[str, float]] = []
+        self._max_skips = as_count(max_skips, "max_skips", least=1)
+        self._max_skips_at_floor = as_count(max_skips_at_floor, "max_skips_at_floor", least=1)
+        self._floor = float(np.float32(as_scale(min_scale, "min_scale")))
+        self._on_stuck = on_stuck
+        self._columns: dict[str, Any] = {name: array.array(code) for name, code in _COLUMNS.items()}
+        self._unread: collections.deque[list[Any]] = collections.deque()
+        self._last_read = -math.inf
+        self._epoch_start = self._skips = self._skips_at_floor = 0
+        self._reported = False
+        self._bar: Any = None
+        if progress:
+            with needs("tqdm", "progress", "Monitor's progress bar (progress=False hides it)"):
+                from tqdm.auto import tqdm
+            self._bar = tqdm(total=total, desc=description, unit="step")
+
+    def update(self, metrics: StepMetrics) -> None:
+        """Records a step, or a stack of steps from `lax.scan`. Its `aux` is not kept."""
+        if not isinstance(metrics, StepMetrics):
+            raise TypeError(
+                f"update needs StepMetrics, not a {type(metrics).__name__}. Pass the second result "
+                "of the train step, or build StepMetrics in your own."
+            )
+        values = [getattr(metrics, name) for name in _COLUMNS]
+        if any(isinstance(x, jax.core.Tracer) for x in values):
+            raise TypeError(
+                "Monitor.update cannot run under jit. Return the metrics to it instead."
+            )
+        self._unread.append(values)
+        overdue = time.monotonic() - self._last_read > _READ_EVERY_SECONDS
+        if overdue or len(self._unread) % _READ_EVERY_STEPS == 0:
+            self._read(leave=_MOST_UNREAD_STEPS)
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """An array per metric with an entry per step, as `pandas.DataFrame` takes them.
+
+        The keys are "step", "loss", "loss_scale", "grad_norm", "applied" and "consecutive_skips".
+        """
+        return self._since(0)
+
+    def end_epoch(self) -> dict[str, float]:
+        """Sums up the steps since the last call.
+
+        Returns:
+            "epoch" (from 1), "steps", "skipped", the last "loss_scale", and the means of "loss" and
+            "grad_norm" over the steps that were applied.
+        """
+        steps = self._since(self._epoch_start)
+        applied = steps["applied"]
+        if not len(applied):
+            raise ValueError("This epoch has no steps. Call update(metrics) after each step.")
+
+        def mean(name: str) -> float:
+            return float(steps[name][applied].mean(dtype=np.float64)) if applied.any() else math.nan
+
+        self._epoch_start += len(applied)
+        self.epochs.append(
+            {
+                "epoch": len(self.epochs) + 1,
+                "steps": len(applied),
+                "loss": mean("loss"),
+                "grad_norm": mean("grad_norm"),
+                "loss_scale": float(steps["loss_scale"][-1]),
+                "skipped": int((~applied).sum()),
+            }
+        )
+        return self.epochs[-1]
+
+    def close(self) -> None:
+        """Waits for the last steps, checks them, and ends the progress bar."""
+        try:
+            self._read(leave=0)
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _since(self, start: int) -> dict[str, np.ndarray]:
+        self._read(leave=0)
+        columns = {name: np.array(values[start:]) for name, values in self._columns.items()}
+        columns["applied"] = columns["applied"].astype(bool)
+        return {"step": start + np.arange(len(columns["loss"])), **columns}
+
+    def _read(self, leave: int) -> None:
+        """Reads the steps that are ready, and waits for others until at most `leave` are left."""
+        self._last_read = time.monotonic()
+        ready = []
+        while self._unread and (len(self._unread) > leave or all(map(_is_ready, self._unread[0]))):
+            ready.append(self._unread.popleft())
+        if not ready:
+            return
+        start = len(self._columns["loss"])
+        by_column = zip(*jax.device_get(ready), strict=True)
+        for column, values in zip(self._columns.values(), by_column, strict=True):
+            column.frombytes(np.concatenate(values, axis=None).astype(column.typecode).tobytes())
+        new = {name: column[start:] for name, column in self._columns.items()}
+        self._skips += new["applied"].count(0)
+        if self._bar is not None:
+            shown = {"loss": f"{new['loss'][-1]:.4g}", "scale": f"{new['loss_scale'][-1]:g}"}
+            self._bar.set_postfix(shown | {"skips": self._skips}, refresh=False)
+            self._bar.update(len(new["loss"]))
+        if not self._reported:
+            self._check(start, new)
+
+    def _check(self, start: int, new: dict[str, Any]) -> None:
+        rows = zip(new["loss"], new["loss_scale"], new["consecutive_skips"], strict=True)
+        for step, (loss, scale, streak) in enumerate(rows, start):
+            self._skips_at_floor = (
+                self._skips_at_floor + 1 if streak and scale <= self._floor else 0
+            )
+            at_floor = self._skips_at_floor >= self._max_skips_at_floor
+            if not at_floor and streak < self._max_skips:
+                continue
+            cause = (
+                "The loss itself is finite, so the trouble is in the backward pass."
+                if math.isfinite(loss)
+                else f"The loss itself is {loss}, which no loss scale can cure."
+            )
+            message = (
+                f"Training is stuck at step {step}: {streak} steps in a row were skipped, with the "
+                f"loss scale at {'its floor of ' if at_floor else ''}{scale:g}. {cause} To find "
+                "the operation, run jmp_scaling.diagnose(loss_fn, policy)(params, batch)."
+            )
+            self._reported = True
+            if self._on_stuck == "raise":
+                raise FloatingPointError(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return
+
+
+def _is_ready(x: Any) -> bool:
+    return not hasattr(x, "is_ready") or x.is_ready()
