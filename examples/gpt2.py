@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 
 
-def load(name: str) -> tuple[dict[str, jax.Array], Any, Tokenizer]:
+def load(name: str) -> tuple[dict[str, jax.Array], Any, Any]:
     """The parameters, the loss function and the tokenizer, from a folder or from the hub."""
     folder = Path(name)
     if not folder.is_dir():
@@ -43,7 +43,7 @@ def load(name: str) -> tuple[dict[str, jax.Array], Any, Tokenizer]:
             }
     except (ValueError, SafetensorError) as error:
         raise SystemExit(f"error: {name} is damaged ({error}). Download it again.") from None
-    return params, make_loss(config), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return params, make_loss(config), Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
 
 
 def make_loss(config: dict[str, Any]) -> Any:

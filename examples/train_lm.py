@@ -16,7 +16,7 @@ from transformer import init_params, loss_fn
 
 import jmp_scaling as js
 
-ROWS, LENGTH = 32, 33
+STEPS, ROWS, LENGTH = 2000, 32, 33
 WEIGHTS = {
     "master": js.with_master_weights,
     "kahan": js.with_kahan_summation,
@@ -120,7 +120,7 @@ def main() -> None:
         help="default: float32 mixed_float16 mixed_bfloat16",
     )
     add("--text", type=Path, metavar="FILE", help="default: the Python reference in pydoc_data")
-    add("--steps", type=positive, default=2000)
+    add("--steps", type=positive, default=STEPS)
     add("--weights", choices=WEIGHTS, help="how 16-bit parameters are updated (default: master)")
     add("--checkpoint", type=Path, metavar="DIR", help="save there, and resume from there")
     add("--save-every", type=positive, default=250, metavar="STEPS")

@@ -124,16 +124,18 @@ def make_train_step(
         others, (args, kwargs) = _take_objects((args, kwargs))
         objects = (model, *others)
         trained = nnx.All(lambda path, _: path[0] == 0, _within(optimizer.wrt))
-        graphdef, params, streams, rest = nnx.split(objects, trained, nnx.RngState, ...)
+        kinds = (trained, nnx.RngState, ...)
+        graphdef = nnx.graphdef(objects)
+        params, streams, rest = nnx.state(objects, *kinds)
         boxes = jax.tree.structure(params)
 
         def pure(weights: PyTree, state: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-            boxed = boxes.unflatten(jax.tree.leaves(weights))
+            boxed = jax.tree.unflatten(boxes, jax.tree.leaves(weights))
             copies = nnx.merge(graphdef, boxed, state[0].streams, state[1], copy=True)
             args, kwargs = _put_objects(copies[1:], (args, kwargs))
             out = loss_fn(copies[0], *args, **kwargs)
             loss, aux = as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
-            _, _, streams, rest = nnx.split(copies, trained, nnx.RngState, ...)
+            _, streams, rest = nnx.state(copies, *kinds)
             return loss, ((Advancing(streams), rest), aux)
 
         trainer = Trainer(

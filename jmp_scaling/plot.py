@@ -135,6 +135,7 @@ def ranges(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
     """
     rows = _checked(diagnosis).matmuls
     ax = _rows(ax, [row.info.name for row in rows], "matmul")
+    ax.use_sticky_edges = False
     kinds = [
         ("values", VALUES, 0.0),
         ("scaled gradients", GRADIENTS, math.log2(diagnosis.loss_scale)),
@@ -154,7 +155,6 @@ def ranges(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
     if crosses:
         ax.plot(*zip(*crosses, strict=True), "x", color="C3", label="overflow")
     _mark_float16(ax)
-    ax.use_sticky_edges = False
     ax.set_xlabel("log2 of magnitude")
     _legend(ax)
     return ax

@@ -45,7 +45,7 @@ def _rewritten_by_contents(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr
     return result
 
 
-def _contents(jaxpr: Jaxpr) -> Hashable:
+def _contents(jaxpr: Jaxpr) -> Any:
     """Equal only for jaxprs that do the same. Raises TypeError where that cannot be known."""
     if getattr(jaxpr, "consts", ()) or jaxpr.effects:
         raise TypeError

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.extend import core, linear_util, source_info_util
 
-Eqn: TypeAlias = core.JaxprEqn
+Eqn: TypeAlias = Any  # A core.JaxprEqn, whose annotations hide the shapes and dtypes of its values.
 Jaxpr: TypeAlias = Any  # Open or closed. They are two classes in jax 0.10 and one in 0.12.
 
 MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
@@ -177,27 +177,24 @@ def activation_name(eqn: Eqn) -> str | None:
 def is_linear_algebra(eqn: Eqn) -> bool:
     """Whether one of JAX's `linalg` modules wrote the equation."""
     traceback = eqn.source_info.traceback
-    for code in traceback.raw_frames()[0] if traceback else ():
-        if not code.co_filename.startswith((_JAX, *_INSTALLED[:1], "<")):
-            return False
-        if code.co_filename.startswith(_JAX) and "linalg" in code.co_filename[len(_JAX) :]:
-            return True
+    for code in traceback.raw_frames()[0] if traceback else []:  # Innermost first.
+        file = code.co_filename
+        if file.startswith(_JAX):
+            if "linalg" in file.removeprefix(_JAX):
+                return True
+        elif os.path.basename(file) not in ("contextlib.py", "functools.py"):
+            break
     return False
 
 
 def source_line(eqn: Eqn) -> str:
     """`file:line` of the user's code that made the equation, or else of the library that did."""
     traceback = eqn.source_info.traceback
-    frames = [
-        frame
-        for frame in (traceback.frames if traceback else ())
-        if not frame.file_name.startswith(_JAX)
-    ]
-    inner = []
-    for frame in frames:  # Innermost first. Frames beyond ours belong to whoever called us.
+    inner: list[Any] = []
+    for frame in traceback.frames if traceback else []:  # Innermost first.
         if frame.file_name.startswith(_PACKAGE) and inner:
-            break
-        if not frame.file_name.startswith(_PACKAGE):
+            break  # The frames beyond ours belong to whoever called us.
+        if not frame.file_name.startswith((_JAX, _PACKAGE)):
             inner.append(frame)
     own = [f for f in inner if not f.file_name.startswith((*_INSTALLED, "<frozen"))]
     return next((f"{f.file_name}:{f.line_num}" for f in own or inner), "unknown")

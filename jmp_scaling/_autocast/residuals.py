@@ -21,7 +21,7 @@ _CHEAP = frozenset(
     abs add add_any and broadcast_in_dim clamp concatenate convert_element_type copy cos
     custom_jvp_call div dynamic_slice eq erf erfc exp exp2 expm1 gather ge gt integer_pow iota
     is_finite le log log1p logistic max min mul ne neg not one_minus_square or pad pow pvary
-    reduce_sum reshape reshard rev rsqrt select_n sharding_constraint sign sin slice split sqrt
+    reshape reshard rev rsqrt select_n sharding_constraint sign sin slice split sqrt
     square squeeze stack stop_gradient sub tanh tile transpose unstack
     """.split()
 )
@@ -29,13 +29,21 @@ _CHEAP = frozenset(
 
 def keep_results(primitive: Any, *avals: Any, **params: Any) -> bool:
     """The checkpoint policy of `recompute=True`."""
-    return primitive.name not in _CHEAP and primitive.name != "name"
+    return not _is_cheap(primitive, avals, params) and primitive.name != "name"
 
 
 def keep_operands_and_results(primitive: Any, *avals: Any, **params: Any) -> bool:
     """The default checkpoint policy."""
     narrows = primitive.name == "convert_element_type" and params["new_dtype"].itemsize < 4
-    return narrows or primitive.name not in _CHEAP
+    return narrows or not _is_cheap(primitive, avals, params)
+
+
+def _is_cheap(primitive: Any, avals: Sequence[Any], params: dict[str, Any]) -> bool:
+    if primitive.name == "reduce_sum":
+        # XLA fuses a sum along rows, as in LayerNorm, into the pass that uses it. Any other sum, as
+        # in BatchNorm, would take a pass of its own.
+        return tuple(params["axes"]) == (avals[0].ndim - 1,)
+    return primitive.name in _CHEAP
 
 
 def can_checkpoint(eqn: Eqn) -> bool:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jmp_scaling._autocast.jaxprs import Jaxpr
-from jmp_scaling._base.tree import PyTree, is_array, path_name, split
+from jmp_scaling._base.tree import PyTree, is_array, path_name, split, structure
 
 _MUTATION_FIX = (
     "For a Flax NNX model use jmp_scaling.nnx.autocast or jmp_scaling.nnx.make_train_step, and "
@@ -55,11 +55,13 @@ def trace(
     def flat(*tracers: Any) -> list[Any]:
         call = rebuild_call(tracers)
         objects = jax.tree.leaves(call, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
-        before = [(x, *jax.tree.flatten(x)) for x in objects if pure and not is_input(x)]
+        before = [
+            (x, jax.tree.leaves(x), structure(x)) for x in objects if pure and not is_input(x)
+        ]
         outputs, rebuild = split(fn(*call[0], **call[1]), lambda x: isinstance(x, jax.core.Tracer))
         for item, leaves, treedef in before:
-            after, new_treedef = jax.tree.flatten(item)
-            if list(map(id, after)) != list(map(id, leaves)) or new_treedef != treedef:
+            after = jax.tree.leaves(item)
+            if list(map(id, after)) != list(map(id, leaves)) or structure(item) != treedef:
                 raise ValueError(
                     f"The function changes its {type(item).__name__} argument in place, and the "
                     f"change would be lost. {_MUTATION_FIX}"

@@ -110,18 +110,26 @@ def _measure_parts(parts: list[jax.Array], factor: jax.Array) -> Norm:
     dtype = norm_dtype(parts)
     factor = factor.astype(dtype)
 
-    def careful() -> Norm:
+    def in_one_pass() -> Norm:
         scaled = [x.astype(dtype) * factor for x in parts]
         return _in_best_unit(lambda unit: _sum_of_squares(scaled, dtype, unit), dtype)
 
-    def quick_first() -> Norm:
-        # On a CPU three sums are three passes, where an accelerator fuses them into one.
+    def relative_to_largest() -> Norm:
+        largest = jnp.stack([_largest(x.astype(dtype)) for x in parts]).max()
+        unit = jnp.clip(largest, jnp.finfo(dtype).tiny, 1 / jnp.finfo(dtype).tiny)
+        root = jnp.sqrt(_add([_squares(x.astype(dtype), 1 / unit) for x in parts]))
+        return Norm(
+            jnp.where(jnp.isfinite(largest * factor), root, largest * factor), unit * factor
+        )
+
+    def plain_first() -> Norm:
+        # On a CPU each sum is a pass of its own, where an accelerator fuses three into one.
         total = _sum_of_squares(parts, dtype, 1.0)
         root = jnp.sqrt(total) * factor
         in_range = (total >= _limits(dtype)[0]) & jnp.isfinite(root)
-        return lax.cond(in_range, lambda: Norm(root, jnp.ones_like(root)), careful)
+        return lax.cond(in_range, lambda: Norm(root, jnp.ones_like(root)), relative_to_largest)
 
-    return lax.platform_dependent(cpu=quick_first, default=careful)
+    return lax.platform_dependent(cpu=plain_first, default=in_one_pass)
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
@@ -140,14 +148,22 @@ def _in_best_unit(total: Callable[[float], jax.Array], dtype: np.dtype) -> Norm:
     large, small = ~jnp.isfinite(plain), plain < smallest
     best = jnp.where(large, total(unit), jnp.where(small, total(1 / unit), plain))
     units = np.array([unit, 1 / unit, 1], dtype)
-    return Norm(jnp.sqrt(best), jnp.where(large, units[0], jnp.where(small, *units[1:])))
+    return Norm(jnp.sqrt(best), jnp.where(large, units[0], jnp.where(small, units[1], units[2])))
 
 
 def _sum_of_squares(parts: Sequence[jax.Array], dtype: np.dtype, unit: float) -> jax.Array:
     # Given a constant, XLA may rewrite (x * c)^2 as x^2 * c^2, which is the overflow to avoid.
     factor = None if unit == 1 else lax.optimization_barrier(jnp.asarray(1 / unit, dtype))
-    sums = [_squares(x.astype(dtype), factor) for x in parts]
-    return functools.reduce(lax.add, sums) if sums else jnp.zeros((), dtype)
+    return _add([_squares(x.astype(dtype), factor) for x in parts] or [jnp.zeros((), dtype)])
+
+
+def _add(scalars: Sequence[jax.Array]) -> jax.Array:
+    return functools.reduce(lax.add, scalars)
+
+
+@jax.jit
+def _largest(x: jax.Array) -> jax.Array:
+    return jnp.abs(x).max(initial=0)
 
 
 @jax.jit

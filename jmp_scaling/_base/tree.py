@@ -119,7 +119,9 @@ def split(
 
     def rebuild(replacements: Sequence[Any]) -> PyTree:
         new = iter(replacements)
-        return treedef.unflatten([next(new) if t else x for x, t in zip(others, mask, strict=True)])
+        return jax.tree.unflatten(
+            treedef, [next(new) if t else x for x, t in zip(others, mask, strict=True)]
+        )
 
     return [x for x, taken in zip(leaves, mask, strict=True) if taken], rebuild
 
@@ -127,6 +129,11 @@ def split(
 def trainable(tree: PyTree) -> PyTree:
     """The tree with None for each leaf that has no gradient."""
     return jax.tree.map(lambda x: x if is_inexact_array(x) else None, tree)
+
+
+def structure(tree: PyTree) -> Any:
+    """`jax.tree.structure`, whose own result type mypy cannot resolve."""
+    return jax.tree.structure(tree)
 
 
 def find_nodes(tree: PyTree, kind: Any) -> list[Any]:

@@ -19,7 +19,7 @@ def fewest_wide(
     """
     wide = set(needed)
     while fault := fault_with(wide):
-        if fault.matmul not in candidates or fault.matmul in wide:
+        if fault.matmul is None or fault.matmul not in set(candidates) - wide:
             # Rounding, not range, is the cause, as when a divisor underflows. Search by halves.
             rest = [number for number in candidates if number not in wide]
             return None if fault_with(set(candidates)) else wide | _search(wide, rest, fault_with)

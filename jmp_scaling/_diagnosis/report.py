@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.stats import TensorStats
 from jmp_scaling._reports.explain import MatmulInfo
-from jmp_scaling._reports.table import Report, Table, short_source
+from jmp_scaling._reports.table import Report, Table, readable_source, short_source
 
 Cause: TypeAlias = Literal[
     "input", "float32", "forward_overflow", "backward_overflow", "loss_scale"
@@ -83,11 +83,10 @@ class Diagnosis(Report):
         scales = f"Safe loss scales{' with these rules' if self.rules else ''}: {low} to {high}."
         if self.safe_scales[0] > self.safe_scales[1]:
             scales = f"No scale suits every gradient: some need {low}, others overflow past {high}."
-        figures = (
-            f"Loss {self.loss:.6g} (float32: {self.float32_loss:.6g}) at loss scale "
-            f"{self.loss_scale:g}. Gradient error {self.gradient_error:.2%}.\n{scales}"
-        )
-        return [verdict, figures, *self._ranges(), *self._errors()]
+        loss = f"Loss {self.loss:.6g} (float32: {self.float32_loss:.6g})"
+        error = f" Gradient error {self.gradient_error:.2%}." if self.finite else ""
+        figures = f"{loss} at loss scale {self.loss_scale:g}.{error}\n{scales}"
+        return [verdict, figures, *self._ranges(), *(self._errors() if self.finite else [])]
 
     def _where(self) -> str:
         if self.fault is None:
@@ -95,13 +94,11 @@ class Diagnosis(Report):
         fault, paths = self.fault, ", ".join(self.fault.paths)
         if fault.phase == "input":
             return f"Where: {paths}."
+        source = readable_source(fault.source)
         details = [f"in scope {fault.scope}"] * bool(fault.scope) + [f"fed by {paths}"] * bool(
             paths
         )
-        return (
-            ", ".join([f"Where: {fault.operation}, {fault.phase}, at {fault.source}", *details])
-            + "."
-        )
+        return ", ".join([f"Where: {fault.operation}, {fault.phase}, at {source}", *details]) + "."
 
     def _fix(self) -> str:
         if self.cause == "input":
@@ -148,9 +145,7 @@ class Diagnosis(Report):
         return _abridged(table, len(self.matmuls), "matmuls")
 
     def _errors(self) -> list[str | Table]:
-        worst = sorted(
-            self.gradient_errors.items(), key=lambda x: -x[1] if x[1] == x[1] else -math.inf
-        )
+        worst = sorted(self.gradient_errors.items(), key=lambda item: -item[1])
         rows = [[path, f"{error:.2%}"] for path, error in worst[:_MOST_ROWS]]
         return _abridged(
             Table(["parameter", "gradient error"], rows), len(worst), "gradient_errors"

@@ -58,4 +58,4 @@ def params_for(inner: optax.GradientTransformation, params: PyTree) -> PyTree:
     """The parameters in float32, but for those that a wrapper in `inner` must see as stored."""
     leaves, treedef = jax.tree.flatten(params)
     pairs = zip(leaves, unclaimed(inner, params), strict=True)
-    return treedef.unflatten([widen(p) if free else p for p, free in pairs])
+    return jax.tree.unflatten(treedef, [widen(p) if free else p for p, free in pairs])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jmp_scaling._base.branch import conform
-from jmp_scaling._base.tree import PyTree, is_array, is_key, is_narrow, strengthen, widen
+from jmp_scaling._base.tree import PyTree, is_array, is_key, is_narrow, strengthen, structure, widen
 from jmp_scaling._optax.inner import as_transformation, claim, unclaimed
 from jmp_scaling._optax.rounding import round_nearest, round_stochastic
 
@@ -235,14 +235,14 @@ def _per_parameter(make: Callable[[Any], Any], params: PyTree, chosen: list[bool
     leaves, treedef = jax.tree.flatten(params)
     pairs = list(zip(leaves, chosen, strict=True))
     claim([p for p, take in pairs if take])
-    return treedef.unflatten([make(p) if take else None for p, take in pairs])
+    return jax.tree.unflatten(treedef, [make(p) if take else None for p, take in pairs])
 
 
 def _stored(state: Any, kind: type, params: PyTree, chosen: list[bool]) -> PyTree:
     """The tree that `_per_parameter` made, if it was made for parameters like these."""
     if isinstance(state, kind):
         stored = state[0]  # type: ignore[index]
-        if [x is not None for x in jax.tree.structure(params).flatten_up_to(stored)] == chosen:
+        if [x is not None for x in structure(params).flatten_up_to(stored)] == chosen:
             return stored
     raise ValueError(
         "The parameters do not have the dtypes that the optimizer's init was given. Cast them "

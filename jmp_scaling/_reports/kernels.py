@@ -9,6 +9,8 @@ from jmp_scaling._fp8.matmul import SCOPE
 from jmp_scaling._reports.table import Report, Table
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")
+_MATMUL_CALL = re.compile(r'custom_call_target="([^"]*(?:matmul|gemm)[^"]*)"', re.IGNORECASE)
+_LABEL = re.compile(rf'op_name="([^"]*{SCOPE}[^"]*)"(?:.*stack_frame_id=(\d+))?')
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -62,17 +64,23 @@ def fp8_kernels(compiled: jax.stages.Compiled) -> Fp8Kernels:
 
 def read_kernels(hlo: str) -> Fp8Kernels:
     cublaslt, triton, fell_back = 0, 0, []
-    types = {}
+    types, matmuls, sums = {}, set(), {}
     for match in filter(None, map(_INSTRUCTION.match, hlo.splitlines())):
         name, types[name], opcode, operands = match.groups()
-        target = re.search(r'custom_call_target="([^"]*(?:matmul|gemm)[^"]*)"', match.string, re.I)
+        target, label = _MATMUL_CALL.search(match.string), _LABEL.search(match.string)
+        origin = label.groups() if label else None
         if not target and opcode not in ("dot", "convolution"):
+            if label and opcode == "reduce":
+                sums[origin] = label[1]
             continue
+        matmuls.add(origin)
         inputs = re.findall(r"%[\w.\-]+", operands)[:2]
         if target and target[1].endswith("$f8"):
             cublaslt += 1
         elif not target and all(types.get(x, "").startswith("f8") for x in inputs):
             triton += 1
-        elif label := re.search(rf'op_name="([^"]*{SCOPE}[^"]*)"', match.string):
+        elif label:
             fell_back.append(label[1])
+    # XLA writes a very thin matmul as a product and a sum. A sum beside a kernel is its last step.
+    fell_back += [label for origin, label in sums.items() if origin not in matmuls]
     return Fp8Kernels(cublaslt, triton, tuple(fell_back))

@@ -2,6 +2,7 @@
 
 import html
 import os
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,14 @@ class Report:
         )
 
 
+def readable_source(source: str) -> str:
+    """`file:line`, with a notebook cell's label in place of the temporary file behind it."""
+    file, _, line = source.rpartition(":")
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label = shell.compile.format_code_name(file) if shell else None
+    return f"{label[1]}:{line}" if label else source
+
+
 def short_source(source: str) -> str:
-    """`file:line` without the folder."""
-    return os.path.basename(source)
+    """The same without the folder."""
+    return os.path.basename(readable_source(source))

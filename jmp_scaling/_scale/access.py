@@ -85,7 +85,7 @@ def replace_loss_scale(opt_state: T, state: LossScaleState) -> T:
         if not isinstance(node, LossScaleState):
             return node
         old, treedef = jax.tree.flatten(node)
-        return treedef.unflatten(list(map(fill, old, state)))
+        return jax.tree.unflatten(treedef, list(map(fill, old, state)))
 
     return jax.tree.map(replace, opt_state, is_leaf=lambda x: isinstance(x, LossScaleState))
 

@@ -96,7 +96,7 @@ def scaled_gradients(
         return scale_loss(objective(widen(loss)), scale), (loss, aux)
 
     grads, (loss, aux) = jax.grad(scaled, has_aux=True)(arrays)
-    return loss, aux, jax.tree.structure(trainable(params)).unflatten(grads)
+    return loss, aux, jax.tree.unflatten(jax.tree.structure(trainable(params)), grads)
 
 
 def as_pair(value: Any, form: str, flag: str) -> tuple[Any, Any]:

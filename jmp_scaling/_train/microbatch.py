@@ -114,7 +114,7 @@ class Microbatches:
 
         def rebuild(pieces: Sequence[Any]) -> Any:
             new = dict(zip(sliced, pieces, strict=True))
-            return treedef.unflatten([new.get(i, x) for i, (_, x) in enumerate(named)])
+            return jax.tree.unflatten(treedef, [new.get(i, x) for i, (_, x) in enumerate(named)])
 
         return list(sliced.values()), rebuild
 

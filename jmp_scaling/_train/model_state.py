@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scaling._base.branch import conform, select
-from jmp_scaling._base.tree import PyTree, is_array, is_inexact, is_key, path_name
+from jmp_scaling._base.tree import PyTree, is_array, is_inexact, is_key, path_name, structure
 
 
 class Advancing(NamedTuple):
@@ -17,10 +17,10 @@ class Advancing(NamedTuple):
 
 def checked(new: PyTree, old: PyTree) -> PyTree:
     """The state that a loss function returned, with the types of the one that it was given."""
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if structure(new) != structure(old):
         raise TypeError(
             "The loss function must return a model state with the structure that it was given, "
-            f"{jax.tree.structure(old)}, but returned {jax.tree.structure(new)}."
+            f"{structure(old)}, but returned {structure(new)}."
         )
     for (path, a), b in zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old), strict=True):
         if is_array(b) and (jnp.shape(a) != b.shape or is_inexact(a) != is_inexact(b)):

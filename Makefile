@@ -1,0 +1,31 @@
+# Each target makes its own virtual environment. PYTHON picks the interpreter, and ARGS goes to
+# the program: make train ARGS="--policy mixed_float8".
+PYTHON ?= python3
+TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+ENV = .venv-$(TAG)
+
+.PHONY: train test lint docs benchmark
+.PRECIOUS: $(ENV)-%/ready
+
+train: $(ENV)-examples/ready
+	$(<D)/bin/python examples/train_lm.py $(ARGS)
+
+test: $(ENV)-test/ready
+	$(<D)/bin/python -m pytest -q -n 2 $(ARGS)
+
+benchmark: $(ENV)-test/ready
+	$(<D)/bin/python benchmarks/run.py $(ARGS)
+
+lint: $(ENV)-dev/ready
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy
+
+docs: $(ENV)-dev/ready
+	$(<D)/bin/mkdocs build --strict
+
+$(ENV)-%/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Pass PYTHON=python3.12, say.")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,133 @@
+"""The models on which memory and traffic are measured. Their arguments are abstract."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def f32(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def gpt_args(
+    layers: int = 4, width: int = 768, vocab: int = 8192, batch: int = 16, length: int = 512
+) -> Any:
+    norm = dict(g=f32(width), b=f32(width))
+
+    def dense(rows: int, columns: int) -> Any:
+        return dict(w=f32(rows, columns), b=f32(columns))
+
+    block = dict(ln1=norm, qkv=dense(width, 3 * width), out=dense(width, width))
+    block |= dict(ln2=norm, up=dense(width, 4 * width), down=dense(4 * width, width))
+    params = dict(wte=f32(vocab, width), wpe=f32(length, width), lnf=norm, h=[block] * layers)
+    return params, jax.ShapeDtypeStruct((batch, length), jnp.int32)
+
+
+def scanned_gpt_args() -> Any:
+    """The same, with the layers' parameters stacked, which makes `gpt_loss` scan over them."""
+    params, tokens = gpt_args()
+    stacked = jax.tree.map(lambda *xs: f32(len(xs), *xs[0].shape), *params["h"])
+    return params | {"h": stacked}, tokens
+
+
+def gpt_loss(params: Any, tokens: jax.Array) -> jax.Array:
+    """Norm statistics and the loss stay in float32, so that casting by hand is a fair baseline."""
+
+    def norm(p: Any, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        y -= y.mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-5) * p["g"] + p["b"]
+        return y.astype(x.dtype)
+
+    def dense(p: Any, x: jax.Array) -> jax.Array:
+        return x @ p["w"] + p["b"]
+
+    def block(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
+        qkv = jnp.split(dense(p["qkv"], norm(p["ln1"], x)), 3, -1)
+        q, k, v = (z.reshape(batch, length, -1, 64) for z in qkv)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
+        scores = jnp.where(
+            jnp.tril(jnp.ones((length, length), bool)), scores, jnp.finfo(scores.dtype).min
+        )
+        x += dense(
+            p["out"], jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v).reshape(x.shape)
+        )
+        return x + dense(p["down"], jax.nn.gelu(dense(p["up"], norm(p["ln2"], x)))), None
+
+    batch, length = tokens.shape
+    x = params["wte"][tokens] + params["wpe"][:length]
+    if isinstance(params["h"], list):
+        for p in params["h"]:
+            x, _ = block(x, p)
+    else:
+        x, _ = jax.lax.scan(block, x, params["h"])
+    logits = (norm(params["lnf"], x) @ params["wte"].T).astype(jnp.float32)
+    return (
+        jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0]
+    ).mean()
+
+
+def mlp_args(layers: int = 2, width: int = 4096, hidden: int = 14336, tokens: int = 8192) -> Any:
+    layer = f32(width, hidden), f32(width, hidden), f32(hidden, width)
+    return [layer] * layers, f32(tokens, width)
+
+
+def mlp_loss(params: Any, x: jax.Array, dot: Callable[..., jax.Array] = jnp.matmul) -> jax.Array:
+    for gate, up, down in params:
+        h = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
+        x += dot(jax.nn.silu(dot(h, gate)) * dot(h, up), down)
+    return jnp.mean(x * x).astype(jnp.float32)
+
+
+def convnet_args(blocks: int = 4, channels: int = 128, batch: int = 64, size: int = 56) -> Any:
+    layer = dict(w=f32(3, 3, channels, channels), g=f32(channels), b=f32(channels))
+    return [[layer, layer]] * blocks, f32(batch, size, size, channels)
+
+
+def convnet_loss(params: Any, x: jax.Array) -> jax.Array:
+    """Residual blocks of convolution, BatchNorm in float32, and ReLU."""
+
+    def layer(p: Any, x: jax.Array) -> jax.Array:
+        y = jax.lax.conv_general_dilated(
+            x, p["w"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        return (jax.nn.standardize(y.astype(jnp.float32), (0, 1, 2)) * p["g"] + p["b"]).astype(
+            x.dtype
+        )
+
+    for first, second in params:
+        x = jax.nn.relu(x + layer(second, jax.nn.relu(layer(first, x))))
+    return jnp.mean(jnp.square(x.astype(jnp.float32)))
+
+
+def stack_args(layers: int = 20, width: int = 1024, batch: int = 8) -> Any:
+    return [f32(width, width)] * layers, f32(batch, width)
+
+
+def stack_loss(params: Any, x: jax.Array) -> jax.Array:
+    for w in params:
+        x = jnp.tanh(x @ w)
+    return jnp.mean(jnp.square(x.astype(jnp.float32)))
+
+
+def cast_by_hand(loss: Callable[..., Any], dtype: Any = jnp.bfloat16) -> Callable[..., Any]:
+    def cast(x: jax.Array) -> jax.Array:
+        return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return lambda *args: loss(*jax.tree.map(cast, args))
+
+
+def materialise(args: Any) -> Any:
+    """Seeded arrays for `(params, batch)`, with weights scaled by their fan-in."""
+    rng = np.random.default_rng(0)
+
+    def draw(x: Any, scale: float) -> jax.Array:
+        if x.dtype == jnp.int32:
+            return jnp.asarray(rng.integers(0, 256, x.shape, np.int32))
+        return jnp.asarray(rng.standard_normal(x.shape, np.float32) * scale)
+
+    params = jax.tree.map(lambda x: draw(x, (x.shape[-1] / x.size) ** 0.5), args[0])
+    return params, jax.tree.map(lambda x: draw(x, 1.0), args[1])

@@ -1,0 +1,77 @@
+"""The reference models in PyTorch, with its autocast and GradScaler. Eager, with fused AdamW."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from contenders import SCALE
+from torch.nn import functional as F
+
+
+def gpt_loss(params: Any, tokens: torch.Tensor) -> torch.Tensor:
+    def norm(p: Any, x: torch.Tensor) -> torch.Tensor:
+        return F.layer_norm(x, x.shape[-1:], p["g"], p["b"])
+
+    def dense(p: Any, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, p["w"].T, p["b"])
+
+    x = params["wte"][tokens.long()] + params["wpe"]
+    future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+    for p in params["h"]:
+        q, k, v = (
+            z.unflatten(-1, (-1, 64)).transpose(1, 2)
+            for z in dense(p["qkv"], norm(p["ln1"], x)).chunk(3, -1)
+        )
+        weights = (q @ k.mT / 8).masked_fill(future, -torch.inf).softmax(-1)
+        x = x + dense(p["out"], (weights @ v).transpose(1, 2).flatten(2))
+        x = x + dense(p["down"], F.gelu(dense(p["up"], norm(p["ln2"], x)), approximate="tanh"))
+    logits = norm(params["lnf"], x) @ params["wte"].T
+    return F.cross_entropy(logits.flatten(0, 1), tokens.long().flatten())
+
+
+def convnet_loss(params: Any, x: torch.Tensor) -> torch.Tensor:
+    def layer(p: Any, x: torch.Tensor) -> torch.Tensor:
+        y = F.conv2d(x, p["w"].permute(3, 2, 0, 1), padding=1)
+        return F.batch_norm(y, None, None, p["g"], p["b"], training=True)
+
+    x = x.permute(0, 3, 1, 2)
+    for first, second in params:
+        x = F.relu(x + layer(second, F.relu(layer(first, x))))
+    return x.float().square().mean()
+
+
+def stack_loss(params: Any, x: torch.Tensor) -> torch.Tensor:
+    for w in params:
+        x = torch.tanh(x @ w)
+    return x.float().square().mean()
+
+
+def make_step(
+    loss_name: str, args: Any, dtype: str, device: str
+) -> tuple[Callable[[], float], float]:
+    """A step that waits for its loss, and its peak MiB, which is NaN on a CPU."""
+    on_gpu, loss_fn = device == "cuda", globals()[loss_name]
+    before = torch.cuda.memory_allocated() if on_gpu else 0
+    params, batch = jax.tree.map(lambda x: torch.tensor(np.asarray(x), device=device), args)
+    weights = [x.requires_grad_() for x in jax.tree.leaves(params)]
+    optimizer = torch.optim.AdamW(weights, 1e-5, weight_decay=1e-4, fused=True)
+    scaler = torch.amp.GradScaler(device, SCALE, enabled=dtype == "float16")
+
+    def step() -> float:
+        with torch.autocast(device, getattr(torch, dtype)):
+            loss = loss_fn(params, batch)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.item()
+
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    step()
+    step()
+    return step, (torch.cuda.max_memory_allocated() - before) / 2**20 if on_gpu else float("nan")

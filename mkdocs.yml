@@ -1,0 +1,29 @@
+site_name: jmp_scaling
+nav:
+  - index.md
+  - loss-scaling.md
+  - train-step.md
+  - autocast.md
+  - fp8.md
+  - frameworks.md
+  - devices.md
+  - checkpoints.md
+  - troubleshooting.md
+  - migrating.md
+  - benchmarks.md
+  - contributing.md
+  - api.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false

@@ -1,0 +1,61 @@
+"""That the benchmarks run and compare like with like. Nothing here looks at a time."""
+
+import json
+import sys
+
+import contenders
+import fp8
+import jax
+import jax.numpy as jnp
+import pytest
+import reference_models as models
+import run as benchmark
+
+from tests.helpers import error
+
+
+def rows_of(module, monkeypatch, tmp_path, *args):
+    monkeypatch.setattr(sys, "argv", ["benchmark", *args, "--json", str(tmp_path / "out.json")])
+    module.main()
+    return json.loads((tmp_path / "out.json").read_text())["rows"]
+
+
+@pytest.mark.parametrize("name", contenders.installed())
+def test_every_contender_takes_the_same_step(name):
+    params, x = models.materialise(models.stack_args(2, 16))
+
+    def movement(make):
+        init, step = make(models.stack_loss, None)
+        state, _ = step(init(jax.tree.map(jnp.copy, params)), x)
+        return jax.tree.map(jnp.subtract, getattr(state, "params", state[0]), params)
+
+    assert error(movement(contenders.installed()[name]), movement(contenders.float32)) < 1e-2
+
+
+def test_the_gpu_mode_at_toy_size(monkeypatch, tmp_path):
+    monkeypatch.setattr(benchmark, "entrants", lambda work, all=benchmark.entrants: all(work)[:5])
+    rows = rows_of(
+        benchmark,
+        monkeypatch,
+        tmp_path,
+        "--gpu",
+        "--toy",
+        "--rounds",
+        "2",
+        "--work",
+        "transformer",
+        "update",
+    )
+    assert {row["dtype"] for row in rows} == {"float32", "float16", "bfloat16", "float8"}
+    assert all({"ms", "spread", "over jmp", "peak MiB"} <= row.keys() for row in rows)
+
+
+def test_missing_peers_are_skipped(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jmp", None)
+    assert "jmp" not in contenders.installed()
+
+
+def test_the_fp8_benchmark_at_toy_size(monkeypatch, tmp_path):
+    rows = rows_of(fp8, monkeypatch, tmp_path, "--toy")
+    errors = {row["contender"]: float(row["gradient error"][:-1]) for row in rows}
+    assert errors["ours, tensor"] < 1.1 * errors["Flax"] and all("ms" in row for row in rows)

@@ -1,0 +1,150 @@
+import codecs
+import re
+import subprocess
+import sys
+import time
+
+import corpus
+import finetune_gpt2
+import gpt2
+import numpy as np
+import pytest
+import regression
+import train_lm
+
+import jmp_scaling as js
+from tests.helpers import ROOT, bits
+
+TEXT = "Größe, 大小 and size.\n" * 40
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    def run_main(module, *args):
+        monkeypatch.setattr(sys, "argv", [module.__file__, *map(str, args)])
+        module.main()
+        return capsys.readouterr()
+
+    return run_main
+
+
+def numbers(pattern, text):
+    return [float(x) for x in re.findall(pattern, text)]
+
+
+def test_regression(call, tmp_path):
+    out = call(regression, "--epochs", 4, "--export", tmp_path / "w.npz").out
+    losses = numbers(r"epoch +\d+ +loss ([\d.]+) +scale \d+ +skipped \d+", out)
+    assert len(losses) == 4 and losses[-1] < losses[0] / 4
+    assert "stored in float16, exported in float32" in out
+    assert np.load(tmp_path / "w.npz")["hidden/w"].dtype == np.float32
+
+
+def test_sharded():
+    out = subprocess.check_output([sys.executable, ROOT / "examples/sharded.py"], text=True)
+    losses = numbers(r"loss ([\d.]+)", out)
+    assert losses[-1] < losses[0] / 4 and "sharded as P('data'" in out
+
+
+def test_the_language_model_agrees_across_policies(call):
+    policies = ["float32", "mixed_float16", "mixed_bfloat16", "mixed_float8"]
+    output = call(train_lm, "--steps", 100, "--policy", *policies)
+    exact, *halves, fp8 = numbers(r"float\d+ +([\d.]+) +\d+ +\d+", output.out)
+    assert exact < 3.2 and "100/100" in output.err
+    assert halves == pytest.approx([exact] * 2, rel=0.01) and fp8 == pytest.approx(exact, rel=0.02)
+
+
+def test_most_of_its_flops_are_fp8():
+    tokens = np.zeros((train_lm.ROWS, train_lm.LENGTH), np.int32)
+    report = js.explain(train_lm.loss_fn, "mixed_float8")(train_lm.init_params(tokens), tokens)
+    assert report.flop_shares["float8_e4m3fn"] > 0.9
+
+
+def test_it_resumes_after_a_kill_in_mid_save(call, tmp_path):
+    import orbax.checkpoint as ocp
+
+    def arguments(name):
+        return [
+            "--policy",
+            "f16",
+            "--steps",
+            "40",
+            "--save-every",
+            "10",
+            "--checkpoint",
+            str(tmp_path / name),
+        ]
+
+    process = subprocess.Popen([sys.executable, train_lm.__file__, *arguments("killed")])
+    try:
+        while process.poll() is None and not list(tmp_path.glob("killed/*/[23]0*tmp*")):
+            time.sleep(0.001)
+    finally:
+        process.kill()
+    assert process.wait() != 0
+    resumed, whole = (call(train_lm, *arguments(name)).out for name in ("killed", "whole"))
+    assert re.match(r"f16: resuming after step [123]0\n", resumed) and resumed.endswith(whole)
+    with ocp.StandardCheckpointer() as checkpointer:
+        first, second = (checkpointer.restore(path) for path in tmp_path.glob("*/*/40/default"))
+    assert bits(first) == bits(second)
+    with pytest.raises(SystemExit, match="another text, --steps"):
+        call(train_lm, *arguments("whole"), "--steps", 50)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.encode("utf-16"),
+    ],
+    ids=["plain", "bom", "crlf", "utf-16"],
+)
+def test_text_files_as_people_save_them(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    assert corpus.read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    "data, message",
+    [
+        (None, "No such file"),
+        (b"", "empty"),
+        (b"short", "too short"),
+        (b"caf\xe9 " * 99, "UTF-8"),
+        (b"a\0" * 999, "NUL"),
+    ],
+    ids=["missing", "empty", "short", "latin-1", "binary"],
+)
+def test_bad_text_files_get_one_line(call, tmp_path, data, message):
+    if data is not None:
+        (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SystemExit, match=rf"\Aerror: .*{message}.*\Z"):
+        call(train_lm, "--text", tmp_path / "text")
+
+
+def test_a_folder_without_a_gpt2(tmp_path):
+    with pytest.raises(SystemExit, match="lacks config.json"):
+        gpt2.load(str(tmp_path))
+    for file in gpt2.FILES:
+        (tmp_path / file).write_text('{"model_type": "gpt2"}')
+    with pytest.raises(SystemExit, match="damaged"):
+        gpt2.load(str(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    try:
+        return gpt2.snapshot_download("distilbert/distilgpt2", allow_patterns=gpt2.FILES)
+    except Exception as error:
+        pytest.skip(f"The Hugging Face hub cannot be reached: {type(error).__name__}")
+
+
+@pytest.mark.parametrize("policy, limit", [("mixed_float16", 1), ("mixed_bfloat16", 5)])
+def test_distilgpt2(call, distilgpt2, policy, limit):
+    out = call(finetune_gpt2, "--model", distilgpt2, "--policy", policy, "--steps", 3).out
+    ours, whole_model = numbers(r"error, .*: ([\d.]+|nan)%", out)
+    before, after = numbers(r"held-out loss \w+: ([\d.]+)", out)
+    assert 0 < ours < limit and (whole_model > 50 or policy == "mixed_bfloat16")
+    assert after <= before < 5
