@@ -1,4 +1,4 @@
-"""Trains with the batch and the parameters sharded over all devices, or over four simulated ones."""
+"""Trains with the batch and the parameters sharded over all devices, or four simulated ones."""
 
 import jax
 import numpy as np
@@ -29,9 +29,8 @@ def main() -> None:
                 monitor.update(metrics)
             line = "epoch {epoch}  loss {loss:.4f}  scale {loss_scale:g}  skipped {skipped}"
             print(line.format(**monitor.end_epoch()))
-    print(
-        f"{mesh.size} devices, hidden weights sharded as {state.params['hidden']['w'].sharding.spec}"
-    )
+    spec = state.params["hidden"]["w"].sharding.spec
+    print(f"{mesh.size} devices, hidden weights sharded as {spec}")
 
 
 if __name__ == "__main__":

@@ -57,8 +57,8 @@ def checkpoints(folder: Path, run: dict[str, Any]) -> Iterator[Any]:
         latest = manager.latest_step()
         if latest is not None and manager.metadata(latest).custom_metadata != run:
             raise SystemExit(
-                f"error: {folder} holds a run with another text, --steps or --weights. Repeat those, "
-                "or give --checkpoint a new folder."
+                f"error: {folder} holds a run with another text, --steps or --weights. Repeat "
+                "those, or give --checkpoint a new folder."
             )
         yield manager
 

@@ -99,12 +99,21 @@ class NoOpLossScale(_Scaling):
     unscale = scale
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
 class StaticLossScale(_Scaling):
-    """A fixed scale."""
+    """A fixed scale. A Python number is static, as in jmp, and an array is a leaf."""
 
     loss_scale: Any
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        if isinstance(self.loss_scale, int | float):
+            return [], self.loss_scale
+        return [(jax.tree_util.GetAttrKey("loss_scale"), self.loss_scale)], None
+
+    @classmethod
+    def tree_unflatten(cls, number: Any, leaves: Any) -> "StaticLossScale":
+        return cls(*leaves) if number is None else cls(number)
 
 
 @functools.partial(

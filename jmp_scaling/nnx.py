@@ -88,7 +88,7 @@ def make_train_step(
     has_aux: bool = False,
     microbatches: int = 1,
     microbatch_weight: Callable[..., Any] | None = None,
-    batch_argnums: Sequence[int] | None = None,
+    batch_argnums: int | Sequence[int] | None = None,
     rules: Rules | None = None,
     recompute: bool = False,
     donate: bool = False,

@@ -72,6 +72,6 @@ def _operation(eqn: Eqn) -> Hashable:
         if not jaxprs.activation_name(eqn):  # A user's rule may close over anything.
             raise TypeError
         params = {"call_jaxpr": params["call_jaxpr"]}
-    elif params.keys() & {"callback", "bwd"} or (not bodies and jaxprs.inner_jaxprs(eqn)):
+    elif "callback" in params or (not bodies and jaxprs.inner_jaxprs(eqn)):
         raise TypeError
     return eqn.primitive, tuple(params.items()), eqn.source_info.name_stack, eqn.ctx

@@ -11,7 +11,7 @@ from jax import lax
 from jmp_scaling._autocast import jaxprs
 from jmp_scaling._autocast.lowering import Fp8Matmul, HalfMatmul
 from jmp_scaling._autocast.scopes import compute_policy
-from jmp_scaling._autocast.sites import Site
+from jmp_scaling._autocast.sites import Identity, Site
 from jmp_scaling._policy import Fp8Recipe, Policy, PolicyLike
 
 Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLike]
@@ -50,7 +50,7 @@ class Chooser:
         return cls(compute_policy(policy), tuple(compiled))
 
     def __call__(self, site: Site) -> Choice:
-        if site.scope.settled:
+        if site.place.scope.settled:
             return Choice(None, "settled by an inner autocast")
         policy, reason = self._policy_for(site)
         dtype = jnp.dtype(policy.compute_dtype)
@@ -61,7 +61,7 @@ class Chooser:
         if policy.fp8 is not None:
             obstacle = _fp8_obstacle(site, policy.fp8, by_default=reason == "policy")
             if not obstacle:
-                return Choice(Fp8Matmul(policy.fp8.scaling), reason)
+                return Choice(Fp8Matmul(policy.fp8.scaling, site.place.backward), reason)
             reason = f"not FP8: {obstacle}"
         dtypes = [aval.dtype for aval in site.operands]
         if jnp.float32 not in dtypes:
@@ -70,10 +70,13 @@ class Chooser:
         return Choice(HalfMatmul(dtype, wide_result=site.sizes[1] * site.sizes[3] == 1), reason)
 
     def _policy_for(self, site: Site) -> tuple[Policy, str]:
-        if site.scope.policy is not None:
-            return site.scope.policy, "precision_scope"
+        if site.place.scope.policy is not None:
+            return site.place.scope.policy, "precision_scope"
+        return max(map(self._first_rule, site.identities), key=lambda found: _range(found[0]))
+
+    def _first_rule(self, identity: Identity) -> tuple[Policy, str]:
         for pattern, policy in self.rules:
-            if site.matches(pattern):
+            if identity.matches(pattern):
                 return policy, f"rule {pattern.pattern!r}"
         return self.policy, "policy"
 
@@ -83,12 +86,18 @@ class Chooser:
             return
         names = list(dict.fromkeys(name for site in sites for name in site.names))
         for pattern, _ in self.rules:
-            if not any(site.matches(pattern) for site in sites):
+            if not any(i.matches(pattern) for site in sites for i in site.identities):
                 listing = "".join(f"\n  {name}" for name in names if name) or " none."
                 raise ValueError(
                     f"The rule {pattern.pattern!r} matches no matmul or convolution. Correct it or "
                     f"remove it. The scopes and parameter paths here are:{listing}"
                 )
+
+
+def _range(policy: Policy) -> tuple[bool, int, int]:
+    """Orders policies from the narrowest to the widest."""
+    info = jnp.finfo(policy.compute_dtype)
+    return policy.fp8 is None, info.bits, info.nexp
 
 
 def _compile(pattern: Any) -> re.Pattern[str]:
@@ -120,8 +129,13 @@ def _obstacle(site: Site) -> str | None:
 def _fp8_obstacle(site: Site, recipe: Fp8Recipe, by_default: bool) -> str | None:
     if site.eqn.primitive.name != "dot_general":
         return "a convolution" if "conv" in site.eqn.primitive.name else "a ragged dot"
-    if site.in_jvp_rule:
+    if site.place.in_jvp_rule:
         return "inside a custom_jvp function"
+    if site.place.in_backward_rule and not site.place.backward:
+        return "written by hand in a backward rule"  # Either operand may be the gradient.
+    specs = [v.aval.sharding.spec for v in (*site.eqn.invars, *site.eqn.outvars)]
+    if any(spec.reduced or spec.unreduced for spec in specs):
+        return "has a reduced or unreduced sharding"
     if not by_default:
         return None
     batch, *sizes = site.sizes
@@ -129,6 +143,6 @@ def _fp8_obstacle(site: Site, recipe: Fp8Recipe, by_default: bool) -> str | None
         return "a batched product"
     if any(isinstance(size, int) and size < recipe.min_dim for size in sizes):
         return f"smaller than min_dim={recipe.min_dim}"
-    if site.origins == (None, None) and not jaxprs.is_transposed(site.eqn):
+    if site.origins == (None, None) and not site.place.backward:
         return "neither operand is a weight"
     return None

@@ -16,13 +16,14 @@ Eqn: TypeAlias = Any  # A core.JaxprEqn, whose annotations hide the shapes and d
 Jaxpr: TypeAlias = Any  # Open or closed. They are two classes in jax 0.10 and one in 0.12.
 
 MATMULS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
-CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_lin"})
 OWN_SCOPES = frozenset({"checkpoint", "rematted_computation"})  # JAX adds these itself.
 _BODY_PARAMS = {
     "jit": "jaxpr",
     "scan": "jaxpr",
     "remat2": "jaxpr",
     "shard_map": "jaxpr",
+    "remat_opt": "fwd_jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -198,6 +199,13 @@ def source_line(eqn: Eqn) -> str:
             inner.append(frame)
     own = [f for f in inner if not f.file_name.startswith((*_INSTALLED, "<frozen"))]
     return next((f"{f.file_name}:{f.line_num}" for f in own or inner), "unknown")
+
+
+def may_hold_matmul(eqn: Eqn) -> bool:
+    """Whether an equation is or holds a matmul, or is a kernel or a call that could."""
+    name = eqn.primitive.name
+    is_opaque = name in ("ffi_call", "pallas_call", "call_hi_primitive") or "dot_general" in name
+    return is_opaque or contains_matmul(eqn)
 
 
 def contains_matmul(eqn: Eqn) -> bool:

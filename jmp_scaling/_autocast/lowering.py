@@ -34,6 +34,7 @@ class Fp8Matmul:
     """Scales the operands into FP8 and the result back."""
 
     scaling: str
+    backward: bool
     dtype: np.dtype = np.dtype(jnp.float8_e4m3fn)
 
     def __call__(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
@@ -43,7 +44,7 @@ class Fp8Matmul:
             eqn.params["dimension_numbers"],
             by_row=self.scaling == "row",
             # JAX puts the cotangent on the left in both products of a backward pass.
-            lhs_is_gradient=jaxprs.is_transposed(eqn),
+            lhs_is_gradient=self.backward,
             out_sharding=eqn.params["out_sharding"],
         )
         return [lax.convert_element_type(result, eqn.outvars[0].aval.dtype)]

@@ -62,10 +62,14 @@ def can_checkpoint(eqn: Eqn) -> bool:
 
 def is_softmax(eqn: Eqn) -> bool:
     """Whether this is `jax.nn.softmax`, in the versions of JAX that keep it in one piece."""
+    if jaxprs.activation_name(eqn) != "_softmax" or eqn.params["num_consts"]:
+        return False
+    inside = {e.primitive.name for e in jaxprs.opened(eqn.params["call_jaxpr"]).eqns}
+    # With `where`, a row may sum to 0. Under `vmap`, the result's axes may be in another order.
     return (
-        jaxprs.activation_name(eqn) == "_softmax"
-        and eqn.params["num_consts"] == 0
-        and not any(v.aval.dtype == bool for v in eqn.invars)  # With `where`, a row may sum to 0.
+        "transpose" not in inside
+        and not any(v.aval.dtype == bool for v in eqn.invars)
+        and eqn.invars[0].aval.shape == eqn.outvars[0].aval.shape
     )
 
 

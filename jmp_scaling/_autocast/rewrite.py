@@ -103,11 +103,16 @@ def _rule(
     context: RuleContext, rule: Callable[..., Any], positions: list[int] | None, *args: Any
 ) -> Any:
     """Calls a custom derivative rule with its matmuls lowered."""
-    traced, place, origins = trace(rule, args, {}), context.place, []
-    if positions is None:  # A backward rule's inputs have no paths, so it takes all of the call's.
-        paths = (path for origin in context.origins for path in origin or ())
-        place = place._replace(paths=place.paths or tuple(paths))
-    else:
-        origins = [context.origins[i] for i, x in zip(positions, args, strict=True) if is_input(x)]
+    traced = trace(rule, args, {})
+    pairs = zip(positions, args, strict=True) if positions else ()
+    origins = [context.origins[i] for i, x in pairs if is_input(x)]
+    place = context.place if positions else context.place._replace(in_backward_rule=True)
     plan = Survey(context.choose).plan(traced.jaxpr, origins, place)
-    return traced.rebuild(run(traced.jaxpr, plan, None, *traced.inputs))
+    try:
+        return traced.rebuild(run(traced.jaxpr, plan, None, *traced.inputs))
+    except jax.errors.UnexpectedTracerError as error:
+        error.add_note(
+            "A custom derivative rule closes over a value of the function that autocast traced. As "
+            "under jit, pass that value to the custom_jvp or custom_vjp function as an argument."
+        )
+        raise

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import re
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from jmp_scaling._autocast import jaxprs
 from jmp_scaling._autocast.jaxprs import Eqn
 from jmp_scaling._autocast.scopes import Scope
 
@@ -13,26 +14,62 @@ from jmp_scaling._autocast.scopes import Scope
 Origin: TypeAlias = tuple[str, ...] | None
 
 
+class Identity(NamedTuple):
+    """What a rule can know a matmul by."""
+
+    names: tuple[str, ...]
+    number: int | None
+
+    def matches(self, pattern: re.Pattern[str]) -> bool:
+        return pattern.pattern == f"#{self.number}" or any(map(pattern.search, self.names))
+
+
+class Place(NamedTuple):
+    """What surrounds an operation.
+
+    Attributes:
+        scope: Its named scopes.
+        repeats: The product of the lengths of the scans around it.
+        transposed: Whether JAX made it, or a call around it, in a backward pass.
+        in_jvp_rule: Whether it belongs to a `custom_jvp` function, and so may yet be transposed.
+        in_backward_rule: Whether it belongs to the backward rule of a `custom_vjp` function.
+        stands_for: In a derivative rule, the matmuls of the function that the rule belongs to.
+    """
+
+    scope: Scope = Scope()
+    repeats: int = 1
+    transposed: bool = False
+    in_jvp_rule: bool = False
+    in_backward_rule: bool = False
+    stands_for: tuple[Identity, ...] | None = None
+
+    def enter(self, eqn: Eqn) -> "Place":
+        return self._replace(
+            scope=self.scope.enter(jaxprs.scope_names(eqn)),
+            transposed=self.transposed or jaxprs.is_transposed(eqn),
+        )
+
+    @property
+    def backward(self) -> bool:
+        """Whether this is a backward pass proper, and not a checkpoint's second forward one."""
+        return self.transposed and "rematted_computation" not in self.scope.names
+
+
 @dataclasses.dataclass(frozen=True)
 class Site:
     """A matmul or a convolution in a traced function.
 
     Attributes:
         eqn: Its equation.
-        scope: Where it stands.
+        place: Where it stands.
         origins: Where its two operands come from.
-        numbers: Its place among the function's matmuls, from 0. In a derivative rule, those of the
-            matmuls in the function that the rule belongs to.
-        repeats: The product of the lengths of the scans around it.
-        in_jvp_rule: Whether it belongs to a `custom_jvp` function, and so may be transposed.
+        number: Its place among the matmuls of the function or the derivative rule, from 0.
     """
 
     eqn: Eqn
-    scope: Scope
+    place: Place
     origins: tuple[Origin, ...]
-    numbers: tuple[int, ...]
-    repeats: int
-    in_jvp_rule: bool
+    number: int
 
     @property
     def operands(self) -> list[Any]:
@@ -40,7 +77,7 @@ class Site:
 
     @property
     def scope_name(self) -> str:
-        return "/".join(self.scope.names)
+        return "/".join(self.place.scope.names)
 
     @property
     def paths(self) -> list[str]:
@@ -52,10 +89,17 @@ class Site:
         """What rules are searched in."""
         return [*self.paths, self.scope_name]
 
-    def matches(self, pattern: re.Pattern[str]) -> bool:
-        """Whether a rule is found in one of its names, or spells its number as `#3`."""
-        numbered = (pattern.pattern == f"#{number}" for number in self.numbers)
-        return any(map(pattern.search, self.names)) or any(numbered)
+    @property
+    def identities(self) -> list[Identity]:
+        """Its own, or in a derivative rule one for each matmul that it may stand for."""
+        names, others = tuple(self.names), self.place.stands_for
+        if others is None:
+            return [Identity(names, self.number)]
+        # A backward rule's inputs have no paths, so there it borrows the function's.
+        borrows = self.place.in_backward_rule
+        return [Identity(names + o.names * borrows, o.number) for o in others] or [
+            Identity(names, None)
+        ]
 
     @property
     def sizes(self) -> tuple[Any, Any, Any, Any]:
@@ -78,7 +122,7 @@ class Site:
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.sizes) * self.repeats
+        return 2 * math.prod(self.sizes) * self.place.repeats
 
 
 def _without(shape: tuple[Any, ...], axes: list[int]) -> Any:

@@ -12,21 +12,11 @@ from jmp_scaling._autocast import jaxprs
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.jaxprs import Eqn, Jaxpr
 from jmp_scaling._autocast.scopes import Scope
-from jmp_scaling._autocast.sites import Origin, Site
+from jmp_scaling._autocast.sites import Origin, Place, Site
 
 # The equations to change, by index. A step is a matmul's action or a Call. Plans hold no names, so
 # a jitted layer that is called forty times is rewritten once.
 Plan: TypeAlias = tuple[tuple[int, Any], ...]
-
-
-class Place(NamedTuple):
-    """What surrounds a jaxpr."""
-
-    scope: Scope = Scope()
-    repeats: int = 1
-    in_jvp_rule: bool = False
-    numbers: tuple[int, ...] | None = None  # In a derivative rule, for all of its matmuls.
-    paths: tuple[str, ...] | None = None  # In a backward rule, likewise.
 
 
 class RuleContext(NamedTuple):
@@ -79,39 +69,38 @@ class Survey:
     def _visit(
         self, eqn: Eqn, read: Callable[[Sequence[Any]], list[Origin]], place: Place
     ) -> tuple[Any, list[Origin]]:
-        name, origins = eqn.primitive.name, read(eqn.invars)
-        bodies = jaxprs.bodies(eqn)
-        if name == "custom_lin":
-            scope = place.scope.enter(jaxprs.scope_names(eqn))
-            rules = RuleContext(self.choose, Place(scope, numbers=()), tuple(origins))
-            return Call((), rules), [None] * len(eqn.outvars)
-        if not (bodies or name in ("ffi_call", "pallas_call") or jaxprs.contains_matmul(eqn)):
+        name, origins, bodies = eqn.primitive.name, read(eqn.invars), jaxprs.bodies(eqn)
+        if not (bodies or name == "custom_lin" or jaxprs.may_hold_matmul(eqn)):
             return None, [origin_of(eqn, origins)] * len(eqn.outvars)
 
-        scope = place.scope.enter(jaxprs.scope_names(eqn))
+        place, first = place.enter(eqn), len(self.matmuls)
         if name in jaxprs.MATMULS:
-            numbers = (len(self.matmuls),) if place.numbers is None else place.numbers
-            origins = origins if place.paths is None else [(), place.paths]
-            site = Site(eqn, scope, tuple(origins[:2]), numbers, place.repeats, place.in_jvp_rule)
+            site = Site(eqn, place, tuple(origins[:2]), first)
             self.matmuls.append((site, choice := self.choose(site)))
             return choice.action, [None]
-        if not bodies:
-            self.closed.append((eqn, scope))
+        if not bodies and name != "custom_lin":
+            self.closed.append((eqn, place.scope))
             return None, [None] * len(eqn.outvars)
 
-        repeats = place.repeats * (eqn.params["length"] if name == "scan" else 1)
-        in_jvp_rule = place.in_jvp_rule or name == "custom_jvp_call"
-        inner = place._replace(scope=scope, repeats=repeats, in_jvp_rule=in_jvp_rule)
-        first = len(self.matmuls)
-        walks = [self._walk(jaxprs.opened(b.jaxpr), read(b.operands), inner) for b in bodies]
-        plans = tuple(plan for plan, _ in walks)
+        place = place._replace(
+            repeats=place.repeats * (eqn.params["length"] if name == "scan" else 1),
+            in_jvp_rule=place.in_jvp_rule or name == "custom_jvp_call",
+        )
+        plans: list[Plan] = []
+        results: list[Origin] = [None] * len(eqn.outvars)
+        for body in bodies:
+            given = read(body.operands)
+            if name == "scan":  # A carry that starts as a constant is an activation all the same.
+                consts, carry = jaxprs.scan_layout(eqn)
+                given[consts : consts + carry] = [o or None for o in given[consts : consts + carry]]
+            plan, results = self._walk(jaxprs.opened(body.jaxpr), given, place)
+            plans.append(plan)
         # A user's rule may hold matmuls even if the function has none.
-        has_rules = name in jaxprs.CUSTOM_RULES and (any(plans) or not jaxprs.activation_name(eqn))
-        if has_rules and not scope.settled:
-            if place.numbers is None:
-                inner = inner._replace(numbers=tuple(range(first, len(self.matmuls))))
-            return Call(plans, RuleContext(self.choose, inner, tuple(origins))), walks[-1][1]
-        return (Call(plans, None) if any(plans) else None), walks[-1][1]
+        if name in jaxprs.CUSTOM_RULES and not (jaxprs.activation_name(eqn) or place.scope.settled):
+            inside = (i for site, _ in self.matmuls[first:] for i in site.identities)
+            place = place._replace(stands_for=tuple(dict.fromkeys(inside)))
+            return Call(tuple(plans), RuleContext(self.choose, place, tuple(origins))), results
+        return (Call(tuple(plans), None) if any(plans) else None), results
 
 
 def origin_of(eqn: Eqn, origins: list[Origin]) -> Origin:

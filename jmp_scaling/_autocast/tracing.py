@@ -55,13 +55,10 @@ def trace(
     def flat(*tracers: Any) -> list[Any]:
         call = rebuild_call(tracers)
         objects = jax.tree.leaves(call, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
-        before = [
-            (x, jax.tree.leaves(x), structure(x)) for x in objects if pure and not is_input(x)
-        ]
+        before = [(x, _contents(x)) for x in objects if pure and not is_input(x)]
         outputs, rebuild = split(fn(*call[0], **call[1]), lambda x: isinstance(x, jax.core.Tracer))
-        for item, leaves, treedef in before:
-            after = jax.tree.leaves(item)
-            if list(map(id, after)) != list(map(id, leaves)) or structure(item) != treedef:
+        for item, contents in before:
+            if _contents(item) not in (contents, None):
                 raise ValueError(
                     f"The function changes its {type(item).__name__} argument in place, and the "
                     f"change would be lost. {_MUTATION_FIX}"
@@ -79,6 +76,13 @@ def trace(
             error.add_note(_MUTATION_FIX)
         raise
     return Traced(jaxpr, inputs, rebuilds[0])
+
+
+def _contents(item: Any) -> tuple[list[int], Any] | None:
+    try:
+        return [*map(id, jax.tree.leaves(item))], structure(item)
+    except ValueError:  # An Equinox state refuses to be read once it has given rise to a new one.
+        return None
 
 
 def input_paths(

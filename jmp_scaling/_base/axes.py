@@ -34,6 +34,10 @@ def vary(x: Any, axes: Iterable[Hashable]) -> Any:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
+def spec_axes(spec: jax.P) -> frozenset[Hashable]:
+    return frozenset(axis for entry in spec for axis in as_axes(entry))
+
+
 def sharded_axes(tree: PyTree, axes: Axes, specs: PyTree) -> PyTree:
     """For each leaf, the set of `axes` that it is split along.
 
@@ -46,8 +50,7 @@ def sharded_axes(tree: PyTree, axes: Axes, specs: PyTree) -> PyTree:
     if specs is not None:
 
         def from_spec(spec: jax.P, subtree: PyTree) -> PyTree:
-            named = frozenset(axis for entry in spec for axis in as_axes(entry))
-            return jax.tree.map(lambda _: named.intersection(axes), subtree)
+            return jax.tree.map(lambda _: spec_axes(spec).intersection(axes), subtree)
 
         return jax.tree.map(from_spec, specs, tree, is_leaf=lambda x: isinstance(x, jax.P))
     if is_tracked(axes):

@@ -38,12 +38,17 @@ def is_inexact(x: Any) -> bool:
 
 def is_narrow(x: Any) -> bool:
     """Whether `x` is a floating array of fewer than 32 bits."""
-    return is_floating(x) and x.dtype.itemsize < 4
+    is_shaped = is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+    return is_shaped and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
 
 
 def widen(x: Any) -> Any:
     """A narrow array as float32. Anything else as it is."""
-    return jnp.asarray(x).astype(jnp.float32) if is_narrow(x) else x
+    if not is_narrow(x):
+        return x
+    if isinstance(x, jax.ShapeDtypeStruct):  # An optimizer's `init` may be given these.
+        return x.update(dtype=jnp.float32)
+    return jnp.asarray(x).astype(jnp.float32)
 
 
 def strengthen(x: Any) -> Any:

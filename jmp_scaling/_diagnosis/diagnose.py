@@ -151,7 +151,9 @@ def _fewest_wide(
         ).fault
 
     candidates = [
-        i for i, (site, choice) in enumerate(matmuls) if choice.action and not site.scope.policy
+        i
+        for i, (site, choice) in enumerate(matmuls)
+        if choice.action and not site.place.scope.policy
     ]
     needed = {i for i in candidates if any(too_large(rows[i], *x) for x in rows[i].tensors.items())}
     return fewest_wide(needed, candidates, fault_with)

@@ -17,8 +17,7 @@ import numpy as np
 from jmp_scaling._autocast import jaxprs
 from jmp_scaling._autocast.evaluate import Values
 from jmp_scaling._autocast.jaxprs import Eqn, Jaxpr
-from jmp_scaling._autocast.scopes import Scope
-from jmp_scaling._autocast.sites import Origin
+from jmp_scaling._autocast.sites import Origin, Place
 from jmp_scaling._autocast.survey import origin_of
 from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._diagnosis.probes import probe_p, split_marks
@@ -62,16 +61,6 @@ class Watched(NamedTuple):
     blame: Blame | None
 
 
-class _Place(NamedTuple):
-    names: tuple[str, ...] = ()
-    transposed: bool = False
-
-    @property
-    def backward(self) -> bool:
-        """Whether this is the backward pass proper, and not a checkpoint's second forward one."""
-        return self.transposed and "rematted_computation" not in self.names
-
-
 def first_blame(values: Sequence[Watched]) -> Blame | None:
     """The weightiest blame on any of the values, and of those the earliest."""
     blames = [x.blame for x in values if x.blame]
@@ -97,19 +86,17 @@ class Watcher:
             worst = _worst(x)
             blame = Blame(_MAYBE_MASK if worst == "-inf" else _FAULT, -1, fault)
             inputs.append(Watched(x, origin, blame if worst else None))
-        return self._jaxpr(jaxpr, inputs, _Place())
+        return self._jaxpr(jaxpr, inputs, Place())
 
-    def _jaxpr(self, jaxpr: Jaxpr, args: Sequence[Watched], place: _Place) -> list[Watched]:
+    def _jaxpr(self, jaxpr: Jaxpr, args: Sequence[Watched], place: Place) -> list[Watched]:
         body, values = jaxprs.opened(jaxpr), Values.of(jaxpr, args)
         for index, eqn in enumerate(body.eqns):
             values.advance(index, eqn.invars, eqn.outvars, functools.partial(self._eqn, eqn, place))
         return [_watched(x) for x in values.read(body.outvars)]
 
-    def _eqn(self, eqn: Eqn, place: _Place, operands: Sequence[Any]) -> list[Watched]:
+    def _eqn(self, eqn: Eqn, place: Place, operands: Sequence[Any]) -> list[Watched]:
         name, args = eqn.primitive.name, [_watched(x) for x in operands]
-        place = _Place(
-            place.names + jaxprs.scope_names(eqn), place.transposed or jaxprs.is_transposed(eqn)
-        )
+        place = place.enter(eqn)
         bodies = [body.jaxpr for body in jaxprs.bodies(eqn)]
         if eqn.primitive is probe_p:
             role = eqn.params["role"]
@@ -134,7 +121,7 @@ class Watcher:
             return carry
         return self._jaxpr(bodies[0], args, place)
 
-    def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Watched], place: _Place) -> list[Watched]:
+    def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Watched], place: Place) -> list[Watched]:
         consts, carried = jaxprs.scan_layout(eqn)
         carry, xs = args[consts : consts + carried], args[consts + carried :]
         direction = -1 if eqn.params["reverse"] else 1
@@ -155,7 +142,7 @@ class Watcher:
             for column in columns
         ]
 
-    def _operation(self, eqn: Eqn, args: list[Watched], place: _Place) -> list[Watched]:
+    def _operation(self, eqn: Eqn, args: list[Watched], place: Place) -> list[Watched]:
         apply = functools.partial(jaxprs.bind, eqn)
         with eqn.ctx.manager:
             results = (jax.jit(apply) if jaxprs.bodies(eqn) else apply)([x.value for x in args])
@@ -163,19 +150,19 @@ class Watcher:
         origin = None if eqn.primitive.name in jaxprs.MATMULS else origin_of(eqn, origins)
         return [Watched(x, origin, self._blame(x, eqn, args, place)) for x in results]
 
-    def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: _Place) -> Blame | None:
+    def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: Place) -> Blame | None:
         worst, inherited = _worst(result), first_blame(args)
         if worst is None:
             return None
         if inherited and inherited.weight > _WRITTEN:
             return inherited._replace(weight=_FAULT) if worst == "nan" else inherited
         written = [_worst(x.value) for x in args if x.blame or x.origin == ()]
-        number, names = split_marks(place.names)
+        number, names = split_marks(place.scope.names)
         fault = Fault(
             "backward" if place.backward else "forward",
             eqn.primitive.name,
             jaxprs.source_line(eqn),
-            "/".join(n for n in Scope().enter(tuple(names)).names if n not in jaxprs.OWN_SCOPES),
+            "/".join(n for n in names if n not in jaxprs.OWN_SCOPES),
             tuple(dict.fromkeys(path for x in args for path in x.origin or ())),
             number,
         )

@@ -58,11 +58,8 @@ class Marking:
 
     def __call__(self, site: Site) -> Choice:
         choice = self.choose(site) if self.choose else Choice(None, "")
-        return (
-            choice._replace(action=_Marked(site.numbers[0], choice.action))
-            if site.numbers
-            else choice
-        )
+        number = site.identities[0].number
+        return choice if number is None else choice._replace(action=_Marked(number, choice.action))
 
 
 def split_marks(names: Sequence[str]) -> tuple[int | None, list[str]]:

@@ -41,5 +41,6 @@ def _batch(
 _linear_p.def_impl(_apply)
 _linear_p.def_abstract_eval(lambda *_, aval, **__: aval)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False))
+ad.defjvp(_linear_p, lambda tangent, x, *fixed, **params: _linear_p.bind(tangent, *fixed, **params))
 ad.primitive_transposes[_linear_p] = _transpose
 batching.fancy_primitive_batchers[_linear_p] = _batch

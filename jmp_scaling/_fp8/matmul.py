@@ -165,6 +165,10 @@ def _align(scale: jax.Array, source: _Side, target: _Side) -> jax.Array:
     """An operand's scale, laid out to broadcast against a product that the operand is part of."""
     if scale.ndim == 0:
         return scale
+    if jax.typeof(
+        scale
+    ).sharding.mesh.explicit_axes:  # The product may be sharded otherwise, and scales are small.
+        scale = jax.sharding.reshard(scale, jax.typeof(scale).sharding.update(spec=jax.P()))
     kept = [source.labels.index(label) for label in target.labels if label in source.labels]
     summed = [axis for axis in range(scale.ndim) if axis not in kept]
     scale = scale.transpose(kept + summed).squeeze(tuple(range(len(kept), scale.ndim)))

@@ -85,7 +85,6 @@ def dequantize(q: Quantized) -> jax.Array:
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be the result of quantize, not a {type(q).__name__}.")
     values, largest = q.values.astype(jnp.float32), jnp.finfo(jnp.float32).max
-    x = values * q.scale  # The scale's rounding can carry float32's largest value over the edge.
-    return jnp.where(
-        jnp.isfinite(values) & jnp.isfinite(q.scale), jnp.clip(x, -largest, largest), x
-    )
+    scale = jnp.expand_dims(q.scale, range(jnp.ndim(q.scale), values.ndim))  # As `vmap` leaves it.
+    x = values * scale  # The scale's rounding can carry float32's largest value over the edge.
+    return jnp.where(jnp.isfinite(values) & jnp.isfinite(scale), jnp.clip(x, -largest, largest), x)

@@ -1,11 +1,14 @@
-"""Refusing optimizers whose loss scaler is in a place where it would go wrong silently."""
+"""Refusing optimizers whose wrappers are in a place where they would go wrong silently."""
 
+import collections
 from typing import Any
 
+import jax
 import optax
 
-from jmp_scaling._base.tree import PyTree, find_nodes
+from jmp_scaling._base.tree import PyTree, find_nodes, is_narrow
 from jmp_scaling._optax.clipping import ClipByGlobalNormState, ClipByValueState
+from jmp_scaling._optax.weights import WEIGHT_STATES
 from jmp_scaling._scale.state import LossScaleState
 
 _PARTIAL = "the other parameters' gradients would never be unscaled"
@@ -26,6 +29,31 @@ _LINKS = {
 
 
 def check_order(opt_state: PyTree) -> None:
+    """Raises if an optimizer's state shows that it was put together in a harmful order."""
+    _check_scaler(opt_state)
+    _check_rounding(opt_state)
+
+
+def _check_rounding(node: PyTree) -> None:
+    """Raises if a wrapper for 16-bit parameters leaves part of the optimizer outside."""
+    if type(node) is tuple or isinstance(node, collections.OrderedDict):  # The state of a chain.
+        links = list(node.values() if isinstance(node, dict) else node)
+        if any(jax.tree.leaves(state[0]) for state in find_nodes(links[:-1], WEIGHT_STATES)):
+            raise ValueError(
+                "A link comes after the wrapper that rounds 16-bit parameters, so its changes "
+                "would be rounded away. Wrap the whole chain: with_master_weights(optax.chain(...))."
+            )
+    if any(map(is_narrow, jax.tree.leaves(getattr(node, "hyperparams", ())))):
+        raise ValueError(
+            "inject_hyperparams holds its values in 16 bits, where 0.999 is 1. Put it inside the "
+            "wrapper for 16-bit parameters: with_master_weights(optax.inject_hyperparams(...))."
+        )
+    for child in jax.tree.leaves(node, is_leaf=lambda x: x is not node):
+        if isinstance(child, tuple | dict) and child is not node:
+            _check_rounding(child)
+
+
+def _check_scaler(opt_state: PyTree) -> None:
     """Raises if the state shows a wrapper around the loss scaler, or a link ahead of it."""
     for kind, (name, harm) in _WRAPPERS.items():
         if any(find_nodes(node, LossScaleState) for node in find_nodes(opt_state, kind)):

@@ -87,7 +87,7 @@ def mixed_precision(
     """
     policy = get_policy(policy)
     config = LossScaleConfig.for_policy(policy) if config is None else config
-    inner = with_missing_master_weights(as_transformation(inner))
+    inner = with_missing_master_weights(as_transformation(inner), policy)
     return with_loss_scaling(inner, config, axis_name=axis_name)
 
 

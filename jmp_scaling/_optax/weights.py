@@ -8,9 +8,19 @@ import jax.numpy as jnp
 import optax
 
 from jmp_scaling._base.branch import conform
-from jmp_scaling._base.tree import PyTree, is_array, is_key, is_narrow, strengthen, structure, widen
+from jmp_scaling._base.tree import (
+    PyTree,
+    find_nodes,
+    is_array,
+    is_key,
+    is_narrow,
+    strengthen,
+    structure,
+    widen,
+)
 from jmp_scaling._optax.inner import as_transformation, claim, unclaimed
 from jmp_scaling._optax.rounding import round_nearest, round_stochastic
+from jmp_scaling._policy import Policy
 
 
 class MasterWeightsState(NamedTuple):
@@ -50,6 +60,9 @@ class StochasticRoundingState(NamedTuple):
     inner_state: optax.OptState
 
 
+WEIGHT_STATES = (MasterWeightsState, KahanSummationState, StochasticRoundingState)
+
+
 def with_master_weights(
     inner: optax.GradientTransformation,
 ) -> optax.GradientTransformationExtraArgs:
@@ -75,21 +88,29 @@ def with_master_weights(
 
 
 def with_missing_master_weights(
-    inner: optax.GradientTransformationExtraArgs,
+    inner: optax.GradientTransformationExtraArgs, policy: Policy
 ) -> optax.GradientTransformationExtraArgs:
     """Master weights for the 16-bit parameters that `inner` does not look after, if any."""
     wrapped = _master_weights(inner, lambda params: unclaimed(inner, params))
 
+    def is_needed(params: PyTree) -> bool:
+        if params is None or jax.tree.leaves(params):
+            return any(unclaimed(inner, params))
+        # The stand-in that `optax.tree.map_params` passes has no dtypes, so the policy decides.
+        narrow = jnp.dtype(policy.param_dtype).itemsize < 4
+        return narrow and not find_nodes(inner.init(params), WEIGHT_STATES)
+
     def init(params: PyTree) -> optax.OptState:
-        return (wrapped if any(unclaimed(inner, params)) else inner).init(params)
+        return (wrapped if is_needed(params) else inner).init(params)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
         if isinstance(state, MasterWeightsState):
             _check_params(params)
             if not any(narrow := _narrow(params)):
                 _stored(state, MasterWeightsState, params, narrow)
-        needed = any(unclaimed(inner, params))
-        return (wrapped if needed else inner).update(updates, state, params, **extra_args)
+        return (wrapped if is_needed(params) else inner).update(
+            updates, state, params, **extra_args
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 

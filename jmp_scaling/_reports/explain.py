@@ -115,7 +115,7 @@ def explain(
 def describe(site: Site, choice: Choice) -> MatmulInfo:
     written = max((aval.dtype for aval in site.operands), key=lambda dtype: dtype.itemsize)
     return MatmulInfo(
-        name=next(filter(None, site.names), f"#{site.numbers[0]}"),
+        name=next(filter(None, site.names), f"#{site.number}"),
         scope=site.scope_name,
         paths=tuple(site.paths),
         source=jaxprs.source_line(site.eqn),

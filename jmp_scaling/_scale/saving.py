@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._scale.access import get_loss_scale, replace_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig, as_count, as_flag, as_scale
@@ -27,6 +29,11 @@ def state_dict(opt_state: PyTree) -> dict[str, Any]:
         65536.0
     """
     state = get_loss_scale(opt_state)
+    if np.ndim(state.scale):
+        raise ValueError(
+            f"This state holds a stack of loss scales, of shape {state.scale.shape}. Take one "
+            "replica first: jax.tree.map(lambda x: x[0], opt_state)."
+        )
     return {
         "format_version": _VERSION,
         "scale": float(remembered_scale(state)),

@@ -36,7 +36,8 @@ def scaled_value_and_grad(
         opt_state: The state of an optimizer with one loss scaler, or a `LossScaleState`.
         has_aux: Whether `fn` returns `(loss, aux)`.
         argnums: The argument or arguments to differentiate. A leaf that is not a floating or
-            complex array gets None for its gradient.
+            complex array gets None for its gradient, so leave such leaves out of what the
+            optimizer is given.
 
     Returns:
         A function of `fn`'s arguments that returns `(loss, grads)` or `((loss, aux), grads)`.

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scaling._base.branch import select
-from jmp_scaling._base.tree import PyTree, is_array, is_key, path_name, split, trainable, widen
+from jmp_scaling._base.tree import PyTree, is_array, is_key, path_name, split, trainable
 from jmp_scaling._scale.config import as_count
 from jmp_scaling._train.model_state import keep_unless
 from jmp_scaling._train.parallel import DataParallel
@@ -21,10 +20,12 @@ class Microbatches:
 
     count: int
     weight: Callable[..., Any] | None
-    argnums: Sequence[int] | None
+    argnums: Any
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", as_count(self.count, "microbatches", least=1))
+        if isinstance(self.argnums, int):
+            object.__setattr__(self, "argnums", [self.argnums])
         if self.weight is not None and not callable(self.weight):
             raise TypeError(
                 "microbatch_weight must be a function of a slice's arguments, such as "
@@ -55,34 +56,32 @@ class Microbatches:
             (totals, arrays), (share, pieces) = carry, this
             before = rebuild_state(arrays)
             loss, after, aux, grads = gradient(before, share, *rebuild_call(pieces))
-            new = jax.tree.map(jnp.add, totals, (share.astype(loss.dtype) * loss, grads))
+            loss, new = share.astype(loss.dtype) * loss, jax.tree.map(jnp.add, totals, grads)
             if self.weight is not None:  # A mean over no tokens is NaN, and 0 * NaN is too.
-                new, after = select(share != 0, new, totals), keep_unless(share != 0, after, before)
+                loss, new = jnp.where(share != 0, loss, 0), devices.select(share != 0, new, totals)
+                after = keep_unless(devices.anywhere(share != 0), after, before)
             aux, rebuild = split(aux)
             rebuilds.append(rebuild)
-            return (new, split(after)[0]), aux
+            return (new, split(after)[0]), (loss, aux)
 
-        zeros = (
-            devices.local(jnp.zeros((), jnp.float32)),
-            jax.tree.map(jnp.zeros_like, trainable(params)),
-        )
-        ((loss, grads), arrays), aux = lax.scan(body, (zeros, arrays), (shares, slices))
+        zeros = jax.tree.map(jnp.zeros_like, trainable(params))
+        (grads, arrays), (losses, aux) = lax.scan(body, (zeros, arrays), (shares, slices))
         if self.count == 1:
             aux = [x[0] for x in aux]
-        return loss, rebuild_state(arrays), rebuilds[-1](aux), grads
+        return losses.sum(), rebuild_state(arrays), rebuilds[-1](aux), grads
 
     def _shares(self, slices: list[Any], rebuild: Any, devices: DataParallel) -> jax.Array:
         if self.weight is None:
-            return jnp.full(self.count, 1 / self.count, jnp.float32)
+            return jnp.full(self.count, 1 / self.count, float)
 
         def weigh(pieces: list[Any]) -> jax.Array:
             args, kwargs = rebuild(pieces)
-            weight = widen(jnp.asarray(self.weight(*args, **kwargs)))  # type: ignore[misc]
+            weight = jnp.asarray(self.weight(*args, **kwargs))  # type: ignore[misc]
             if weight.shape != ():
                 raise TypeError(
                     f"microbatch_weight must return a scalar, not shape {weight.shape}. Sum it."
                 )
-            return weight.astype(jnp.float32)
+            return weight.astype(float)
 
         weights = lax.map(weigh, slices)
         total = devices.mean(weights.sum())
@@ -105,9 +104,10 @@ class Microbatches:
             if (path[1].idx in chosen if path[0].idx == 0 else self.argnums is None)
         }
         keys = {i: x for i, (_, x) in enumerate(named) if is_key(x) and x.ndim == 0}
-        old_keys = {i: x for i, x in rows.items() if (x.shape, x.dtype) == ((2,), jnp.uint32)}
+        old_keys = {i: x for i, (_, x) in enumerate(named) if _may_be_old_key(x)}
+        ambiguous = bool(old_keys.keys() & rows.keys())
         rows = {i: x for i, x in rows.items() if i not in old_keys}
-        self._check_sizes({path_name(named[i][0][1:]): len(x) for i, x in rows.items()}, old_keys)
+        self._check_sizes({path_name(named[i][0][1:]): len(x) for i, x in rows.items()}, ambiguous)
         sliced = {i: _stack_slices(x, self.count) for i, x in rows.items()}
         for i, key in (keys | old_keys).items():
             sliced[i] = jax.random.split(key, self.count) if self.count > 1 else key[None]
@@ -118,7 +118,7 @@ class Microbatches:
 
         return list(sliced.values()), rebuild
 
-    def _check_sizes(self, sizes: dict[str, int], old_keys: dict[int, Any]) -> None:
+    def _check_sizes(self, sizes: dict[str, int], ambiguous: bool) -> None:
         if not sizes:
             raise ValueError(
                 "microbatches needs a batch to slice. Pass one to step after the state."
@@ -134,20 +134,30 @@ class Microbatches:
                 f"microbatches={self.count} does not divide the batch of {size}. Use a divisor of "
                 "it, or pad the batch and weight the slices with microbatch_weight."
             )
-        if size == 2 and old_keys:
+        if size == 2 and ambiguous:
             raise ValueError(
                 "A uint32 array of shape (2,) could be a random key or part of this batch of 2. "
                 "Make keys with jax.random.key, and give data another dtype."
             )
 
 
+def _may_be_old_key(x: Any) -> bool:
+    return is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
+
+
 def _stack_slices(x: jax.Array, count: int) -> jax.Array:
     """Consecutive rows as slices, each spread over the devices as the whole batch was."""
     shape, sharding = (count, len(x) // count, *x.shape[1:]), jax.typeof(x).sharding
     if sharding.mesh.explicit_axes:
-        whole = jax.sharding.reshard(x, jax.P(None, *sharding.spec[1:])).reshape(shape)
+        whole = jax.sharding.reshard(
+            x, sharding.update(spec=jax.P(None, *sharding.spec[1:]))
+        ).reshape(shape)
         fits = shape[1] % (len(x) // sharding.shard_shape(x.shape)[0]) == 0
-        return jax.sharding.reshard(whole, jax.P(None, *sharding.spec)) if fits else whole
+        return (
+            jax.sharding.reshard(whole, sharding.update(spec=jax.P(None, *sharding.spec)))
+            if fits
+            else whole
+        )
     if sharding.mesh.auto_axes and not is_key(x):
         # After a plain reshape XLA would have every device compute every slice. So interleave the
         # slices' rows, and let `where` pass the batch's sharding, unknown here, on to the result.

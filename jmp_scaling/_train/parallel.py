@@ -1,9 +1,11 @@
 """Data parallelism inside `shard_map`."""
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jmp_scaling._base.axes import Axes, is_tracked, sharded_axes, vary, varying
+from jmp_scaling._base.axes import Axes, is_tracked, sharded_axes, spec_axes, vary, varying
+from jmp_scaling._base.branch import select
 from jmp_scaling._base.tree import PyTree, is_inexact_array, trainable
 
 
@@ -19,6 +21,14 @@ class DataParallel:
         self.tracked = bool(axes) and is_tracked(axes)
         self.params = trainable(params)
         self.specs = jax.P() if specs is None and not self.tracked else specs
+        split = [varying(x) for x in jax.tree.leaves(self.params)] + list(
+            map(spec_axes, jax.tree.leaves(specs))
+        )
+        if (axes or specs is not None) and (extra := frozenset().union(*split).difference(axes)):
+            raise ValueError(
+                f"The parameters are split along {tuple(extra)}, which axis_name does not list. "
+                "Give it every axis that the batch or the parameters are split along."
+            )
 
     def local(self, tree: PyTree) -> PyTree:
         """A tree typed as each device's own."""
@@ -39,6 +49,20 @@ class DataParallel:
 
     def mean(self, x: jax.Array) -> jax.Array:
         return lax.pmean(self.local(x), self.axes) if self.axes else x
+
+    def anywhere(self, flag: jax.Array) -> jax.Array:
+        """Whether `flag` is set on any device."""
+        return self.mean(flag.astype(jnp.float32)) > 0
+
+    def select(self, flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+        """Each device's choice of gradients. A sharded one holds the others' parts too."""
+        if not self.axes:
+            return select(flag, new, old)
+        anywhere = self.anywhere(flag)
+        sharded = sharded_axes(self.params, self.axes, self.specs)
+        return jax.tree.map(
+            lambda a, b, s: jnp.where(anywhere if s else flag, a, b), new, old, sharded
+        )
 
     def total(self, grads: PyTree) -> PyTree:
         """Adds up the devices' gradients. Those of a sharded parameter were added on the way."""

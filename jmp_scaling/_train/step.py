@@ -79,7 +79,7 @@ def make_train_step(
     has_state: bool = False,
     microbatches: int = 1,
     microbatch_weight: Callable[..., Any] | None = None,
-    batch_argnums: Sequence[int] | None = None,
+    batch_argnums: int | Sequence[int] | None = None,
     rules: Rules | None = None,
     recompute: bool = False,
     axis_name: AxisName = None,
@@ -107,8 +107,8 @@ def make_train_step(
             By default every array with at least one dimension is.
         rules: As for `autocast`.
         recompute: As for `autocast`.
-        axis_name: For a step that is called inside `shard_map`, the axis or axes that the batch is
-            split along. The step minimises the mean of the devices' losses.
+        axis_name: For a step that is called inside `shard_map`, every axis that the batch or the
+            parameters are split along. The step minimises the mean of the devices' losses.
         param_specs: With `axis_name` and `check_vma=False`, the `PartitionSpec`s of parameters
             that are not replicated.
 

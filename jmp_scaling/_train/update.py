@@ -28,7 +28,7 @@ def completed(
     if scaler := Scaler.of(optimizer):
         return mixed_precision(scaler.inner, policy, scaler.config, axis_name=scaler.axes)
     if find_nodes(jax.eval_shape(optimizer.init, params), LossScaleState):
-        return with_missing_master_weights(optimizer)
+        return with_missing_master_weights(optimizer, policy)
     return mixed_precision(optimizer, policy, config)
 
 

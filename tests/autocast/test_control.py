@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.experimental import sparse
 
 import jmp_scaling as js
 from tests.helpers import bits, matmuls, normal
@@ -139,3 +140,24 @@ def test_explain_counts_the_flops_of_a_convolution_and_runs_nothing():
 def test_explain_escapes_names():
     page = js.explain(lambda p: p["<b>"] @ p["<b>"], F16)({"<b>": W})._repr_html_()
     assert "<table>" in page and "&lt;b&gt;" in page and "<b>" not in page
+
+
+@pytest.mark.parametrize(
+    "rules, expected",
+    [
+        ({"#0": "f16", "#1": "f32"}, "32 32 32 32 32"),
+        ({"^a": "f16", "^b": "f32"}, "16 32 32 32 32"),
+    ],
+)
+def test_a_derivative_rule_takes_the_widest_policy_that_may_apply(rules, expected):
+    two = jax.custom_vjp(lambda p: (W @ p["a"] @ p["b"]).sum())
+    two.defvjp(lambda p: jax.vjp(two.fun, p), lambda pullback, ct: pullback(ct))
+    assert (
+        chosen(jax.grad(js.autocast(two, "bf16", rules=rules)), {"a": W, "b": W})
+        == expected.split()
+    )
+
+
+def test_sparse_products_are_listed_as_not_looked_into():
+    report = js.explain(lambda w: sparse.BCOO.fromdense(w, nse=16) @ w, F16)(W)
+    assert report.opaque[0].startswith("bcoo_dot_general at")

@@ -157,3 +157,16 @@ def test_attention_gives_no_gradient_to_a_shift_of_the_scores():
 def test_softmax_with_a_row_masked_by_where():
     attend = lambda s: (jax.nn.softmax(s, where=jnp.zeros((4, 4), bool)) @ EYE).sum()
     assert bits(jax.grad(js.autocast(attend, F16))(EYE)) == bits(jax.grad(attend)(EYE))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("along", [0, -1])
+def test_softmax_under_vmap_along_any_axis(axis, along):
+    attend = jax.vmap(lambda s, v: jax.nn.softmax(s, along) @ v, (axis, 0))
+    loss = lambda s: jnp.sin(attend(s, normal(1, 4, 4, 4))).sum()
+    assert (
+        error(
+            jax.grad(js.autocast(loss, F16))(normal(0, 4, 4, 4)), jax.grad(loss)(normal(0, 4, 4, 4))
+        )
+        < 3e-3
+    )

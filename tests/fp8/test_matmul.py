@@ -178,3 +178,43 @@ def test_defaults_and_overrides():
         "bfloat16",
     ]
     assert matmul_dtypes(js.autocast(js.precision_scope("fp8")(layer), "bf16"), W, X) == {E4M3}
+
+
+@pytest.mark.parametrize("name", ["jit", "scan", "checkpoint"])
+def test_cotangents_are_e5m2_inside_transposed_calls(policy, name):
+    fn = pullback(CONSTRUCTS[name](layer))
+    pairs = matmuls(js.autocast(fn, "float32", rules={"": policy}), W, X)
+    assert pairs.count((E5M2, E4M3)) == 2 and set(pairs[:-2]) == {(E4M3, E4M3)}
+
+
+def test_a_hand_written_backward_rule_is_bfloat16(policy):
+    dense = jax.custom_vjp(lambda x, w: x @ w)
+    dense.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (g @ r[1].T, r[0].T @ g))
+    assert [a for a, _ in matmuls(pullback(js.autocast(dense, policy)), X, W)] == [
+        E4M3,
+        "bfloat16",
+        "bfloat16",
+    ]
+
+
+def test_the_linearised_function_can_be_differentiated(policy):
+    jacobians = [
+        jax.jacfwd(jax.linearize(lambda w, f=f: f(w, X), W)[1])(W)
+        for f in (js.autocast(layer, policy), layer)
+    ]
+    assert error(*jacobians) < TOLERANCE
+
+
+@pytest.mark.parametrize("spec", [jax.P(None, "d"), jax.P(reduced={"d"})])
+def test_operands_sharded_unlike_the_result(policy, spec):
+    loss = lambda w, x: jnp.sin(
+        jnp.dot(x, jax.sharding.reshard(w, spec), out_sharding=jax.P("d"))
+    ).sum()
+    expected = jax.grad(lambda w: jnp.sin(X @ w).sum())(W)
+    with jax.set_mesh(
+        jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    ):
+        grad = jax.jit(jax.grad(js.autocast(loss, policy)))(
+            *jax.device_put((W, X), (jax.P(), jax.P("d")))
+        )
+    assert error(grad, expected) < TOLERANCE

@@ -66,3 +66,10 @@ def test_misuse(dtype):
         js.quantize(jnp.ones(2), dtype, axis=1)
     with pytest.raises(TypeError, match="no derivative"):
         jax.grad(lambda x: js.dequantize(js.quantize(x, dtype)))(1.0)
+
+
+def test_quantizing_under_vmap(dtype):
+    x = jnp.array([[1.0, 1], [100, 100]])
+    np.testing.assert_allclose(
+        js.dequantize(jax.vmap(lambda row: js.quantize(row, dtype))(x)), x, rtol=1e-6
+    )

@@ -90,3 +90,8 @@ def test_states_survive_saving(tmp_path):
         checkpointer.save(tmp_path / "state", states(8))
         checkpointer.wait_until_finished()
         assert checkpointer.restore(tmp_path / "state", states(1)) == states(8)
+
+
+def test_a_static_scale_needs_no_replicating_for_pmap():
+    scaled = jax.pmap(lambda scale, x: scale.scale(x))(compat.StaticLossScale(128.0), jnp.ones(1))
+    assert scaled.tolist() == [128]

@@ -199,3 +199,64 @@ def test_a_norm_that_has_to_guess_says_so():
     )
     with pytest.warns(UserWarning, match="Pass `specs`"):
         assert bits(jax.jit(norm)(jnp.ones(4))) == bits(jnp.float32(2))
+
+
+@either_check
+def test_a_slice_of_weight_zero_on_one_device(check_vma):
+    def token_mean(w, x, mask):
+        return (((x @ w - 1) ** 2).sum(-1) * mask).sum() / jnp.maximum(mask.sum(), 1)
+
+    def loss(w, mean, x, mask):
+        return token_mean(lax.all_gather(w, "d", tiled=True), x, mask), mean + lax.pmean(
+            x.mean(), "d"
+        )
+
+    w, x, mask = mlp_params()["w1"], mlp_batch()["x"], jnp.arange(16) >= 2
+    options = dict(microbatches=2, microbatch_weight=lambda x, mask: mask.sum(), has_state=True)
+    init, step = js.make_train_step(
+        loss, optax.sgd(1.0), "f32", axis_name="d", param_specs=P("d"), **options
+    )
+
+    def once(w, x, mask):
+        state, _ = step(init(w, 0.0), x, mask)
+        return state.params, state.model_state[None]
+
+    mapped = jax.shard_map(
+        once, mesh=make_mesh(), in_specs=P("d"), out_specs=P("d"), check_vma=check_vma
+    )
+    new, means = jax.jit(mapped)(w, x, mask)
+    assert error(w - new, jax.grad(token_mean)(w, x, mask)) < 1e-6
+    np.testing.assert_allclose(means, 2 * x.mean(), rtol=1e-5)
+
+
+@either_check
+def test_a_model_axis_must_be_named_too(check_vma):
+    mesh = jax.make_mesh((2, 2), ("d", "m"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    whole = lambda w, x: jnp.sum((x @ w) ** 2, -1).mean()
+    w, x, spec = mlp_params()["w1"], mlp_batch()["x"], P(None, "m")
+
+    def gradient(axes):
+        loss = lambda w, x: lax.psum(whole(w, x), "m")
+        init, step = js.make_train_step(
+            loss, optax.sgd(1.0), "f32", axis_name=axes, param_specs=spec
+        )
+        once = lambda w, x: w - step(init(w), x)[0].params
+        return jax.jit(
+            jax.shard_map(
+                once, mesh=mesh, in_specs=(spec, P("d")), out_specs=spec, check_vma=check_vma
+            )
+        )(w, x)
+
+    assert error(gradient(("d", "m")), jax.grad(whole)(w, x)) < 1e-6
+    with pytest.raises(ValueError, match="split along .'m',.*every axis"):
+        gradient("d")
+
+
+def test_slices_on_an_explicit_mesh_that_is_not_set():
+    place = lambda tree, spec: jax.device_put(
+        tree, jax.NamedSharding(make_mesh(AxisType.Explicit), spec)
+    )
+    init, step = js.make_train_step(mlp_loss, optimizer(), "mixed_float16", microbatches=2)
+    assert_matches_one_device(
+        *train(step, init(place(mlp_params(), P())), lambda b: place(b, P("d")))
+    )

@@ -128,3 +128,19 @@ def test_batch_argnums():
 def test_bad_batches(args, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         once(lambda w, *xs: w, 1.0, *args, **{"microbatches": 4} | options)
+
+
+def test_an_old_style_key_outside_batch_argnums_is_split():
+    loss = lambda w, x, key: (w, jax.random.uniform(key))
+    _, metrics = once(
+        loss, 1.0, jnp.ones(2), jax.random.PRNGKey(0), has_aux=True, microbatches=2, batch_argnums=0
+    )
+    assert metrics.aux[0] != metrics.aux[1]
+
+
+def test_float64():
+    with jax.enable_x64():
+        state, metrics = once(
+            lambda w, x: w * x.mean(), 1.0, np.arange(3.0), policy="f64", microbatches=3
+        )
+        np.testing.assert_allclose([metrics.loss, 1 - state.params], 1, rtol=1e-15)

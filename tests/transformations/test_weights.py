@@ -104,3 +104,31 @@ def test_stochastic_rounding_keys():
     assert bits(old_style.init(w)) == bits(stochastic(optax.sgd(1.0)).init(w))
     with pytest.raises(TypeError, match="jax.random.key"):
         js.with_stochastic_rounding(optax.sgd(1.0), 0)
+
+
+@pytest.mark.parametrize("wrap", [js.with_master_weights, js.with_kahan_summation, stochastic])
+@pytest.mark.parametrize(
+    "outside, message",
+    [
+        (lambda tx: optax.chain(tx, optax.scale(0.25)), "Wrap the whole chain"),
+        (lambda tx: optax.named_chain(("a", tx), ("b", optax.ema(0.5))), "Wrap the whole chain"),
+        (lambda tx: optax.inject_hyperparams(lambda b2: tx)(0.999), "Put it inside"),
+    ],
+)
+def test_part_of_the_optimizer_outside_the_wrapper_is_refused(wrap, outside, message):
+    with pytest.raises(ValueError, match=message):
+        js.make_train_step(jnp.sum, outside(wrap(optax.sgd(1.0))), "bf16")[0](jnp.ones(2))
+    init, _ = js.make_train_step(jnp.sum, wrap(outside(optax.sgd(1.0))), "bf16")
+    assert js.all_finite(init(jnp.ones(2)))
+
+
+@pytest.mark.parametrize("inner", [optax.adam(1.0), js.with_kahan_summation(optax.adam(1.0))])
+def test_states_can_be_laid_out_from_the_parameters(inner):
+    tx, params = js.mixed_precision(inner, "bf16"), {"w": jnp.ones(2, jnp.bfloat16)}
+    state = tx.init(params)
+    marked = optax.tree.map_params(tx, lambda _: "parameter", state)
+    assert sum(isinstance(x, str) for x in jax.tree.leaves(marked)) == 3
+    from_shapes = tx.init(jax.eval_shape(lambda: params))
+    assert [x.dtype for x in jax.tree.leaves(from_shapes)] == [
+        x.dtype for x in jax.tree.leaves(state)
+    ]
