@@ -4,6 +4,7 @@ import array
 import collections
 import math
 import time
+import traceback
 import warnings
 from typing import Any, Literal, Self
 
@@ -36,7 +37,7 @@ class Monitor:
         total: The number of steps, for the progress bar.
         description: The progress bar's label.
         progress: Whether to show the progress bar, which needs tqdm.
-        max_skips: The run is stuck after this many skips in a row.
+        max_skips: The run is stuck after this many skips, or non-finite losses, in a row.
         max_skips_at_floor: It is also stuck after this many in a row with the scale at its floor.
         min_scale: That floor, as in `LossScaleConfig`.
         on_stuck: "warn" once, or "raise" a `FloatingPointError`.
@@ -76,7 +77,7 @@ class Monitor:
         self._columns: dict[str, Any] = {name: array.array(code) for name, code in _COLUMNS.items()}
         self._unread: collections.deque[list[Any]] = collections.deque()
         self._last_read = -math.inf
-        self._epoch_start = self._skips = self._skips_at_floor = 0
+        self._epoch_start = self._skips = self._skips_at_floor = self._bad_losses = 0
         self._reported = False
         self._bar: Any = None
         if progress:
@@ -96,6 +97,9 @@ class Monitor:
             raise TypeError(
                 "Monitor.update cannot run under jit. Return the metrics to it instead."
             )
+        shapes = dict(zip(_COLUMNS, map(np.shape, values), strict=True))
+        if len(set(shapes.values())) > 1:
+            raise ValueError(f"The metrics differ in shape: {shapes}. Give each one value a step.")
         self._unread.append(values)
         overdue = time.monotonic() - self._last_read > _READ_EVERY_SECONDS
         if overdue or len(self._unread) % _READ_EVERY_STEPS == 0:
@@ -181,27 +185,35 @@ class Monitor:
     def _check(self, start: int, new: dict[str, Any]) -> None:
         rows = zip(new["loss"], new["loss_scale"], new["consecutive_skips"], strict=True)
         for step, (loss, scale, streak) in enumerate(rows, start):
-            self._skips_at_floor = (
-                self._skips_at_floor + 1 if streak and scale <= self._floor else 0
-            )
+            floored = streak and scale <= self._floor
+            self._skips_at_floor = self._skips_at_floor + 1 if floored else 0
+            self._bad_losses = 0 if math.isfinite(loss) else self._bad_losses + 1
             at_floor = self._skips_at_floor >= self._max_skips_at_floor
-            if not at_floor and streak < self._max_skips:
+            if at_floor or streak >= self._max_skips:
+                level = f"{'its floor of ' * at_floor}{scale:g}"
+                what = f"{streak} steps in a row were skipped, with the loss scale at {level}"
+            elif self._bad_losses >= self._max_skips:  # With scaling disabled, nothing is skipped.
+                what = f"{self._bad_losses} losses in a row were not finite"
+            else:
                 continue
             cause = (
                 "The loss itself is finite, so the trouble is in the backward pass."
                 if math.isfinite(loss)
                 else f"The loss itself is {loss}, which no loss scale can cure."
             )
-            message = (
-                f"Training is stuck at step {step}: {streak} steps in a row were skipped, with the "
-                f"loss scale at {'its floor of ' if at_floor else ''}{scale:g}. {cause} To find "
-                "the operation, run jmp_scaling.diagnose(loss_fn, policy)(params, batch)."
+            self._report(
+                f"Training is stuck at step {step}: {what}. {cause} To find the operation, run "
+                f"jmp_scaling.diagnose(loss_fn, policy, loss_scale={scale:g})(params, batch)."
             )
-            self._reported = True
-            if self._on_stuck == "raise":
-                raise FloatingPointError(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
             return
+
+    def _report(self, message: str) -> None:
+        self._reported = True
+        if self._on_stuck == "raise":
+            raise FloatingPointError(message)
+        # `warnings.warn` would drop the same message from a second run in this process.
+        caller = next(f for f in reversed(traceback.extract_stack()) if f.filename != __file__)
+        warnings.warn_explicit(message, RuntimeWarning, caller.filename, caller.lineno or 0)
 
 
 def _is_ready(x: Any) -> bool:

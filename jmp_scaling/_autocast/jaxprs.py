@@ -188,17 +188,26 @@ def is_linear_algebra(eqn: Eqn) -> bool:
     return False
 
 
-def source_line(eqn: Eqn) -> str:
-    """`file:line` of the user's code that made the equation, or else of the library that did."""
+def source_line(*eqns: Eqn) -> str:
+    """`file:line` of the user's code that made an equation, or else of the library that did.
+
+    An equation inside one of JAX's own functions may know neither, so the calls around it can
+    follow it.
+    """
+    frames = [frame for eqn in eqns for frame in _callers(eqn)]
+    own = [f for f in frames if not f.file_name.startswith((*_INSTALLED, "<frozen"))]
+    return next((f"{f.file_name}:{f.line_num}" for f in own or frames), "unknown")
+
+
+def _callers(eqn: Eqn) -> list[Any]:
     traceback = eqn.source_info.traceback
-    inner: list[Any] = []
+    frames: list[Any] = []
     for frame in traceback.frames if traceback else []:  # Innermost first.
-        if frame.file_name.startswith(_PACKAGE) and inner:
+        if frame.file_name.startswith(_PACKAGE) and frames:
             break  # The frames beyond ours belong to whoever called us.
         if not frame.file_name.startswith((_JAX, _PACKAGE)):
-            inner.append(frame)
-    own = [f for f in inner if not f.file_name.startswith((*_INSTALLED, "<frozen"))]
-    return next((f"{f.file_name}:{f.line_num}" for f in own or inner), "unknown")
+            frames.append(frame)
+    return frames
 
 
 def may_hold_matmul(eqn: Eqn) -> bool:

@@ -108,11 +108,4 @@ def _rule(
     origins = [context.origins[i] for i, x in pairs if is_input(x)]
     place = context.place if positions else context.place._replace(in_backward_rule=True)
     plan = Survey(context.choose).plan(traced.jaxpr, origins, place)
-    try:
-        return traced.rebuild(run(traced.jaxpr, plan, None, *traced.inputs))
-    except jax.errors.UnexpectedTracerError as error:
-        error.add_note(
-            "A custom derivative rule closes over a value of the function that autocast traced. As "
-            "under jit, pass that value to the custom_jvp or custom_vjp function as an argument."
-        )
-        raise
+    return traced.rebuild(run(traced.jaxpr, plan, None, *traced.inputs))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jmp_scaling._autocast import jaxprs
 from jmp_scaling._autocast.jaxprs import Eqn
 from jmp_scaling._autocast.scopes import Scope
+from jmp_scaling._autocast.tracing import ModelPath
 
 # The paths of the inputs that a value is a rearranged or rescaled copy of. Empty for a constant,
 # and None for an activation.
@@ -81,8 +82,9 @@ class Site:
 
     @property
     def paths(self) -> list[str]:
-        """The paths that feed it. The right operand's come first, as it is usually the weight."""
-        return [path for origin in reversed(self.origins) for path in origin or ()]
+        """The paths that feed it, with the likeliest weight first."""
+        paths = [path for origin in reversed(self.origins) for path in origin or ()]
+        return sorted(paths, key=lambda path: not isinstance(path, ModelPath))
 
     @property
     def names(self) -> list[str]:

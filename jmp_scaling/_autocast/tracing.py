@@ -17,6 +17,10 @@ _MUTATION_FIX = (
 )
 
 
+class ModelPath(str):
+    """A path within a function's first argument or the function itself, so likely a weight's."""
+
+
 class Traced(NamedTuple):
     """A call as a jaxpr.
 
@@ -97,13 +101,14 @@ def input_paths(
     if isinstance(fn, functools.partial):
         owners = [*fn.args, *fn.keywords.values()]
     own = {id(x): _name(p) for owner in owners for p, x in jax.tree.leaves_with_path(owner)}
+    paths: list[Any] = [ModelPath(own.get(id(const), "")) or None for const in traced.jaxpr.consts]
     arguments = [*zip(_positional_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
-    return [own.get(id(const)) or None for const in traced.jaxpr.consts] + [
-        _name(path) or name
-        for name, value in arguments
-        for path, leaf in jax.tree.leaves_with_path(value)
-        if is_input(leaf)
-    ]
+    for index, (name, value) in enumerate(arguments):
+        kind = str if index else ModelPath
+        paths += [
+            kind(_name(p)) or name for p, x in jax.tree.leaves_with_path(value) if is_input(x)
+        ]
+    return paths
 
 
 def _name(path: Sequence[Any]) -> str:

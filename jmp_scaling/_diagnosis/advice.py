@@ -42,7 +42,7 @@ def rules_for(wide: set[int], sites: Sequence[Site]) -> dict[str, str]:
     """Rules for exactly these matmuls: by name where a name picks no others, else by number."""
 
     def rule(number: int) -> str:
-        for name in filter(None, sites[number].names):
+        for name in filter(None, [*sites[number].paths[:1], sites[number].scope_name]):
             if all(i in wide for i, site in enumerate(sites) if name in site.names):
                 return "^" + re.sub(r"([.^$*+?{}\[\]\\|()])", r"\\\1", name) + "$"
         return f"#{number}"

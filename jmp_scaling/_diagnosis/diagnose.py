@@ -1,5 +1,7 @@
 """`diagnose` itself."""
 
+import bisect
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -94,7 +96,7 @@ def _diagnose(
     fault = mixed.fault if exact.finite else exact.fault
     cause = _cause(exact, fault, lambda: scale > 1 and not passes.run(chooser, 1).fault)
     wide: set[int] = set()
-    if cause in ("forward_overflow", "backward_overflow"):
+    if exact.finite and cause in ("forward_overflow", "backward_overflow"):
         wide = _fewest_wide(passes, chooser, min(scale, 1), matmuls, rows) or set()
     gradients = [
         (stats, np.dtype(np.float32) if number in wide else _dtype(row, role, scaled=False))
@@ -104,8 +106,18 @@ def _diagnose(
     ]
     if fault and fault.matmul is not None:
         site, info = matmuls[fault.matmul][0], rows[fault.matmul].info
-        fault = Fault(
-            fault.phase, site.eqn.primitive.name, info.source, info.scope, info.paths, fault.matmul
+        fault = dataclasses.replace(
+            fault,
+            operation=site.eqn.primitive.name,
+            source=info.source,
+            scope=info.scope,
+            paths=info.paths,
+        )
+    low, high = safe_scales(gradients)
+    if cause == "loss_scale" and high >= scale:  # What overflows is not a matmul's gradient.
+        powers = range(math.ceil(math.log2(scale)))
+        high = 2.0 ** (
+            bisect.bisect(powers, False, key=lambda n: not passes.run(chooser, 2.0**n).finite) - 1
         )
     return Diagnosis(
         finite=mixed.finite,
@@ -115,7 +127,7 @@ def _diagnose(
         loss=mixed.loss,
         float32_loss=exact.loss,
         loss_scale=scale,
-        safe_scales=safe_scales(gradients) if exact.finite else None,
+        safe_scales=(low, high) if exact.finite else None,
         matmuls=rows,
         gradient_errors=errors,
         gradient_error=overall,
@@ -125,9 +137,9 @@ def _diagnose(
 def _cause(exact: Outcome, fault: Fault | None, fine_unscaled: Callable[[], bool]) -> Cause | None:
     if fault is None:
         return None
-    if fault.phase == "input":
+    if fault.phase == "input" or fault.operation == "gather":  # An index out of range gives NaN.
         return "input"
-    if not exact.finite or exact.fault:
+    if exact.fault and jnp.dtype(fault.dtype).itemsize >= 4:
         return "float32"
     if fault.phase == "forward":
         return "forward_overflow"

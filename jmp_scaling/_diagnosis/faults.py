@@ -23,8 +23,8 @@ from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._diagnosis.probes import probe_p, split_marks
 
 # How much blame a non-finite value takes when it meets another.
-_WRITTEN = 0  # A constant in the program.
-_MAYBE_MASK = 1  # Nothing but -inf, from an input or an operation such as log(0).
+_WRITTEN = 0  # A constant in the program, or an input of nothing but 0 and -inf.
+_MAYBE_MASK = 1  # Nothing but -inf, from an operation such as log(0).
 _FAULT = 2
 
 
@@ -38,6 +38,7 @@ class Fault:
         source: The user's `file:line`. Empty for an input.
         scope: The named scopes around it.
         paths: The paths of the arguments' leaves that feed it.
+        dtype: The name of its result's dtype.
         matmul: Its index in `Diagnosis.matmuls`, if it is part of a matmul.
     """
 
@@ -46,7 +47,8 @@ class Fault:
     source: str
     scope: str
     paths: tuple[str, ...]
-    matmul: int | None = None
+    dtype: str
+    matmul: int | None
 
 
 class Blame(NamedTuple):
@@ -78,20 +80,27 @@ class Watcher:
         self.overflow: Fault | None = None
         self._on_probe = on_probe
         self._clock = itertools.count()
+        self._open: list[Eqn] = []  # The equation being run, after the calls around it.
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], origins: Sequence[Origin]) -> list[Watched]:
         inputs = []
         for x, origin in zip(args, origins, strict=True):
-            fault = Fault("input", "input", "", "", origin or ("a constant",))
-            worst = _worst(x)
-            blame = Blame(_MAYBE_MASK if worst == "-inf" else _FAULT, -1, fault)
-            inputs.append(Watched(x, origin, blame if worst else None))
+            blame = None
+            if _worst(x):
+                fault = Fault(
+                    "input", "input", "", "", origin or ("a constant",), x.dtype.name, None
+                )
+                is_mask = jnp.all((x == 0) | (x == -jnp.inf))
+                blame = Blame(_WRITTEN if is_mask else _FAULT, -1, fault)
+            inputs.append(Watched(x, origin, blame))
         return self._jaxpr(jaxpr, inputs, Place())
 
     def _jaxpr(self, jaxpr: Jaxpr, args: Sequence[Watched], place: Place) -> list[Watched]:
         body, values = jaxprs.opened(jaxpr), Values.of(jaxpr, args)
         for index, eqn in enumerate(body.eqns):
+            self._open.append(eqn)
             values.advance(index, eqn.invars, eqn.outvars, functools.partial(self._eqn, eqn, place))
+            self._open.pop()
         return [_watched(x) for x in values.read(body.outvars)]
 
     def _eqn(self, eqn: Eqn, place: Place, operands: Sequence[Any]) -> list[Watched]:
@@ -161,9 +170,10 @@ class Watcher:
         fault = Fault(
             "backward" if place.backward else "forward",
             eqn.primitive.name,
-            jaxprs.source_line(eqn),
+            jaxprs.source_line(*reversed(self._open)),
             "/".join(n for n in names if n not in jaxprs.OWN_SCOPES),
             tuple(dict.fromkeys(path for x in args for path in x.origin or ())),
+            jnp.result_type(result).name,
             number,
         )
         if any(written) and (worst != "nan" or "nan" in written):

@@ -17,7 +17,7 @@ GRADIENTS = ("lhs_grad", "rhs_grad", "result_grad")
 _MOST_ROWS = 12
 _HEADLINES = {
     None: "The pass is finite.",
-    "input": "Bad input: an argument already holds inf or NaN.",
+    "input": "The input is bad, so precision is not the cause.",
     "float32": "This fails in float32 too, so precision is not the cause.",
     "forward_overflow": "The forward pass leaves the range of its dtype. No loss scale cures that.",
     "backward_overflow": "The backward pass overflows even at a loss scale of 1.",
@@ -45,7 +45,7 @@ class Diagnosis(Report):
 
     Attributes:
         finite: Whether the loss and the gradients are.
-        cause: None if nothing went wrong. Otherwise "input" (bad data or parameters), "float32" (it
+        cause: None if nothing went wrong. Otherwise "input" (bad data or weights), "float32" (it
             fails there too), "forward_overflow", "loss_scale" (too high), or "backward_overflow"
             (even a scale of 1 is).
         fault: The first operation to give inf or NaN. A forward matmul that overflows counts even
@@ -93,7 +93,7 @@ class Diagnosis(Report):
             return ""
         fault, paths = self.fault, ", ".join(self.fault.paths)
         if fault.phase == "input":
-            return f"Where: {paths}."
+            return f"Where: {paths} already holds inf or NaN."
         source = readable_source(fault.source)
         details = [f"in scope {fault.scope}"] * bool(fault.scope) + [f"fed by {paths}"] * bool(
             paths
@@ -101,14 +101,16 @@ class Diagnosis(Report):
         return ", ".join([f"Where: {fault.operation}, {fault.phase}, at {source}", *details]) + "."
 
     def _fix(self) -> str:
+        if self.fault and self.fault.operation == "gather":
+            return "Fix: an index, such as a token or a label, is out of range. Check the data."
         if self.cause == "input":
             return "Fix: clean or drop that data. If it is a parameter, go back to a checkpoint."
         if self.cause == "float32":
             return "Fix: guard that operation in the model, with an epsilon or a stable form."
         if self.rules:
-            return f"Fix: pass rules={self.rules!r}, or use 'mixed_bfloat16'."
+            return f"Fix: pass rules={self.rules!r}."
         if self.cause is not None and self.cause != "loss_scale":
-            return "Fix: no rule helps. Widen the precision_scope or inner autocast around it."
+            return "Fix: no rule helps, as the model itself sets this dtype. Widen it there."
         low, high = self.safe_scales or (0, math.inf)
         if self.cause == "loss_scale":
             return f"Fix: use a scale of at most {high:g}. A dynamic scale gets there by itself."

@@ -41,6 +41,7 @@ def _batch(
 _linear_p.def_impl(_apply)
 _linear_p.def_abstract_eval(lambda *_, aval, **__: aval)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False))
-ad.defjvp(_linear_p, lambda tangent, x, *fixed, **params: _linear_p.bind(tangent, *fixed, **params))
+# The two fixed arguments, FP8 values and their scale, never have tangents.
+ad.defjvp(_linear_p, lambda t, x, *fixed, **params: _linear_p.bind(t, *fixed, **params), None, None)
 ad.primitive_transposes[_linear_p] = _transpose
 batching.fancy_primitive_batchers[_linear_p] = _batch

@@ -41,7 +41,7 @@ def _check_rounding(node: PyTree) -> None:
         if any(jax.tree.leaves(state[0]) for state in find_nodes(links[:-1], WEIGHT_STATES)):
             raise ValueError(
                 "A link comes after the wrapper that rounds 16-bit parameters, so its changes "
-                "would be rounded away. Wrap the whole chain: with_master_weights(optax.chain(...))."
+                "would be rounded away. Wrap the whole chain in it."
             )
     if any(map(is_narrow, jax.tree.leaves(getattr(node, "hyperparams", ())))):
         raise ValueError(

@@ -117,7 +117,7 @@ def describe(site: Site, choice: Choice) -> MatmulInfo:
     return MatmulInfo(
         name=next(filter(None, site.names), f"#{site.number}"),
         scope=site.scope_name,
-        paths=tuple(site.paths),
+        paths=tuple(map(str, site.paths)),
         source=jaxprs.source_line(site.eqn),
         shapes=tuple(aval.shape for aval in site.operands),
         dtype=(choice.action.dtype if choice.action else written).name,

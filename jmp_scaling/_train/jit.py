@@ -30,7 +30,7 @@ class JittedStep:
         self._returns_static = False
 
         def step(state: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-            state, args, kwargs = _unwrap((state, args, kwargs))
+            state, args, kwargs = unwrap((state, args, kwargs))
             result = fn(state, *args, **kwargs)
             wrapped = _wrap(result)
             self._returns_static |= wrapped is not result
@@ -41,7 +41,7 @@ class JittedStep:
 
     def __call__(self, state: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         result = _apply(self._jitted, state, args, kwargs)
-        return _unwrap(result) if self._returns_static else result
+        return unwrap(result) if self._returns_static else result
 
     def lower(self, state: PyTree, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         return _apply(self._jitted.lower, state, args, kwargs)
@@ -51,8 +51,13 @@ class JittedStep:
 
 
 def _apply(fn: Callable[..., Any], state: PyTree, args: Any, kwargs: Any) -> Any:
-    args, kwargs = _wrap((args, kwargs), int, float, complex)
+    args, kwargs = wrap_arguments(args, kwargs)
     return fn(_wrap(state), *args, **kwargs)
+
+
+def wrap_arguments(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments with all but arrays and numbers made static. `unwrap` undoes it."""
+    return _wrap((args, kwargs), int, float, complex)
 
 
 def _wrap(tree: PyTree, *numbers: type) -> PyTree:
@@ -67,7 +72,7 @@ def _wrap(tree: PyTree, *numbers: type) -> PyTree:
     return jax.tree.map(lambda x: _Static(x, type(x)) if type(x) in static else x, tree)
 
 
-def _unwrap(tree: PyTree) -> PyTree:
+def unwrap(tree: PyTree) -> PyTree:
     return jax.tree.map(
         lambda x: x.value if isinstance(x, _Static) else x,
         tree,

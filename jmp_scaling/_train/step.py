@@ -127,9 +127,7 @@ def make_train_step(
     check_callable(loss_fn)
     policy = storage_policy(policy)
     cast_fn = autocast(loss_fn, policy, rules=rules, recompute=recompute)
-    # A rule can bring float16, and with it the need for scaling, into a policy that has none.
-    configs = [LossScaleConfig.for_policy(p) for p in (policy, *(rules or {}).values())]
-    config = max(configs, key=lambda c: c.init_scale if c.enabled else 0)
+    config = config_for(policy, rules)
     complete = functools.partial(
         completed, as_transformation(optimizer, "optimizer"), policy, config
     )
@@ -216,6 +214,12 @@ class Trainer:
         loss, rest = as_pair(self.loss_fn(params, old, *args, **kwargs), form, "has_state")
         new, aux = as_pair(rest, form, "has_aux") if self.has_aux else (rest, None)
         return loss, (checked(new, old), aux)
+
+
+def config_for(policy: PolicyLike, rules: Rules | None) -> LossScaleConfig:
+    """The policy's loss scale, unless a rule brings in a dtype that needs a higher one."""
+    configs = [LossScaleConfig.for_policy(p) for p in (policy, *(rules or {}).values())]
+    return max(configs, key=lambda config: config.init_scale if config.enabled else 0)
 
 
 def storage_policy(spec: PolicyLike) -> Policy:

@@ -170,3 +170,11 @@ def test_softmax_under_vmap_along_any_axis(axis, along):
         )
         < 3e-3
     )
+
+
+def test_grouped_query_attention():
+    loss = lambda q, k: jnp.sin(jax.nn.dot_product_attention(q, k, k)).sum()
+    args = normal(0, 3, 5, 6, 4), normal(1, 3, 7, 2, 4)
+    assert (
+        error(jax.grad(js.autocast(loss, F16), (0, 1))(*args), jax.grad(loss, (0, 1))(*args)) < 3e-3
+    )

@@ -365,13 +365,3 @@ def test_a_forward_rule_with_optimize_remat():
         optimize_remat=True,
     )
     check(f)
-
-
-def test_a_rule_that_closes_over_a_traced_value_gets_the_fix():
-    def loss(w, gain):
-        reverse = jax.custom_vjp(lambda h: h)
-        reverse.defvjp(lambda h: (h, None), lambda _, ct: (-gain * ct,))
-        return reverse(X @ w).sum()
-
-    with pytest.raises(jax.errors.UnexpectedTracerError, match="as an argument"):
-        jax.jit(jax.grad(js.autocast(loss, F16)))(W, 0.5)

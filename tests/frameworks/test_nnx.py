@@ -145,3 +145,78 @@ def test_diagnose_leaves_the_model_as_it_was():
     model = Model()
     report = js.diagnose(loss_fn, F16)(model, BATCH | {"x": BATCH["x"] * 1e6})
     assert report.rules == {"^first/kernel$": "float32"} and draws(model) == 0
+
+
+class Doubled(nnx.Param):
+    def get_value(self, **kwargs):
+        return 2 * super().get_value(**kwargs)
+
+
+class Unusual(nnx.Module):
+    """Attention, tied weights, a parameter with a hook, and a frozen matrix."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.attention = nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs)
+        self.a, self.b = nnx.Linear(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+        self.b.kernel = self.a.kernel
+        self.gain, self.frozen = Doubled(jnp.ones(8)), nnx.Variable(jnp.eye(8))
+
+    def __call__(self, x, mode="mean", squared=True):
+        out = self.b(self.a(self.attention(x[None]))) * self.gain.get_value() @ self.frozen[...]
+        return getattr(jnp, mode)(out**2 if squared else out)
+
+
+def test_an_unusual_model_with_static_arguments_follows_plain_nnx():
+    ours, exact = Unusual(), Unusual()
+    metrics = js.nnx.make_train_step(Unusual.__call__, F16)(
+        ours, optimizer_for(ours), BATCH["x"], "mean", squared=True
+    )
+    loss, grads = nnx.value_and_grad(Unusual.__call__)(exact, BATCH["x"])
+    nnx.Optimizer(exact, optax.sgd(0.1), wrt=nnx.Param).update(exact, grads)
+    assert metrics.applied and error(metrics.loss, loss) < 3e-3
+    assert error(nnx.state(ours), nnx.state(exact)) < 1e-3 and ours.a.kernel is ours.b.kernel
+
+
+def test_its_diagnosis_fits_the_step():
+    model, loss = Unusual(), lambda model, x: jnp.tanh(model.b(model.a(x) * 1e6) / 1e6).mean()
+    report = js.nnx.diagnose(loss, F16)(model, BATCH["x"])
+    assert not {"frozen", "b/kernel"} & set(report.gradient_errors) and report.rules == {
+        "#1": "float32"
+    }
+    optimizer = optimizer_for(model)
+    assert js.nnx.make_train_step(loss, F16, rules=report.rules)(
+        model, optimizer, BATCH["x"]
+    ).applied
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.eval(),
+        lambda m: m.first.bias.set_value(m.first.bias[...] + 1),
+        lambda m: setattr(m, "seen", nnx.Intermediate(1.0)),
+    ],
+)
+def test_the_step_never_loses_a_change(change):
+    model = Model()
+    with pytest.raises(ValueError, match="would be lost"):
+        js.nnx.make_train_step(lambda m: (change(m), loss_fn(m, BATCH))[1], F16)(
+            model, optimizer_for(model)
+        )
+
+
+def test_a_new_variable_does_not_excuse_a_lost_attribute():
+    model = Model()
+    with pytest.raises(ValueError, match="would be lost"):
+        js.nnx.autocast(lambda m: (m.eval(), setattr(m, "seen", nnx.Intermediate(1.0))), F16)(model)
+    assert not hasattr(model, "seen")
+
+
+def test_float16_with_an_optimizer_made_for_bfloat16():
+    model = Model()
+    optimizer = nnx.Optimizer(
+        model, js.mixed_precision(optax.sgd(1.0), "mixed_bfloat16"), wrt=nnx.Param
+    )
+    with pytest.warns(UserWarning, match="does not scale the loss"):
+        js.nnx.make_train_step(loss_fn, F16)(model, optimizer, BATCH)

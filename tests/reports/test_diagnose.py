@@ -46,7 +46,9 @@ def test_a_fault_that_float32_has_too():
 
     first, second = (js.diagnose(fn, F16)({"w": EYE}) for fn in (forward, backward))
     assert first.cause == second.cause == "float32" and not first.rules
-    assert first.fault == js.Fault("forward", "log", line_of(forward, 3), "head", ())
+    assert first.fault == js.Fault(
+        "forward", "log", line_of(forward, 3), "head", (), "float32", None
+    )
     assert (second.fault.phase, second.fault.source) == ("backward", line_of(backward, 2))
 
 
@@ -185,3 +187,36 @@ def test_misuse():
         js.diagnose(jnp.sum, F16)(jnp.arange(2))
     with pytest.raises(ValueError, match="loss_scale"):
         js.diagnose(jnp.sum, F16, loss_scale=0)
+
+
+@pytest.mark.parametrize(
+    "fn, cause",
+    [
+        (lambda w: jnp.linalg.norm(w * 0), "float32"),
+        (lambda w: jnp.take(w, jnp.array([99])).sum(), "input"),
+        (lambda w: (w * 1e6).astype(jnp.float16).astype(jnp.float32).sum(), "forward_overflow"),
+    ],
+)
+def test_faults_inside_jaxs_functions_and_the_users_own_casts(fn, cause):
+    report = js.diagnose(fn, F16)(EYE)
+    assert (report.cause, report.fault.source, report.rules) == (cause, line_of(fn, 0), {})
+
+
+def test_a_mask_passed_as_an_argument_is_not_bad_data():
+    def entropy(w, mask):
+        logs = jax.nn.log_softmax(EYE @ w + mask)
+        return -(jnp.exp(logs) * logs).sum()
+
+    report = js.diagnose(entropy, F16)(EYE, jnp.array([0, 0, 0, -jnp.inf]))
+    assert (report.cause, report.fault.source) == ("float32", line_of(entropy, 2))
+    assert js.diagnose(entropy, F16)(EYE, jnp.array([1, 2, 3, -jnp.inf])).cause == "input"
+
+
+def test_the_safe_range_respects_an_overflow_outside_the_matmuls():
+    loss = lambda w: ((EYE @ w).astype(jnp.float16) * 0.01).astype(jnp.float32).sum()
+    assert js.diagnose(loss, F16, loss_scale=2**18)(EYE).safe_scales[1] == 2**15
+
+
+def test_rules_name_the_weight_on_either_side():
+    loss = lambda p, x: jax.vmap(lambda row: p["weight"] @ row)(x).mean()
+    assert js.diagnose(loss, F16)({"weight": 300 * EYE}, 300 * EYE).rules == {"^weight$": "float32"}

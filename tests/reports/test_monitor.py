@@ -76,3 +76,17 @@ def test_misuse(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ModuleNotFoundError, match="pip install tqdm"):
         js.Monitor()
+
+
+def test_a_run_that_skips_nothing_can_be_stuck_too():
+    with (
+        pytest.raises(FloatingPointError, match="25 losses in a row"),
+        js.Monitor(progress=False, on_stuck="raise") as monitor,
+    ):
+        for _ in range(25):
+            monitor.update(metrics(np.nan))
+
+
+def test_metrics_of_unequal_shapes():
+    with pytest.raises(ValueError, match="one value a step"):
+        js.Monitor(progress=False).update(metrics(np.ones(4)))

@@ -1,0 +1,181 @@
+"""Training and diagnosing an NNX model through the core functions."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax import nnx
+
+from jmp_scaling._autocast import transform
+from jmp_scaling._autocast.choice import Chooser, Rules
+from jmp_scaling._base.tree import PyTree, find_nodes
+from jmp_scaling._diagnosis.diagnose import diagnose as _diagnose
+from jmp_scaling._diagnosis.report import Diagnosis
+from jmp_scaling._optax.inner import as_transformation
+from jmp_scaling._optax.order import check_order
+from jmp_scaling._optax.scaling import Scaler
+from jmp_scaling._policy import PolicyLike
+from jmp_scaling._scale.config import LossScaleConfig
+from jmp_scaling._scale.state import LossScaleState
+from jmp_scaling._train.gradients import as_pair
+from jmp_scaling._train.jit import unwrap, wrap_arguments
+from jmp_scaling._train.microbatch import Microbatches
+from jmp_scaling._train.model_state import Advancing
+from jmp_scaling._train.step import StepMetrics, Trainer, TrainState, config_for
+from jmp_scaling.nnx._graph import (
+    boxed,
+    check_graph,
+    identities,
+    put_objects,
+    take_objects,
+    unboxed,
+)
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    policy: PolicyLike,
+    *,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    microbatch_weight: Callable[..., Any] | None = None,
+    batch_argnums: int | Sequence[int] | None = None,
+    rules: Rules | None = None,
+    recompute: bool = False,
+    donate: bool = False,
+) -> Callable[..., StepMetrics]:
+    """Builds a jitted `step(model, optimizer, *args)` that updates both in place.
+
+    The loss scale lives in the optimizer, so build that as
+    `nnx.Optimizer(model, mixed_precision(tx, policy), wrt=nnx.Param)`. A skipped step leaves the
+    parameters, the optimizer's state and every other variable, such as statistics or an
+    `nnx.MultiMetric` among the arguments, as they were. Random streams and
+    `optimizer.step` advance.
+
+    Args:
+        loss_fn: `loss_fn(model, *args)`, which returns `loss` or `(loss, aux)`.
+        policy: Anything that `get_policy` takes. The model keeps its parameters' dtypes.
+        has_aux: As for `jmp_scaling.make_train_step`.
+        microbatches: As for `jmp_scaling.make_train_step`.
+        microbatch_weight: As for `jmp_scaling.make_train_step`.
+        batch_argnums: Which of `args`, counting from 0, are sliced.
+        rules: As for `jmp_scaling.autocast`.
+        recompute: As for `jmp_scaling.autocast`.
+        donate: Reuses the memory of the model and the optimizer. That invalidates all else that
+            holds their arrays, such as a copy made with `nnx.clone`.
+
+    Returns:
+        The step, which returns `StepMetrics`.
+    """
+    transform.check_callable(loss_fn)
+    Chooser.create(policy, rules)
+    slicing = Microbatches(microbatches, microbatch_weight, batch_argnums)
+
+    needs_scaling = config_for(policy, rules) == LossScaleConfig()
+
+    def update(model: Any, optimizer: Any, others: Any, call: Any) -> StepMetrics:
+        _check_optimizer(optimizer, needs_scaling)
+        objects = (model, *others)
+        pure, weights, model_state = _functional(loss_fn, objects, optimizer.wrt, has_aux)
+        cast = transform.autocast(pure, policy, rules=rules, recompute=recompute)
+        state = TrainState(optimizer.step[...], weights, unboxed(optimizer.opt_state), model_state)
+        trainer = Trainer(cast, has_aux=True, has_state=True, slicing=slicing)
+        state, metrics = trainer.step(as_transformation(optimizer.tx), state, *unwrap(call))
+        nnx.update(model, boxed(state.params, nnx.state(model, optimizer.wrt)))
+        nnx.update(objects, state.model_state[0].streams, state.model_state[1])
+        nnx.update(optimizer.opt_state, nnx.state(state.opt_state))
+        optimizer.step[...] = state.step
+        return metrics
+
+    jitted = nnx.jit(update, donate_argnums=(0, 1) if donate else ())
+
+    def step(model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> StepMetrics:
+        others, call = take_objects((args, kwargs))
+        return jitted(model, optimizer, others, wrap_arguments(*call))
+
+    return step
+
+
+def diagnose(
+    fn: Callable[..., Any],
+    policy: PolicyLike,
+    *,
+    loss_scale: float = 1.0,
+    rules: Rules | None = None,
+    wrt: Any = nnx.Param,
+) -> Callable[..., Diagnosis]:
+    """`jmp_scaling.diagnose`, seeing a model as the train step does.
+
+    The core function takes a module as a plain pytree, which unties shared parameters and
+    differentiates every floating variable.
+
+    Args:
+        fn: `fn(model, *args)`, which returns the loss, or a tuple that starts with it.
+        policy: As for `jmp_scaling.diagnose`.
+        loss_scale: As for `jmp_scaling.diagnose`.
+        rules: As for `jmp_scaling.diagnose`.
+        wrt: The variables to differentiate, as for `nnx.Optimizer`.
+    """
+    with_options = functools.partial(_diagnose, policy=policy, loss_scale=loss_scale, rules=rules)
+    with_options(fn)  # Checks them now.
+
+    def loss_alone(*args: Any, **kwargs: Any) -> Any:
+        out = fn(*args, **kwargs)
+        return out[0] if isinstance(out, tuple) else out
+
+    def diagnosed(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Diagnosis:
+        others, (args, kwargs) = take_objects((args, kwargs))
+        pure, weights, model_state = _functional(loss_alone, (model, *others), wrt, has_aux=False)
+        return with_options(pure)(weights, model_state, *args, **kwargs)
+
+    return diagnosed
+
+
+def _functional(
+    loss_fn: Callable[..., Any], objects: tuple[Any, ...], wrt: Any, has_aux: bool
+) -> tuple[Callable[..., Any], PyTree, PyTree]:
+    """A pure loss for the core train step, with the parameters and model state that it takes."""
+    wanted = nnx.filterlib.to_predicate(wrt)
+    kinds = (lambda path, variable: path[0] == 0 and wanted(path[1:], variable), nnx.RngState, ...)
+    graphdef = nnx.graphdef(objects)
+    params, streams, rest = nnx.state(objects, *kinds)
+
+    def pure(weights: PyTree, state: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        given = boxed(weights, params)
+        copies = nnx.merge(graphdef, given, state[0].streams, state[1], copy=True)
+        args, kwargs = put_objects(copies[1:], (args, kwargs))
+        out = loss_fn(copies[0], *args, **kwargs)
+        loss, aux = as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
+        check_graph(nnx.graphdef(copies), graphdef)
+        after, streams, rest = nnx.state(copies, *kinds)
+        if identities(after) != identities(given):
+            raise ValueError(
+                "The loss function assigns to a parameter, and that change would be lost. Make it "
+                "before or after the step."
+            )
+        return loss, ((Advancing(streams), rest), aux)
+
+    return pure, unboxed(nnx.state(objects[0], wrt)), (Advancing(streams), rest)
+
+
+def _check_optimizer(optimizer: Any, needs_scaling: bool) -> None:
+    fix = "Build it as nnx.Optimizer(model, jmp_scaling.mixed_precision(tx, policy), wrt=nnx.Param)"
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"The step needs an nnx.Optimizer, not a {type(optimizer).__name__}. {fix}."
+        )
+    if not find_nodes(optimizer.opt_state, LossScaleState):
+        raise ValueError(f"This optimizer has no loss scaler. {fix}.")
+    check_order(unboxed(optimizer.opt_state))
+    scaler = Scaler.of(optimizer.tx)
+    if (
+        needs_scaling
+        and scaler
+        and scaler.config in map(LossScaleConfig.for_policy, ("f32", "bf16"))
+    ):
+        warnings.warn(
+            "This step computes in float16 but its optimizer does not scale the loss, so small "
+            f"gradients will be lost. {fix}, with the policy 'mixed_float16'.",
+            stacklevel=2,
+        )
