@@ -1,7 +1,7 @@
 """Autocast against a model cast by hand, in XLA's plan for an H100. Needs no GPU."""
 
 import argparse
-import time
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import h100_plan
 import jax
 import optax
 import reference_models as models
-from measuring import MIB, report
+from measuring import MIB, interleaved, report
 
 import jmp_scaling as js
 
@@ -39,17 +39,18 @@ def memory() -> list[dict[str, Any]]:
 
 
 def compile_time() -> list[dict[str, Any]]:
-    def seconds(fn: Any, layers: int) -> float:
+    def from_cold(fn: Any, layers: int) -> None:
         jax.clear_caches()
-        start = time.perf_counter()
         h100_plan.plan(jax.value_and_grad(fn), *models.gpt_args(layers))
-        return time.perf_counter() - start
 
     rows = []
-    seconds(models.gpt_loss, 1)  # Loads the compiler.
+    ways = {
+        "by hand": models.cast_by_hand(models.gpt_loss),
+        "ours": js.autocast(models.gpt_loss, POLICY),
+    }
     for layers in (4, 16, 40):
-        by_hand = seconds(models.cast_by_hand(models.gpt_loss), layers)
-        ours = seconds(js.autocast(models.gpt_loss, POLICY), layers)
+        calls = {way: functools.partial(from_cold, fn, layers) for way, fn in ways.items()}
+        by_hand, ours = (median / 1e3 for median, _ in interleaved(calls, rounds=5).values())
         rows.append(
             {"layers": layers, "by hand s": by_hand, "autocast s": ours, "ratio": ours / by_hand}
         )

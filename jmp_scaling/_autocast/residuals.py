@@ -4,14 +4,16 @@ Left alone, it would keep the float32 values between the matmuls. Instead those 
 `jax.checkpoint`, which keeps the matmuls' narrow operands and results and redoes the cheap work.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jmp_scaling._autocast import jaxprs
+from jmp_scaling._autocast.evaluate import variables
 from jmp_scaling._autocast.jaxprs import Eqn
 
 # Only these are ever computed twice. `lt` is missing on purpose: it ends a Bernoulli draw, and a
@@ -58,6 +60,38 @@ def can_checkpoint(eqn: Eqn) -> bool:
     if name == "jit" or jaxprs.activation_name(eqn):
         return all(map(can_checkpoint, jaxprs.opened(jaxprs.bodies(eqn)[0].jaxpr).eqns))
     return not jaxprs.inner_jaxprs(eqn) or name.startswith(("scatter", "reduce"))
+
+
+def running_sums(eqns: Sequence[Eqn], matmuls: Container[int]) -> list[int]:
+    """The indices of every second sum in a residual stream, which are worth keeping.
+
+    Otherwise the backward pass adds the stream up again from its start. That moves more bytes, and
+    makes each layer's kernels unlike the last's, so that XLA compiles them all.
+    """
+    found, last_matmul = [], -1
+    recomputed: dict[Any, int] = {}
+    for index, eqn in enumerate(eqns):
+        if index in matmuls:
+            last_matmul = index
+        elif _is_plain_sum(eqn):
+            if any(recomputed.get(v, index) < last_matmul for v in variables(eqn.invars)):
+                found.append(index)
+            else:
+                recomputed[eqn.outvars[0]] = index
+    return found
+
+
+def _is_plain_sum(eqn: Eqn) -> bool:
+    if eqn.primitive.name != "add":
+        return False
+    a, b = (v.aval for v in eqn.invars)
+    return a.shape == b.shape and a.dtype == jnp.float32
+
+
+def kept_sum(eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+    """A float32 sum, marked by a rounding that changes nothing and that no policy calls cheap."""
+    # `checkpoint_name` would do, but it cannot be transposed.
+    return [lax.reduce_precision(jaxprs.bind(eqn, args)[0], exponent_bits=8, mantissa_bits=23)]
 
 
 def is_softmax(eqn: Eqn) -> bool:

@@ -26,6 +26,8 @@ def run(jaxpr: Jaxpr, plan: Plan, keep: Keep, *args: Any) -> list[Any]:
     """The results of `jaxpr` on `args`, with the steps of `plan` in place of their equations."""
     body, values = jaxprs.opened(jaxpr), Values.of(jaxpr, args)
     steps = dict(plan)
+    if keep is residuals.keep_operands_and_results:
+        steps |= dict.fromkeys(residuals.running_sums(body.eqns, steps), residuals.kept_sum)
     if keep is not None:
         steps |= _softmax_steps(body, steps)
 

@@ -315,6 +315,40 @@ def test_the_backward_pass_keeps_16_bit_activations(in_scan):
     assert saved(recompute=True) == ["float16"]
 
 
+@pytest.mark.parametrize("recompute, kept", [(False, 3), (True, 0)])
+def test_every_second_sum_of_a_residual_stream_is_kept(recompute, kept):
+    def stream(w):
+        x = w[:4]
+        for _ in range(6):
+            x = x + jnp.sin(x) @ w
+        return jnp.sin(x)
+
+    model = js.autocast(stream, F16, recompute=recompute)
+    value, pullback = jax.vjp(model, W)
+    saved = [x for x in jax.tree.leaves(pullback) if x.shape == (4, 8) and x.dtype == jnp.float32]
+    assert len(saved) == kept
+    assert np.array_equal(value, model(W))
+
+
+def test_a_residual_stream_can_be_transposed():
+    linear = lambda x: functools.reduce(lambda x, w: x + x @ w, [W] * 4, x)
+    actual = jax.linear_transpose(js.autocast(linear, F16), X)(X)
+    assert 0 < error(actual, jax.linear_transpose(linear, X)(X)) < 2e-3
+
+
+def test_unreduced_products_can_be_summed():
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Explicit,))
+
+    def total(w, x):
+        dot = lambda n: jnp.dot(x, n * w, out_sharding=jax.P(unreduced={"a"}))
+        return jax.sharding.reshard(dot(1) + dot(2) + dot(3), jax.P())
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put((W, X), (jax.P("a"), jax.P(None, "a")))
+        actual = jax.jit(js.autocast(total, F16))(*args)
+    assert 0 < error(actual, 6 * X @ W) < 2e-3
+
+
 def test_explicit_shardings_survive():
     mesh = jax.make_mesh(
         (2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")
