@@ -3,6 +3,8 @@
 PYTHON ?= python3
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 ENV = .venv-$(TAG)
+# Modules are compiled at their first import, not at installation, so that has to be stored.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test lint docs benchmark
 .PRECIOUS: $(ENV)-%/ready
@@ -11,7 +13,7 @@ train: $(ENV)-examples/ready
 	$(<D)/bin/python examples/train_lm.py $(ARGS)
 
 test: $(ENV)-test/ready
-	$(<D)/bin/python -m pytest -q -n 2 $(ARGS)
+	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 benchmark: $(ENV)-test/ready
 	$(<D)/bin/python benchmarks/run.py $(ARGS)

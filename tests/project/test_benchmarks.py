@@ -32,6 +32,7 @@ def test_every_contender_takes_the_same_step(name):
     assert error(movement(contenders.installed()[name]), movement(contenders.float32)) < 1e-2
 
 
+@pytest.mark.slow
 def test_the_gpu_mode_at_toy_size(monkeypatch, tmp_path):
     monkeypatch.setattr(benchmark, "entrants", lambda work, all=benchmark.entrants: all(work)[:5])
     rows = rows_of(
@@ -55,6 +56,7 @@ def test_missing_peers_are_skipped(monkeypatch):
     assert "jmp" not in contenders.installed()
 
 
+@pytest.mark.slow
 def test_the_fp8_benchmark_at_toy_size(monkeypatch, tmp_path):
     rows = rows_of(fp8, monkeypatch, tmp_path, "--toy")
     errors = {row["contender"]: float(row["gradient error"][:-1]) for row in rows}

@@ -46,6 +46,7 @@ def test_sharded():
     assert losses[-1] < losses[0] / 4 and "sharded as P('data'" in out
 
 
+@pytest.mark.slow
 def test_the_language_model_agrees_across_policies(call):
     policies = ["float32", "mixed_float16", "mixed_bfloat16", "mixed_float8"]
     output = call(train_lm, "--steps", 100, "--policy", *policies)
@@ -60,6 +61,7 @@ def test_most_of_its_flops_are_fp8():
     assert report.flop_shares["float8_e4m3fn"] > 0.9
 
 
+@pytest.mark.slow
 def test_it_resumes_after_a_kill_in_mid_save(call, tmp_path):
     import orbax.checkpoint as ocp
 
@@ -142,6 +144,7 @@ def distilgpt2():
 
 
 @pytest.mark.parametrize("policy, limit", [("mixed_float16", 1), ("mixed_bfloat16", 5)])
+@pytest.mark.slow
 def test_distilgpt2(call, distilgpt2, policy, limit):
     out = call(finetune_gpt2, "--model", distilgpt2, "--policy", policy, "--steps", 3).out
     ours, whole_model = numbers(r"error, .*: ([\d.]+|nan)%", out)

@@ -60,6 +60,7 @@ def test_the_readme_runs_from_a_wheel_with_no_extras(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.slow
 def test_notebooks_run_and_are_committed_with_outputs(path):
     notebook = nbformat.read(path, 4)
     assert any(
