@@ -6,7 +6,7 @@ ENV = .venv-$(TAG)
 # Modules are compiled at their first import, not at installation, so that has to be stored.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint docs benchmark
+.PHONY: train test test-environment lint docs benchmark
 .PRECIOUS: $(ENV)-%/ready
 
 train: $(ENV)-examples/ready
@@ -14,6 +14,8 @@ train: $(ENV)-examples/ready
 
 test: $(ENV)-test/ready
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-environment: $(ENV)-test/ready
 
 benchmark: $(ENV)-test/ready
 	$(<D)/bin/python benchmarks/run.py $(ARGS)
