@@ -61,13 +61,17 @@ class Chooser:
         if policy.fp8 is not None:
             obstacle = _fp8_obstacle(site, policy.fp8, by_default=reason == "policy")
             if not obstacle:
-                return Choice(Fp8Matmul(policy.fp8.scaling, site.place.backward), reason)
+                return Choice(
+                    Fp8Matmul(policy.fp8.scaling, site.place.backward, site.weights), reason
+                )
             reason = f"not FP8: {obstacle}"
         dtypes = [aval.dtype for aval in site.operands]
         if jnp.float32 not in dtypes:
             return Choice(None, "already 16-bit", missed=dtype not in dtypes)
         # An inner product is a sum, as in a norm's variance, and float16 would not hold it.
-        return Choice(HalfMatmul(dtype, wide_result=site.sizes[1] * site.sizes[3] == 1), reason)
+        return Choice(
+            HalfMatmul(dtype, site.weights, wide_result=site.sizes[1] * site.sizes[3] == 1), reason
+        )
 
     def _policy_for(self, site: Site) -> tuple[Policy, str]:
         if site.place.scope.policy is not None:

@@ -226,3 +226,13 @@ def contains_matmul(eqn: Eqn) -> bool:
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
     """Every jaxpr among an equation's parameters, whatever its primitive."""
     return list(core.jaxprs_in_params(eqn.params))
+
+
+def depend_on_inputs(jaxpr: Jaxpr) -> list[bool]:
+    """For each output, whether it is computed from any input."""
+    body = opened(jaxpr)
+    reached = set(body.invars)
+    for eqn in body.eqns:
+        if any(isinstance(v, core.Var) and v in reached for v in eqn.invars):
+            reached.update(eqn.outvars)
+    return [isinstance(v, core.Var) and v in reached for v in body.outvars]

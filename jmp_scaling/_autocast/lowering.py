@@ -18,6 +18,7 @@ class HalfMatmul:
     """Casts the operands down and the result back up."""
 
     dtype: np.dtype
+    weights: tuple[int, ...]  # Which of the two operands are weights.
     wide_result: bool = False
 
     def __call__(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
@@ -35,6 +36,7 @@ class Fp8Matmul:
 
     scaling: str
     backward: bool
+    weights: tuple[int, ...]
     dtype: np.dtype = np.dtype(jnp.float8_e4m3fn)
 
     def __call__(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:

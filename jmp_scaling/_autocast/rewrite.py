@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 
 from jmp_scaling._autocast import cache, jaxprs, residuals
+from jmp_scaling._autocast.checkpoint import checkpoint
 from jmp_scaling._autocast.evaluate import Values, variables
 from jmp_scaling._autocast.jaxprs import Eqn, Jaxpr
 from jmp_scaling._autocast.lowering import HalfMatmul
@@ -57,13 +57,17 @@ def _run_checkpointed(stretch: list[tuple[int, Eqn, Any]], values: Values, keep:
     inputs = [v for v in used if v in values.values]
     outputs = [v for _, eqn, _ in stretch for v in eqn.outvars if values.last_use.get(v, -1) > end]
 
-    def autocast(args: list[Any]) -> list[Any]:
+    def autocast(*args: Any) -> list[Any]:
         inner = Values(dict(zip(inputs, args, strict=True)), values.last_use)
         _run_stretch(stretch, inner, None)
         return inner.read(outputs)
 
-    # Without `prevent_cse`, XLA merges the recomputation with the original and keeps it all.
-    values.advance(end, inputs, outputs, jax.checkpoint(autocast, policy=keep, prevent_cse=True))
+    weights = {
+        eqn.invars[side].aval.shape
+        for _, eqn, step in stretch
+        for side in getattr(step, "weights", ())
+    }
+    values.advance(end, inputs, outputs, lambda args: checkpoint(autocast, args, keep, weights))
 
 
 def _softmax_steps(body: Any, steps: dict[int, Any]) -> dict[int, Any]:

@@ -87,6 +87,14 @@ class Site:
         return sorted(paths, key=lambda path: not isinstance(path, ModelPath))
 
     @property
+    def weights(self) -> tuple[int, ...]:
+        """The positions of the operands that come from the function's first argument."""
+        origins = enumerate(self.origins)
+        return tuple(
+            i for i, paths in origins if any(isinstance(p, ModelPath) for p in paths or ())
+        )
+
+    @property
     def names(self) -> list[str]:
         """What rules are searched in."""
         return [*self.paths, self.scope_name]

@@ -399,3 +399,27 @@ def test_a_forward_rule_with_optimize_remat():
         optimize_remat=True,
     )
     check(f)
+
+
+def test_a_stopped_gradient_stays_stopped_after_a_checkpointed_stretch():
+    def loss(w):
+        frozen = lax.stop_gradient(layer(w, X))
+        return (layer(w, X) * jax.pure_callback(np.sign, X, frozen)).sum()
+
+    assert 0 < error(jax.grad(js.autocast(loss, F16))(W), jax.grad(loss)(W)) < 3e-3
+
+
+@pytest.mark.parametrize("platform, barriers", [("cuda", 1), ("tpu", 0)])
+def test_the_barrier_follows_the_platform_that_is_lowered_for(platform, barriers):
+    grad = jax.jit(jax.grad(js.autocast(lambda w: layer(w, layer(w, X)).sum(), F16)))
+    text = grad.trace(W).lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("optimization_barrier") == barriers
+
+
+def test_a_scan_around_autocast_keeps_no_copy_of_its_inputs():
+    cast = js.autocast(layer, F16, recompute=True)
+    stacked = jnp.stack([W] * 3)
+    loss = lambda ws: lax.scan(lambda x, w: (cast(w, x), None), X, ws)[0].sum()
+    jaxpr = jax.make_jaxpr(jax.grad(loss))(stacked)
+    forward = next(e for e in equations(jaxpr) if e.primitive.name == "scan")
+    assert stacked.shape not in [v.aval.shape for v in forward.outvars]

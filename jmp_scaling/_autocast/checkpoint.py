@@ -1,0 +1,78 @@
+"""`jax.checkpoint` with a barrier of our own.
+
+XLA merges the work that a checkpoint repeats with the original, and so keeps the float32 values
+after all, unless a barrier hides what was kept. JAX's barrier is all or nothing. On a TPU it is
+slower than not casting at all, and around sharded weights it makes GPUs gather them a second time.
+"""
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jmp_scaling._autocast import jaxprs
+from jmp_scaling._base.tree import split
+
+
+def checkpoint(
+    fn: Callable[..., list[Any]],
+    args: Sequence[Any],
+    keep: Callable[..., bool],
+    spared: Container[Any],
+) -> list[Any]:
+    """`fn(*args)`, whose backward pass recomputes all that the policy `keep` does not save.
+
+    Args:
+        fn: A pure function of arrays.
+        args: Its arguments.
+        keep: A policy for `jax.checkpoint`.
+        spared: The shapes of the weights, whose narrow copies stay outside the barrier.
+    """
+    inner = jax.checkpoint(fn, policy=keep, prevent_cse=False)
+    outer = jax.custom_jvp(inner)
+
+    def is_hidden(x: Any) -> bool:
+        return isinstance(x, jax.core.Tracer) and not (x.dtype.itemsize < 4 and x.shape in spared)
+
+    @functools.partial(outer.defjvp, symbolic_zeros=True)
+    def derivative(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+
+        def of_moving(*values: Any) -> list[Any]:
+            return inner(
+                *(dict(enumerate(primals)) | dict(zip(moving, values, strict=True))).values()
+            )
+
+        results, linear = jax.linearize(of_moving, *(primals[i] for i in moving))
+        hidden, rebuild = split(linear, is_hidden)
+        moved = [tangents[i] for i in moving]
+
+        # Without this second checkpoint the barrier would be part of the forward pass. A scan
+        # around it would then stack a copy of each argument that it could have read in place.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def behind_barrier(hidden: list[Any], moved: list[Any]) -> list[Any]:
+            return rebuild(_barrier_p.bind(*hidden))(*moved)
+
+        # `linearize` writes out zero tangents, which would undo a `stop_gradient` for what follows.
+        varies = jaxprs.depend_on_inputs(jax.make_jaxpr(linear)(*moved))
+        outputs = zip(results, behind_barrier(hidden, moved), varies, strict=True)
+        return results, [
+            t if v else zero_from_primal(y, symbolic_zeros=True) for y, t, v in outputs
+        ]
+
+    return outer(*args)
+
+
+_barrier_p = core.Primitive("barrier_except_on_tpu")
+_barrier_p.multiple_results = True
+_barrier_p.def_impl(lambda *xs: xs)
+_barrier_p.def_abstract_eval(lambda *avals: avals)
+mlir.register_lowering(_barrier_p, mlir.lower_fun(lambda *xs: lax.optimization_barrier(xs)))
+mlir.register_lowering(_barrier_p, lambda _, *xs: xs, platform="tpu")
+batching.primitive_batchers[_barrier_p] = lambda xs, axes: (_barrier_p.bind(*xs), axes)
+ad.primitive_jvps[_barrier_p] = lambda xs, tangents: (_barrier_p.bind(*xs), tangents)
