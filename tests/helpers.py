@@ -41,7 +41,9 @@ def error(actual, expected):
 def equations(jaxpr):
     for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
         yield eqn
-        for inner in jaxprs_in_params(eqn.params):
+        held = getattr(eqn.params.get("_prim"), "params", eqn.params)  # As `jax_remat3` has them.
+        held = {k: v.jaxpr if isinstance(v, jax.stages.Traced) else v for k, v in held.items()}
+        for inner in jaxprs_in_params(held):
             yield from equations(inner)
 
 

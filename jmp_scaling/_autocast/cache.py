@@ -66,6 +66,8 @@ def _contents(jaxpr: Jaxpr) -> Any:
 
 
 def _operation(eqn: Eqn) -> Hashable:
+    if jaxprs.is_high_level(eqn):
+        raise TypeError
     bodies = [body.jaxpr for body in jaxprs.bodies(eqn)]
     params = jaxprs.with_bodies(eqn, list(map(_contents, bodies))) if bodies else eqn.params
     if eqn.primitive.name in jaxprs.CUSTOM_RULES:

@@ -28,6 +28,13 @@ _BODY_PARAMS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+# With `jax_remat3`, `jax_custom_vjp3` or `jax_custom_jvp3`, one primitive holds all such calls.
+_HIGH_LEVEL_CALL = "call_hi_primitive"
+_HIGH_LEVEL_KINDS = {
+    "RematTraced": "remat2",
+    "CustomVJPTraced": "custom_vjp_call",
+    "CustomJVPTraced": "custom_jvp_call",
+}
 _ACTIVATIONS = frozenset({"relu", "relu6", "logaddexp", "_softmax", "_logsumexp_impl"})
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -41,6 +48,17 @@ class Body(NamedTuple):
     operands: Sequence[Any]
 
 
+def kind(eqn: Eqn) -> str:
+    """The primitive's name, or that of the call which an experimental flag has replaced."""
+    if eqn.primitive.name != _HIGH_LEVEL_CALL:
+        return eqn.primitive.name
+    return _HIGH_LEVEL_KINDS.get(type(eqn.params["_prim"]).__name__, _HIGH_LEVEL_CALL)
+
+
+def is_high_level(eqn: Eqn) -> bool:
+    return eqn.primitive.name == _HIGH_LEVEL_CALL
+
+
 def opened(jaxpr: Jaxpr) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
@@ -48,6 +66,9 @@ def opened(jaxpr: Jaxpr) -> Any:
 def bodies(eqn: Eqn) -> list[Body]:
     """The jaxprs of a call or a control-flow equation. Empty for every other primitive."""
     name, params, operands = eqn.primitive.name, eqn.params, list(eqn.invars)
+    if is_high_level(eqn):
+        inside = inner_jaxprs(eqn) if kind(eqn) != name else []
+        return [Body(j, operands) for j in inside if len(opened(j).invars) == len(operands)]
     if name == "cond":
         return [Body(branch, operands[1:]) for branch in params["branches"]]
     if name == "while":
@@ -110,6 +131,8 @@ def bind_with_rules(
             lambda *xs: wrap(rule.call_wrapped, origin, *xs), debug_info=rule.debug_info
         )
 
+    if is_high_level(eqn):
+        return _rebuild_with_rules(eqn, args, primal, wrap)
     if eqn.primitive.name == "custom_lin":  # What `jax.jvp` leaves of a `custom_vjp` call.
         return bind(eqn, args, {**eqn.params, "bwd": wrapped(eqn.params["bwd"], None)})
     params = eqn.primitive.get_bind_params(eqn.params)
@@ -124,6 +147,44 @@ def bind_with_rules(
         *map(wrapped, rules, origins),
     )
     return list(eqn.primitive.bind(*args, **{**params, "subfuns": subfuns}))
+
+
+def _rebuild_with_rules(
+    eqn: Eqn, args: Sequence[Any], primal: Callable[..., Any], wrap: Callable[..., Any]
+) -> list[Any]:
+    """The same for a high-level call, whose rules can be reached only by differentiating it."""
+    count, indices = len(args), list(range(len(args)))
+
+    def original(*xs: Any) -> list[Any]:
+        return bind(eqn, xs)
+
+    def function(*xs: Any) -> list[Any]:
+        return list(primal(*xs))
+
+    def jvp(*xs: Any) -> Any:
+        return jax.jvp(original, xs[:count], xs[count:])
+
+    if kind(eqn) == "custom_jvp_call":
+        with_jvp = jax.custom_jvp(function)
+        with_jvp.defjvp(lambda xs, tangents: wrap(jvp, indices + indices, *xs, *tangents))
+        return with_jvp(*args)
+    with_vjp = jax.custom_vjp(function)
+    with_vjp.defvjp(
+        lambda *xs: wrap(lambda *ys: jax.vjp(original, *ys), indices, *xs),
+        lambda pullback, cotangents: wrap(lambda f, cts: f(cts), None, pullback, cotangents),
+    )
+    return with_vjp(*args)
+
+
+def bind_high_level_checkpoint(eqn: Eqn, args: Sequence[Any], body: Callable[..., Any]) -> Any:
+    call = eqn.params["_prim"]
+    prevent_cse = getattr(call, "prevent_cse", True)  # Not in jax 0.10.
+    return jax.checkpoint(body, policy=call.policy, prevent_cse=prevent_cse)(*args)
+
+
+def checkpoints_follow_policies() -> bool:
+    """With `jax_remat3` a policy can keep only named values, so ours would repeat every matmul."""
+    return not jax.config.values.get("jax_remat3")
 
 
 def bind_shard_map(eqn: Eqn, args: Sequence[Any], remake: Callable[[], Jaxpr]) -> list[Any]:
@@ -225,7 +286,11 @@ def contains_matmul(eqn: Eqn) -> bool:
 
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
     """Every jaxpr among an equation's parameters, whatever its primitive."""
-    return list(core.jaxprs_in_params(eqn.params))
+    if not is_high_level(eqn):
+        return list(core.jaxprs_in_params(eqn.params))
+    held = eqn.params["_prim"].params.values()
+    traced = [x.jaxpr for x in held if isinstance(x, jax.stages.Traced)]
+    return traced + [x for x in held if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
 
 
 def depend_on_inputs(jaxpr: Jaxpr) -> list[bool]:

@@ -51,7 +51,7 @@ def _run_stretch(stretch: list[tuple[int, Eqn, Any]], values: Values, keep: Keep
             values.advance(index, eqn.invars, eqn.outvars, apply)
 
 
-def _run_checkpointed(stretch: list[tuple[int, Eqn, Any]], values: Values, keep: Keep) -> None:
+def _run_checkpointed(stretch: list[tuple[int, Eqn, Any]], values: Values, keep: Any) -> None:
     end = stretch[-1][0]
     used = dict.fromkeys(v for _, eqn, _ in stretch for v in variables(eqn.invars))
     inputs = [v for v in used if v in values.values]
@@ -91,6 +91,9 @@ def _call(call: Call, keep: Keep, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
     if call.rules is not None:
         primal = functools.partial(run, *bodies, *call.plans, None)
         return jaxprs.bind_with_rules(eqn, args, primal, functools.partial(_rule, call.rules))
+    if jaxprs.is_high_level(eqn):
+        body = functools.partial(run, *bodies, *call.plans, None)
+        return jaxprs.bind_high_level_checkpoint(eqn, args, body)
     if name in ("remat2", "while"):  # The user has said what to keep, or there is no backward pass.
         keep = None
 

@@ -69,7 +69,7 @@ class Survey:
     def _visit(
         self, eqn: Eqn, read: Callable[[Sequence[Any]], list[Origin]], place: Place
     ) -> tuple[Any, list[Origin]]:
-        name, origins, bodies = eqn.primitive.name, read(eqn.invars), jaxprs.bodies(eqn)
+        name, origins, bodies = jaxprs.kind(eqn), read(eqn.invars), jaxprs.bodies(eqn)
         if not (bodies or name == "custom_lin" or jaxprs.may_hold_matmul(eqn)):
             return None, [origin_of(eqn, origins)] * len(eqn.outvars)
 

@@ -69,6 +69,7 @@ def autocast(
         _warn_if_useless(survey, chooser)
         inputs = [*traced.jaxpr.consts, *traced.inputs]
         differentiable = any(isinstance(x, jax.core.Tracer) for x in inputs)
+        differentiable &= jaxprs.checkpoints_follow_policies()
         with jax.named_scope(SETTLED):
             outputs = run(traced.jaxpr, plan, keep if differentiable else None, *traced.inputs)
         return traced.rebuild(outputs)
@@ -112,6 +113,12 @@ def _warn_if_useless(survey: Survey, chooser: Chooser) -> None:
         reasons += [f"inside {eqn.primitive.name}" for eqn in hiding]
     if reasons:
         why = "; ".join(sorted(set(reasons)))
+        setting = jax.config.values["jax_default_matmul_precision"]
+        if setting is not None and "asks for precision" in why:
+            why += (
+                f"; jax_default_matmul_precision is {setting!r}, which makes every matmul ask for "
+                "it. Unset it, or call the function under jax.default_matmul_precision(None)"
+            )
         warnings.warn(
             f"autocast could lower none of this function's matmuls ({why}). "
             "explain(fn, policy)(*args) lists them.",

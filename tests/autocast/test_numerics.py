@@ -178,3 +178,13 @@ def test_grouped_query_attention():
     assert (
         error(jax.grad(js.autocast(loss, F16), (0, 1))(*args), jax.grad(loss, (0, 1))(*args)) < 3e-3
     )
+
+
+@pytest.mark.parametrize("setting", ["tensorfloat32", "high", "BF16_BF16_F32"])
+def test_a_default_precision_that_stops_all_lowering_is_named(setting):
+    cast = js.autocast(lambda x: x @ x, BF16)
+    with jax.default_matmul_precision(setting):
+        with pytest.warns(UserWarning, match=f"jax_default_matmul_precision is '{setting}'.*Unset"):
+            jax.eval_shape(cast, EYE)
+        with jax.default_matmul_precision(None):
+            assert matmul_dtypes(cast, EYE) == {"bfloat16"}

@@ -423,3 +423,26 @@ def test_a_scan_around_autocast_keeps_no_copy_of_its_inputs():
     jaxpr = jax.make_jaxpr(jax.grad(loss))(stacked)
     forward = next(e for e in equations(jaxpr) if e.primitive.name == "scan")
     assert stacked.shape not in [v.aval.shape for v in forward.outvars]
+
+
+@pytest.fixture
+def flag(request):
+    if request.param not in jax.config.values:
+        pytest.skip(f"This jax has no {request.param}.")
+    jax.config.update(request.param, True)
+    yield
+    jax.config.update(request.param, False)
+
+
+@pytest.mark.parametrize(
+    "flag, name",
+    [
+        ("jax_remat3", "checkpoint"),
+        ("jax_remat3", "scan"),
+        ("jax_custom_vjp3", "custom_vjp"),
+        ("jax_custom_jvp3", "custom_jvp"),
+    ],
+    indirect=["flag"],
+)
+def test_jaxs_next_implementations_are_lowered_too(flag, name, run):
+    check(CONSTRUCTS[name](lambda w, x: jax.nn.relu(layer(w, x))), run)
