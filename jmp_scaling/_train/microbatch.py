@@ -12,6 +12,7 @@ from jmp_scaling._base.tree import PyTree, is_array, is_key, path_name, split, t
 from jmp_scaling._scale.config import as_count
 from jmp_scaling._train.model_state import keep_unless
 from jmp_scaling._train.parallel import DataParallel
+from jmp_scaling._train.slices import stack_slices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Microbatches:
         ambiguous = bool(old_keys.keys() & rows.keys())
         rows = {i: x for i, x in rows.items() if i not in old_keys}
         self._check_sizes({path_name(named[i][0][1:]): len(x) for i, x in rows.items()}, ambiguous)
-        sliced = {i: _stack_slices(x, self.count) for i, x in rows.items()}
+        sliced = {i: stack_slices(x, self.count) for i, x in rows.items()}
         for i, key in (keys | old_keys).items():
             sliced[i] = jax.random.split(key, self.count) if self.count > 1 else key[None]
 
@@ -143,25 +144,3 @@ class Microbatches:
 
 def _may_be_old_key(x: Any) -> bool:
     return is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
-
-
-def _stack_slices(x: jax.Array, count: int) -> jax.Array:
-    """Consecutive rows as slices, each spread over the devices as the whole batch was."""
-    shape, sharding = (count, len(x) // count, *x.shape[1:]), jax.typeof(x).sharding
-    if sharding.mesh.explicit_axes:
-        whole = jax.sharding.reshard(
-            x, sharding.update(spec=jax.P(None, *sharding.spec[1:]))
-        ).reshape(shape)
-        fits = shape[1] % (len(x) // sharding.shard_shape(x.shape)[0]) == 0
-        return (
-            jax.sharding.reshard(whole, sharding.update(spec=jax.P(None, *sharding.spec)))
-            if fits
-            else whole
-        )
-    if sharding.mesh.auto_axes and not is_key(x):
-        # After a plain reshape XLA would have every device compute every slice. So interleave the
-        # slices' rows, and let `where` pass the batch's sharding, unknown here, on to the result.
-        rows = x[jnp.arange(len(x)).reshape(shape[:2]).T.ravel()]
-        rows = jnp.where(lax.optimization_barrier(True), rows, x)
-        return rows.reshape(shape[1], count, *shape[2:]).swapaxes(0, 1)
-    return x.reshape(shape)
