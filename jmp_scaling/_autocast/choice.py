@@ -38,6 +38,7 @@ class Chooser:
 
     policy: Policy
     rules: tuple[tuple[re.Pattern[str], Policy], ...]
+    accumulates: bool = False  # Whether the gradients are added up over micro-batches.
 
     @classmethod
     def create(cls, policy: PolicyLike, rules: Rules | None) -> "Chooser":
@@ -61,9 +62,8 @@ class Chooser:
         if policy.fp8 is not None:
             obstacle = _fp8_obstacle(site, policy.fp8, by_default=reason == "policy")
             if not obstacle:
-                return Choice(
-                    Fp8Matmul(policy.fp8.scaling, site.place.backward, site.weights), reason
-                )
+                scaling, backward = policy.fp8.scaling, site.place.backward
+                return Choice(Fp8Matmul(scaling, backward, site.weights, self.accumulates), reason)
             reason = f"not FP8: {obstacle}"
         dtypes = [aval.dtype for aval in site.operands]
         if jnp.float32 not in dtypes:

@@ -37,6 +37,7 @@ class Fp8Matmul:
     scaling: str
     backward: bool
     weights: tuple[int, ...]
+    accumulates: bool
     dtype: np.dtype = np.dtype(jnp.float8_e4m3fn)
 
     def __call__(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
@@ -48,5 +49,6 @@ class Fp8Matmul:
             # JAX puts the cotangent on the left in both products of a backward pass.
             lhs_is_gradient=self.backward,
             out_sharding=eqn.params["out_sharding"],
+            accumulated=self.weights if self.accumulates else (),
         )
         return [lax.convert_element_type(result, eqn.outvars[0].aval.dtype)]

@@ -54,8 +54,13 @@ def autocast(
         >>> print(js.autocast(jnp.matmul, "mixed_float16")(x, jnp.ones((2, 1))))
         [[2.]]
     """
+    return autocast_with(fn, Chooser.create(policy, rules), recompute, enabled)
+
+
+def autocast_with(
+    fn: Callable[P, R], chooser: Chooser, recompute: bool, enabled: bool = True
+) -> Callable[P, R]:
     check_callable(fn)
-    chooser = Chooser.create(policy, rules)
     enabled, recompute = as_flag(enabled, "enabled"), as_flag(recompute, "recompute")
     keep = residuals.keep_results if recompute else residuals.keep_operands_and_results
 

@@ -9,6 +9,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
+from jmp_scaling._base.target import Target, by_target
 from jmp_scaling._fp8.linear import linear
 from jmp_scaling._fp8.quantize import E4M3, E5M2, Quantized, quantize, rounded, scale_for
 
@@ -35,10 +36,12 @@ def fp8_dot_general(
     by_row: bool,
     lhs_is_gradient: bool = False,
     out_sharding: Any = None,
+    accumulated: tuple[int, ...] = (),
 ) -> jax.Array:
     """`lax.dot_general` in E4M3, with E5M2 cotangents and a float32 result.
 
-    Forward mode multiplies bfloat16 tangents by the same FP8 operands.
+    Forward mode multiplies bfloat16 tangents by the same FP8 operands. `accumulated` lists the
+    operands whose gradients are added up over micro-batches.
     """
     lhs, rhs = (lax.convert_element_type(x, jnp.float32) for x in (lhs, rhs))
     sides = _label(lhs, rhs, dimension_numbers, out_sharding)
@@ -50,8 +53,12 @@ def fp8_dot_general(
         )
         a = quantize(lhs, E5M2 if lhs_is_gradient else E4M3, axes[0])
         b = quantize(rhs, E4M3, axes[1])
-        product = _fp8_contract(a.values, b.values, *sides, exact=lhs_is_gradient)
-        return product * (_align(a.scale, left, out) * _align(b.scale, right, out)), a, b
+        scale = _align(a.scale, left, out) * _align(b.scale, right, out)
+        if lhs_is_gradient:
+            return _gradient_product(a.values, b.values, scale, *sides), a, b
+        with jax.named_scope(SCOPE):
+            product = _contract(a.values, b.values, *sides)
+        return product * scale, a, b
 
     @jax.custom_jvp
     def dot(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -66,12 +73,12 @@ def fp8_dot_general(
         terms = [
             linear(
                 functools.partial(_tangent, own, other, out),
-                functools.partial(_cotangent, own, other, out, by_row),
+                functools.partial(_cotangent, own, other, out, by_row, side in accumulated),
                 tangent,
                 *fixed,
             )
-            for tangent, own, other, fixed in zip(
-                tangents, (left, right), (right, left), (b, a), strict=True
+            for side, tangent, own, other, fixed in zip(
+                (0, 1), tangents, (left, right), (right, left), (b, a), strict=True
             )
             if not isinstance(tangent, SymbolicZero)
         ]
@@ -84,7 +91,7 @@ def _tangent(
     own: _Side, other: _Side, out: _Side, tangent: jax.Array, values: jax.Array, scale: jax.Array
 ) -> jax.Array:
     operands = tangent.astype(jnp.bfloat16), values.astype(jnp.bfloat16)
-    return _contract(*operands, own, other, out, exact=False) * _align(scale, other, out)
+    return _contract(*operands, own, other, out) * _align(scale, other, out)
 
 
 def _cotangent(
@@ -92,6 +99,7 @@ def _cotangent(
     other: _Side,
     out: _Side,
     by_row: bool,
+    accumulated: bool,
     cotangent: jax.Array,
     values: jax.Array,
     scale: jax.Array,
@@ -106,7 +114,8 @@ def _cotangent(
     else:
         g = rounded(_stored(cotangent), scale_for(cotangent, E5M2, None), E5M2)
         scale = scale * g.scale
-    return _fp8_contract(g.values, values, out, other, own, exact=True) * scale
+    product = _product_per_device if accumulated else _gradient_product
+    return product(g.values, values, scale, out, other, own)
 
 
 def _stored(x: jax.Array) -> jax.Array:
@@ -127,13 +136,58 @@ def _label(
     return _Side(left, first), _Side(right, second), _Side(out, out_sharding)
 
 
-def _fp8_contract(a: jax.Array, b: jax.Array, *sides: _Side, exact: bool) -> jax.Array:
-    with jax.named_scope(SCOPE):
-        return _contract(a, b, *sides, exact=exact)
+def _gradient_product(g: jax.Array, x: jax.Array, scale: jax.Array, *sides: _Side) -> jax.Array:
+    """A product of a backward pass, times `scale`."""
+
+    # On FP8 hardware the default precision selects a faster, coarser accumulator. Gradients sum
+    # over whole batches, and need the exact one.
+    def product(g: Any, x: Any, precision: Any = lax.Precision.HIGHEST) -> list[Any]:
+        with jax.named_scope(SCOPE):
+            return [_contract(g, x, *sides, precision)]
+
+    def choose(target: Target) -> Any:
+        # Before jax 0.12 Triton ignores HIGHEST. Devices without FP8 refuse this preset.
+        if target.capability >= (8, 9) and jax.__version_info__ < (0, 12):
+            return functools.partial(product, precision=lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)
+        return None
+
+    return by_target(product, choose, g, x)[0] * scale
+
+
+def _product_per_device(
+    g: jax.Array, x: jax.Array, scale: jax.Array, left: _Side, right: _Side, out: _Side
+) -> jax.Array:
+    """`_gradient_product`, with each device's part of the batch scaled before they are added.
+
+    XLA sums over devices once a step, and not once a micro-batch, only if nothing but a cast
+    stands between the two sums.
+    """
+    axis = min(left.shared_with(right, out), default=0)
+    label, sharding = left.labels[axis], jax.typeof(g).sharding
+    if left.sharding is not None or right.sharding is not None:
+        count = g.shape[axis] // sharding.shard_shape(g.shape)[axis]
+    else:  # The types do not say how the batch is split. By custom it is along the first axis.
+        count = next((n for n in map(sharding.mesh.shape.get, sharding.mesh.auto_axes) if n > 1), 1)
+    if count == 1 or label in out.labels or g.shape[axis] % count:
+        return _gradient_product(g, x, scale, left, right, out)
+
+    def cut(z: jax.Array, side: _Side) -> tuple[jax.Array, _Side]:
+        at = side.labels.index(label)
+        parts = z.reshape(*z.shape[:at], count, -1, *z.shape[at + 1 :])
+        return parts, side._replace(labels=(*side.labels[:at], -1, *side.labels[at:]))
+
+    (g, left), (x, right) = cut(g, left), cut(x, right)
+    stacked = out.sharding and out.sharding.update(
+        spec=jax.P(sharding.spec[axis], *(None,) * len(out.labels))
+    )
+    scale = scale[None] if scale.ndim else scale
+    parts = _gradient_product(g, x, scale, left, right, _Side((-1, *out.labels), stacked))
+    total = lax.reduce_sum(parts.astype(jnp.bfloat16), [0], out_sharding=out.sharding)
+    return total.astype(jnp.float32)
 
 
 def _contract(
-    a: jax.Array, b: jax.Array, left: _Side, right: _Side, out: _Side, *, exact: bool
+    a: jax.Array, b: jax.Array, left: _Side, right: _Side, out: _Side, precision: Any = None
 ) -> jax.Array:
     """The product of two unscaled operands, in float32 by way of bfloat16, which has its range."""
     shared = [label for label in left.labels if label in right.labels]
@@ -152,9 +206,7 @@ def _contract(
         a,
         b,
         (axes(summed), axes(batch)),
-        # On FP8 hardware the default selects a faster, coarser accumulator. Gradients sum over
-        # whole batches, and need the exact one.
-        precision=lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT,
+        precision=precision or lax.Precision.DEFAULT,
         preferred_element_type=jnp.bfloat16,
         out_sharding=sharding,
     )

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_scaling._autocast.choice import Rules
-from jmp_scaling._autocast.transform import autocast, check_callable
+from jmp_scaling._autocast.choice import Chooser, Rules
+from jmp_scaling._autocast.transform import autocast_with, check_callable
 from jmp_scaling._base.axes import Axes, AxisName, as_axes
 from jmp_scaling._base.tree import (
     PyTree,
@@ -126,12 +126,13 @@ def make_train_step(
     """
     check_callable(loss_fn)
     policy = storage_policy(policy)
-    cast_fn = autocast(loss_fn, policy, rules=rules, recompute=recompute)
+    slicing = Microbatches(microbatches, microbatch_weight, batch_argnums)
+    chooser = dataclasses.replace(Chooser.create(policy, rules), accumulates=slicing.count > 1)
+    cast_fn = autocast_with(loss_fn, chooser, recompute)
     config = config_for(policy, rules)
     complete = functools.partial(
         completed, as_transformation(optimizer, "optimizer"), policy, config
     )
-    slicing = Microbatches(microbatches, microbatch_weight, batch_argnums)
     trainer = Trainer(cast_fn, has_aux, has_state, slicing, as_axes(axis_name), param_specs)
 
     def init(params: PyTree, model_state: PyTree = None) -> TrainState:

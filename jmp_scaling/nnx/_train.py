@@ -1,5 +1,6 @@
 """Training and diagnosing an NNX model through the core functions."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -69,8 +70,8 @@ def make_train_step(
         The step, which returns `StepMetrics`.
     """
     transform.check_callable(loss_fn)
-    Chooser.create(policy, rules)
     slicing = Microbatches(microbatches, microbatch_weight, batch_argnums)
+    chooser = dataclasses.replace(Chooser.create(policy, rules), accumulates=slicing.count > 1)
 
     needs_scaling = config_for(policy, rules) == LossScaleConfig()
 
@@ -78,7 +79,7 @@ def make_train_step(
         _check_optimizer(optimizer, needs_scaling)
         objects = (model, *others)
         pure, weights, model_state = _functional(loss_fn, objects, optimizer.wrt, has_aux)
-        cast = transform.autocast(pure, policy, rules=rules, recompute=recompute)
+        cast = transform.autocast_with(pure, chooser, recompute)
         state = TrainState(optimizer.step[...], weights, unboxed(optimizer.opt_state), model_state)
         trainer = Trainer(cast, has_aux=True, has_state=True, slicing=slicing)
         state, metrics = trainer.step(as_transformation(optimizer.tx), state, *unwrap(call))
