@@ -10,6 +10,7 @@ from jmp_scaling._reports.table import Report, Table
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")
 _MATMUL_CALL = re.compile(r'custom_call_target="([^"]*(?:matmul|gemm)[^"]*)"', re.IGNORECASE)
+_TPU_WITHOUT_FP8 = re.compile(r"TPU v[2-6]")
 _LABEL = re.compile(rf'op_name="([^"]*{SCOPE}[^"]*)"(?:.*stack_frame_id=(\d+))?')
 
 
@@ -22,17 +23,23 @@ class Fp8Kernels(Report):
         triton: How many kept their FP8 operands in a kernel that XLA generates, which on an NVIDIA
             GPU is a Triton one.
         fell_back: The names of the matmuls that were written in FP8 and run in a wider type.
+        device: The kind of device that the program was compiled for.
     """
 
     cublaslt: int
     triton: int
     fell_back: tuple[str, ...]
+    device: str = ""
 
     def _parts(self) -> list[str | Table]:
+        total = self.cublaslt + self.triton
+        kinds = f" ({self.cublaslt} cuBLASLt, {self.triton} Triton)"
         summary = (
-            f"{self.cublaslt + self.triton} FP8 matmul kernels ({self.cublaslt} cuBLASLt, "
-            f"{self.triton} Triton), {len(self.fell_back)} fell back to a wider type."
+            f"{total} FP8 matmul kernels{'' if self.device.startswith('TPU') else kinds}, "
+            f"{len(self.fell_back)} fell back to a wider type."
         )
+        if _TPU_WITHOUT_FP8.match(self.device):
+            summary += f" A {self.device} has no FP8 arithmetic."
         table = Table(["fell back"], [[name] for name in self.fell_back])
         return [summary, table] if self.fell_back else [summary]
 
@@ -59,28 +66,32 @@ def fp8_kernels(compiled: jax.stages.Compiled) -> Fp8Kernels:
             f"fp8_kernels reads a compiled program, not a {type(compiled).__name__}. Pass "
             "step.lower(state, batch).compile()."
         )
-    return read_kernels(text)
+    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+    return read_kernels(text, next((d.device_kind for s in shardings for d in s.device_set), ""))
 
 
-def read_kernels(hlo: str) -> Fp8Kernels:
+def read_kernels(hlo: str, device: str = "") -> Fp8Kernels:
     cublaslt, triton, fell_back = 0, 0, []
-    types, matmuls, sums = {}, set(), {}
+    types, matmuls, products = {}, set(), {}
+    # Such a TPU takes FP8 operands too, and widens them inside the kernel.
+    has_fp8 = not _TPU_WITHOUT_FP8.match(device)
     for match in filter(None, map(_INSTRUCTION.match, hlo.splitlines())):
         name, types[name], opcode, operands = match.groups()
         target, label = _MATMUL_CALL.search(match.string), _LABEL.search(match.string)
         origin = label.groups() if label else None
         if not target and opcode not in ("dot", "convolution"):
-            if label and opcode == "reduce":
-                sums[origin] = label[1]
+            if label and opcode == "multiply":
+                products[origin] = label[1]
             continue
         matmuls.add(origin)
         inputs = re.findall(r"%[\w.\-]+", operands)[:2]
         if target and target[1].endswith("$f8"):
             cublaslt += 1
-        elif not target and all(types.get(x, "").startswith("f8") for x in inputs):
+        elif not target and has_fp8 and all(types.get(x, "").startswith("f8") for x in inputs):
             triton += 1
         elif label:
             fell_back.append(label[1])
-    # XLA writes a very thin matmul as a product and a sum. A sum beside a kernel is its last step.
-    fell_back += [label for origin, label in sums.items() if origin not in matmuls]
-    return Fp8Kernels(cublaslt, triton, tuple(fell_back))
+    # XLA writes a very thin matmul as a product and a sum. A sum alone shows nothing: it is also
+    # the last step of a kernel that is split along the contraction.
+    fell_back += [label for origin, label in products.items() if origin not in matmuls]
+    return Fp8Kernels(cublaslt, triton, tuple(fell_back), device)
