@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 from corpus import read_text, sample_batch, split_tokens
+from reference import in_float32
 
 import jmp_scaling as js
 
@@ -33,7 +34,7 @@ def gradient(loss_fn: Any, params: Any, batch: np.ndarray, config: js.LossScaleC
 def compare_gradients(
     loss_fn: Any, params: Any, batch: np.ndarray, policy: js.Policy, rules: Any
 ) -> None:
-    exact = jax.jit(jax.grad(loss_fn))(params, batch)
+    exact = jax.jit(jax.grad(in_float32(loss_fn)))(params, batch)
     ways = {
         "autocast": js.autocast(loss_fn, policy, rules=rules),
         f"whole model cast to {policy.compute_dtype}": lambda p, b: loss_fn(
@@ -67,7 +68,7 @@ def main() -> None:
     held_out = held_out[:: -(-len(held_out) // 16)]
     compare_gradients(loss_fn, params, sample_batch(tokens, 0, ROWS, LENGTH), policy, rules)
 
-    evaluate = jax.jit(loss_fn)
+    evaluate = jax.jit(in_float32(loss_fn))
     print(f"held-out loss before: {evaluate(params, held_out):.4f}")
     optimizer = optax.chain(js.clip_by_global_norm(1.0), optax.adamw(5e-5))
     init, step = js.make_train_step(loss_fn, optimizer, policy, rules=rules)
@@ -76,7 +77,7 @@ def main() -> None:
         for index in range(options.steps):
             state, metrics = step(state, sample_batch(tokens, index, ROWS, LENGTH))
             monitor.update(metrics)
-    loss = evaluate(js.cast_floating(state.params, "float32"), held_out)
+    loss = evaluate(state.params, held_out)
     print(f"held-out loss after: {loss:.4f} ({js.get_loss_scale(state).total_skips} steps skipped)")
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -38,6 +40,7 @@ class _Marked:
 
     number: int
     action: Any
+    exact: bool  # Whether this is the reference pass, in true float32.
 
     def __call__(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
         def probe(x: Any, role: str) -> Any:
@@ -46,7 +49,12 @@ class _Marked:
         with jax.named_scope(f"{_SCOPE}{self.number}]"):
             if self.action is not None:
                 return self.action(eqn, args)
-            (result,) = jaxprs.bind(eqn, [probe(args[0], "lhs"), probe(args[1], "rhs"), *args[2:]])
+            operands = [probe(args[0], "lhs"), probe(args[1], "rhs"), *args[2:]]
+            params = dict(eqn.params)
+            if self.exact and all(x.dtype == jnp.float32 for x in operands[:2]):
+                # By default a GPU multiplies float32 in TF32, and a TPU in bfloat16.
+                params["precision"] = (lax.Precision.HIGHEST,) * 2
+            (result,) = jaxprs.bind(eqn, operands, params)
             return [probe(result, "result")]
 
 
@@ -59,7 +67,9 @@ class Marking:
     def __call__(self, site: Site) -> Choice:
         choice = self.choose(site) if self.choose else Choice(None, "")
         number = site.identities[0].number
-        return choice if number is None else choice._replace(action=_Marked(number, choice.action))
+        if number is None:
+            return choice
+        return choice._replace(action=_Marked(number, choice.action, exact=self.choose is None))
 
 
 def split_marks(names: Sequence[str]) -> tuple[int | None, list[str]]:

@@ -143,7 +143,7 @@ def _gradient_product(g: jax.Array, x: jax.Array, scale: jax.Array, *sides: _Sid
     # over whole batches, and need the exact one.
     def product(g: Any, x: Any, precision: Any = lax.Precision.HIGHEST) -> list[Any]:
         with jax.named_scope(SCOPE):
-            return [_contract(g, x, *sides, precision)]
+            return [_contract(g, x, *sides, precision=precision)]
 
     def choose(target: Target) -> Any:
         # Before jax 0.12 Triton ignores HIGHEST. Devices without FP8 refuse this preset.
@@ -187,7 +187,7 @@ def _product_per_device(
 
 
 def _contract(
-    a: jax.Array, b: jax.Array, left: _Side, right: _Side, out: _Side, precision: Any = None
+    a: jax.Array, b: jax.Array, left: _Side, right: _Side, out: _Side, *, precision: Any = None
 ) -> jax.Array:
     """The product of two unscaled operands, in float32 by way of bfloat16, which has its range."""
     shared = [label for label in left.labels if label in right.labels]

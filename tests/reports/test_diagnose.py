@@ -22,7 +22,8 @@ def test_a_healthy_pass():
     report = js.diagnose(mlp_loss, F16, loss_scale=1024)(params, batch)
     assert (report.finite, report.cause, report.fault, report.rules) == (True, None, None, {})
     ours = jax.grad(lambda p: 1024 * js.autocast(mlp_loss, F16)(p, batch))(params)
-    exact = optax.tree.scale(1024, jax.grad(mlp_loss)(params, batch))
+    with jax.default_matmul_precision("highest"):
+        exact = optax.tree.scale(1024, jax.grad(mlp_loss)(params, batch))
     assert report.gradient_error == pytest.approx(error(ours, exact), rel=1e-2)
     assert report.gradient_errors["w2"] == pytest.approx(error(ours["w2"], exact["w2"]), rel=1e-2)
     assert "The pass is finite" in str(report) and "<table>" in report._repr_html_()
@@ -220,3 +221,17 @@ def test_the_safe_range_respects_an_overflow_outside_the_matmuls():
 def test_rules_name_the_weight_on_either_side():
     loss = lambda p, x: jax.vmap(lambda row: p["weight"] @ row)(x).mean()
     assert js.diagnose(loss, F16)({"weight": 300 * EYE}, 300 * EYE).rules == {"^weight$": "float32"}
+
+
+def test_the_reference_asks_for_true_float32(monkeypatch):
+    asked, primitive = set(), jax.extend.core.primitives.dot_general_p
+    bind = primitive.bind
+
+    def spy(*operands, **params):
+        if operands[0].dtype == jnp.float32 and not isinstance(operands[0], jax.core.Tracer):
+            asked.add(params["precision"])
+        return bind(*operands, **params)
+
+    monkeypatch.setattr(primitive, "bind", spy)
+    js.diagnose(mlp_loss, F16)(mlp_params(), mlp_batch())
+    assert asked == {(lax.Precision.HIGHEST,) * 2}

@@ -28,3 +28,9 @@ def test_programs_compiled_for_an_h100(name, expected):
 def test_it_needs_a_compiled_program():
     with pytest.raises(TypeError, match=r"\.compile\(\)"):
         js.fp8_kernels(jax.jit(jnp.sin).lower(1.0))
+
+
+def test_a_tpu_without_fp8_has_no_fp8_kernels():
+    kernels = read_kernels((DATA / "h100" / "triton.hlo").read_text(), "TPU v5 lite")
+    assert (kernels.cublaslt, kernels.triton, len(kernels.fell_back)) == (0, 0, 1)
+    assert "has no FP8" in str(kernels)
