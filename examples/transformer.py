@@ -1,4 +1,4 @@
-"""A small byte-level language model in Flax, written with no thought of dtypes."""
+"""A byte-level language model in Flax, written with no thought of dtypes."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ VOCABULARY = 256
 class Transformer(nn.Module):
     width: int = 64
     layers: int = 2
+    heads: int = 2
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -21,17 +22,20 @@ class Transformer(nn.Module):
         x = nn.Embed(VOCABULARY, self.width)(tokens) + positions
         mask = nn.make_causal_mask(tokens)
         for _ in range(self.layers):
-            x += nn.MultiHeadDotProductAttention(num_heads=2)(nn.LayerNorm()(x), mask=mask)
+            x += nn.MultiHeadDotProductAttention(self.heads)(nn.LayerNorm()(x), mask=mask)
             hidden = nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
             x += nn.Dense(self.width)(hidden)
         return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
 
 
-def loss_fn(params: Any, tokens: jax.Array) -> jax.Array:
+SMALL = Transformer()
+
+
+def loss_fn(params: Any, tokens: jax.Array, model: nn.Module = SMALL) -> jax.Array:
     """The cross-entropy of predicting each next byte."""
-    logits = Transformer().apply({"params": params}, tokens[:, :-1])
+    logits = model.apply({"params": params}, tokens[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def init_params(tokens: jax.Array) -> Any:
-    return jax.jit(Transformer().init)(jax.random.key(0), tokens[:, :-1])["params"]
+def init_params(tokens: jax.Array, model: nn.Module = SMALL, seed: int = 0) -> Any:
+    return jax.jit(model.init)(jax.random.key(seed), tokens[:, :-1])["params"]

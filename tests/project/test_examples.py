@@ -51,6 +51,7 @@ def test_the_language_model_agrees_across_policies(call):
     policies = ["float32", "mixed_float16", "mixed_bfloat16", "mixed_float8"]
     output = call(train_lm, "--steps", 100, "--policy", *policies)
     exact, *halves, fp8 = numbers(r"float\d+ +([\d.]+) +\d+ +\d+", output.out)
+    assert "tokens/s" in output.out and "peak MiB" in output.out
     assert exact < 3.2 and "100/100" in output.err
     assert halves == pytest.approx([exact] * 2, rel=0.01) and fp8 == pytest.approx(exact, rel=0.02)
 
@@ -85,7 +86,9 @@ def test_it_resumes_after_a_kill_in_mid_save(call, tmp_path):
         process.kill()
     assert process.wait() != 0
     resumed, whole = (call(train_lm, *arguments(name)).out for name in ("killed", "whole"))
-    assert re.match(r"f16: resuming after step [123]0\n", resumed) and resumed.endswith(whole)
+    assert re.match(r"f16: resuming after step [123]0\n", resumed)
+    results = [out.splitlines()[-1].split()[:4] for out in (resumed, whole)]  # All but the speed.
+    assert results[0] == results[1]
     with ocp.StandardCheckpointer() as checkpointer:
         first, second = (checkpointer.restore(path) for path in tmp_path.glob("*/*/40/default"))
     assert bits(first) == bits(second)
