@@ -3,10 +3,12 @@
 PYTHON ?= python3
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 ENV = .venv-$(TAG)
+# Otherwise libtpu looks for a TPU, and asks the cloud's metadata server which machine this is.
+NO_HARDWARE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
 # Modules are compiled at their first import, not at installation, so that has to be stored.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-environment lint docs benchmark
+.PHONY: train test test-environment lint docs benchmark gpu plans test-plans
 .PRECIOUS: $(ENV)-%/ready
 
 train: $(ENV)-examples/ready
@@ -19,6 +21,15 @@ test-environment: $(ENV)-test/ready
 
 benchmark: $(ENV)-test/ready
 	$(<D)/bin/python benchmarks/run.py $(ARGS)
+
+gpu: $(ENV)-gpu/ready
+	$(<D)/bin/python benchmarks/gpu.py $(ARGS)
+
+plans: $(ENV)-plans/ready
+	$(NO_HARDWARE) $(<D)/bin/python benchmarks/plans.py $(ARGS)
+
+test-plans: $(ENV)-plans/ready
+	$(NO_HARDWARE) $(<D)/bin/python -m pytest -q tests/plans $(ARGS)
 
 lint: $(ENV)-dev/ready
 	$(<D)/bin/ruff check .

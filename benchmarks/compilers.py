@@ -1,121 +1,152 @@
-"""Compile a JAX function for an H100 on a machine that has no GPU, and summarise XLA's plan.
+"""Compiles a JAX function for GPUs or a TPU on a machine that has none, and sums up the plan.
 
-Set-up, in an environment of its own (about 1.3 GB), with V the installed jax version:
-
-    pip install jax-cuda13-plugin==V jax-cuda13-pjrt==V nvidia-cuda-nvcc
-
-Run with JAX_PLATFORMS=cpu. Nothing is executed: a plan shows memory and kernels, never time.
+`make plans` installs the compilers. Nothing is executed: a plan shows memory and kernels, and its
+cycles are the compiler's estimate.
 """
 
 import collections
 import importlib.util
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 
-_DEVICE = dict(
-    core_count=132,
-    fpus_per_core=128,
-    clock_rate_ghz=1.98,
-    threads_per_warp=32,
-    threads_per_block_limit=1024,
-    threads_per_core_limit=2048,
-    registers_per_block_limit=65536,
-    registers_per_core_limit=65536,
-    shared_memory_per_block=49152,
-    shared_memory_per_block_optin=232448,
-    shared_memory_per_core=233472,
-    block_dim_limit_x=2**31 - 1,
-    block_dim_limit_y=65535,
-    block_dim_limit_z=65535,
-    l2_cache_size=50 * 2**20,
-    device_memory_size=84978434048,
-    memory_bandwidth=3352320000000,
-)
-_FIELDS = " ".join(f"{name}: {value}" for name, value in _DEVICE.items())
-_TARGET = (
-    f"gpu_device_info {{ {_FIELDS} cuda_compute_capability {{ major: 9 minor: 0 }} }} "
-    "platform_name: 'CUDA' dnn_version_info { major: 9 minor: 29 } "
-    "runtime_version { major: 13 minor: 0 } device_description_str: 'NVIDIA H100 80GB HBM3'"
-)
+GPUS = {"A100": 8, "H100": 9, "B200": 10}  # Compute capabilities. All else is as on an H100.
+TPUS = {"v5e": "v5e:2x2", "tpu7x": "tpu7x:2x2x1"}
+MIB = 2**20
 
-# Autotuning needs a device. Without Triton every matmul shows as a named cuBLASLt call.
-_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-
-# s8 is left out: here it is cuBLASLt's scratch space, not data.
-_BYTES = dict(
-    f64=8,
-    s64=8,
-    u64=8,
-    f32=4,
-    s32=4,
-    u32=4,
-    f16=2,
-    bf16=2,
-    s16=2,
-    u16=2,
-    pred=1,
-    u8=1,
-    f8e4m3fn=1,
-    f8e5m2=1,
-)
+_H100 = """
+    core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+    threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+    registers_per_block_limit: 65536 registers_per_core_limit: 65536
+    shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+    shared_memory_per_core: 233472
+    block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+    l2_cache_size: 52428800 device_memory_size: 84978434048 memory_bandwidth: 3352320000000
+"""
+_GPU_TARGET = """
+    gpu_device_info {{ {device} cuda_compute_capability {{ major: {major} minor: 0 }} }}
+    platform_name: 'CUDA' dnn_version_info {{ major: 9 minor: 29 }}
+    runtime_version {{ major: 13 minor: 0 }} device_description_str: 'NVIDIA H100 80GB HBM3'
+"""
+# Without these, libtpu asks the cloud's metadata server which machine it is on.
+_TPU_ENVIRONMENT = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")
 
 
+class _Instruction(NamedTuple):
+    opcode: str
+    result_bytes: float
+    operand_bytes: float
+    repeats: int
+    line: str
+
+
 class Plan(NamedTuple):
-    temp_bytes: int
-    # Operands plus results of kernels. Branches are not counted. In a loop, a kernel that touches
-    # one slice of a stacked array is charged for all of it, so the figure is an upper bound.
-    traffic_bytes: int
-    calls: dict[str, int]
+    compiled: jax.stages.Compiled
     hlo: str
 
+    @property
+    def temp_mib(self) -> float:
+        return self.compiled.memory_analysis().temp_size_in_bytes / MIB
 
-def available() -> bool:
-    """Whether the compiler is installed."""
-    return importlib.util.find_spec("jax_cuda13_plugin") is not None
+    @property
+    def traffic_mib(self) -> float:
+        """The operands and results of a GPU's kernels. Branches are not counted.
+
+        In a loop, a kernel that touches one slice of a stacked array is charged for all of it, so
+        the figure is an upper bound.
+        """
+        kernels = (i for i in _run(self.hlo) if i.opcode in ("fusion", "custom-call", "copy"))
+        return sum(i.repeats * (i.result_bytes + i.operand_bytes) for i in kernels) / MIB
+
+    @property
+    def megacycles(self) -> float:
+        """A TPU's. A loop's body counts once, and a kernel that has no estimate not at all."""
+        cycles = map(int, re.findall(r'"estimated_cycles":"(\d+)"', self.hlo))
+        return sum(n for n in cycles if n != 2**63 - 1) / 1e6
+
+    @property
+    def calls(self) -> collections.Counter[str]:
+        return collections.Counter(re.findall(r'custom_call_target="([^"]+)"', self.hlo))
+
+    def collective_mib(self, kind: str) -> float:
+        """What each device has received from collectives of a kind, such as "all-gather"."""
+        found = (i for i in _run(self.hlo) if i.opcode in (kind, f"{kind}-done"))
+        return sum(i.repeats * i.result_bytes for i in found) / MIB
 
 
-def plan(fn: Callable[..., Any], *args: Any, **jit_options: Any) -> Plan:
-    """XLA's H100 plan for `fn`. `args` are pytrees of arrays or of `jax.ShapeDtypeStruct`."""
-    devices = topologies.get_topology_desc(
-        "h100", "cuda", target_config=_TARGET, topology="1x1x1"
-    ).devices
-    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("gpu",)), jax.P())
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    compiled = jax.jit(fn, **jit_options).lower(*args).compile(_OPTIONS)
-    hlo = compiled.as_text()
-    calls = collections.Counter(re.findall(r'custom_call_target="([^"]+)"', hlo))
-    return Plan(compiled.memory_analysis().temp_size_in_bytes, _traffic(hlo), dict(calls), hlo)
+def available(chip: str) -> bool:
+    """Whether the compiler for a chip is installed."""
+    return importlib.util.find_spec("libtpu" if chip in TPUS else "jax_cuda13_plugin") is not None
 
 
-def columns(ours: Plan, baseline: Plan) -> dict[str, float]:
-    return {
-        "H100 temp MiB": ours.temp_bytes / 2**20,
-        "temp ratio": ours.temp_bytes / baseline.temp_bytes,
-        "H100 traffic MiB": ours.traffic_bytes / 2**20,
-        "traffic ratio": ours.traffic_bytes / baseline.traffic_bytes,
-    }
+def mesh(chip: str, count: int = 1) -> jax.sharding.Mesh:
+    """Devices to compile for, along an axis called "data"."""
+    if chip in TPUS:
+        os.environ.update(_TPU_ENVIRONMENT)
+        devices = topologies.get_topology_desc(TPUS[chip], "tpu").devices[:count]
+    else:
+        target = _GPU_TARGET.format(device=_H100, major=GPUS[chip])
+        devices = topologies.get_topology_desc(
+            chip, "cuda", target_config=target, topology=f"1x1x{count}"
+        ).devices
+    return jax.sharding.Mesh(np.array(devices), ("data",))
 
 
-def _traffic(hlo: str, header: str = "ENTRY") -> int:
-    sizes, total = {}, 0
+def placed(tree: Any, on: jax.sharding.Mesh, split: bool = False) -> Any:
+    """Abstract arrays on a mesh: replicated, or with `split` cut along their first axis."""
+
+    def place(x: Any) -> jax.ShapeDtypeStruct:
+        spec = jax.P("data") if split and x.ndim else jax.P()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(on, spec))
+
+    return jax.tree.map(place, tree)
+
+
+def plan(
+    fn: Callable[..., Any], *args: Any, chip: str = "H100", triton: bool = False, **jit_options: Any
+) -> Plan:
+    """The plan for `fn` on one chip. `args` are pytrees of arrays or of `jax.ShapeDtypeStruct`."""
+    return compile_plan(jax.jit(fn, **jit_options).lower(*placed(args, mesh(chip))), chip, triton)
+
+
+def compile_plan(lowered: jax.stages.Lowered, chip: str = "H100", triton: bool = False) -> Plan:
+    # Autotuning needs a device. Without Triton every matmul shows as a named cuBLASLt call.
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": triton}
+    compiled = lowered.compile(options if chip in GPUS else None)
+    return Plan(compiled, compiled.as_text())
+
+
+def _run(hlo: str, header: str = "ENTRY", repeats: int = 1) -> Iterator[_Instruction]:
+    """The instructions of a computation, and of the loops in it whose length is known."""
+    sizes: dict[str, float] = {}
     for line in hlo[hlo.index(f"\n{header} ") :].partition("\n}")[0].splitlines():
         if not (match := _INSTRUCTION.match(line)):
             continue
         name, result_type, opcode, operands = match.groups()
-        sizes[name] = sum(
-            _BYTES.get(dtype, 0) * math.prod(int(n) for n in shape.split(",") if n)
-            for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", result_type)
-        )
-        if opcode in ("fusion", "custom-call", "copy"):
-            inputs = set(re.findall(r"%[\w.\-]+", operands))
-            total += sizes[name] + sum(sizes.get(x, 0) for x in inputs)
+        arrays = re.findall(r"(\w+)\[([\d,]*)\]", result_type)
+        if arrays and arrays[-1][0] == "s8" and "," not in arrays[-1][1]:
+            arrays.pop()  # cuBLASLt's scratch space, not data.
+        sizes[name] = sum(_bytes(*array) for array in arrays)
+        read = sum(sizes.get(x, 0) for x in set(re.findall(r"%[\w.\-]+", operands)))
+        yield _Instruction(opcode, sizes[name], read, repeats, line)
         if opcode == "while" and (trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', line)):
-            total += int(trips[1]) * _traffic(hlo, re.findall(r"body=(%[\w.\-]+)", line)[0])
-    return total
+            body = re.findall(r"body=(%[\w.\-]+)", line)[0]
+            yield from _run(hlo, body, repeats * int(trips[1]))
+
+
+def _bytes(dtype: str, shape: str) -> float:
+    bits = int(found[0]) if (found := re.search(r"\d+", dtype)) else 8
+    return bits / 8 * math.prod(int(n) for n in shape.split(",") if n)

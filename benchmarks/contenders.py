@@ -4,6 +4,7 @@ A contender takes a loss and a compute dtype, or None to leave the loss as it is
 `init(params)` and a jitted `step(state, batch)` that donates its state and returns `(state, loss)`.
 """
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from reference_models import cast_by_hand
+from reference_models import cast_by_hand, fused_attention
 
 import jmp_scaling as js
 
+BASELINE = "by hand"
 SCALE = 2.0**10  # Low enough that no contender skips, which would make it look fast.
 ADAMW = optax.adamw(1e-5)
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
@@ -61,6 +63,25 @@ def _selecting_step(scale: Any, gradient: Callable[..., Any]) -> Any:
     return lambda params: (params, CLIPPED.init(params), scale()), jax.jit(step, donate_argnums=0)
 
 
+def _recipe(loss: Any, dtype: Any) -> Any:
+    """jmp's recipe written out, so that the baseline needs nothing installed."""
+
+    def gradient(state: Any, params: Any, batch: Any) -> Any:
+        scale, count = state
+        value, grads = jax.value_and_grad(lambda p: scale * _by_hand(loss, dtype)(p, batch))(params)
+        grads = optax.tree.scale(1 / scale, grads)
+        finite = jnp.stack([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]).all()
+        count = jnp.where(finite, count + 1, 0)
+        moved = jnp.where(finite, jnp.where(count == 2000, 2 * scale, scale), scale / 2)
+        return [moved, count % 2000], finite, value / scale, grads
+
+    return _selecting_step(lambda: [jnp.float32(SCALE), jnp.int32(0)], gradient)
+
+
+def with_fused_attention(loss: Any, dtype: Any) -> Any:
+    return _recipe(functools.partial(loss, attention=fused_attention), dtype)
+
+
 def _jmp(loss: Any, dtype: Any) -> Any:
     import jmp
 
@@ -98,6 +119,7 @@ def installed() -> dict[str, Any]:
     peers = {"jmp": ("jmp", _jmp), "Flax DynamicScale": ("flax", _flax)}
     return {
         "ours, make_train_step": lambda loss, dtype: js.make_train_step(loss, OURS, _policy(dtype)),
+        BASELINE: _recipe,
         **{
             name: make for name, (module, make) in peers.items() if importlib.util.find_spec(module)
         },

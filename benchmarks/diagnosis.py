@@ -2,25 +2,19 @@
 
 import multiprocessing
 import resource
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from measuring import report
+from measuring import example, report
 
 import jmp_scaling as js
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-
 
 def measure(name: str) -> dict[str, Any]:
-    import gpt2
-    from corpus import read_text
-
-    params, loss_fn, tokenizer = gpt2.load("distilbert/distilgpt2")
+    read_text = example("corpus").read_text
+    params, loss_fn, tokenizer = example("gpt2").load("distilbert/distilgpt2")
     tokens = np.array(tokenizer.encode(read_text(None)[:5000]).ids[:130]).reshape(2, 65)
     diagnosed = js.diagnose(loss_fn, "mixed_float16", loss_scale=1024)
     start = time.perf_counter()

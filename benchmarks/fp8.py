@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import h100_plan
+import compilers
 import jax
 import jax.numpy as jnp
 import optax
 import reference_models as models
-from measuring import compiled, interleaved, peak_mib, report
+from measuring import interleaved, peak_mib, plan_columns, report
 
 import jmp_scaling as js
 
@@ -102,16 +102,16 @@ def main() -> None:
         rows[name] = {"contender": name, "gradient error": gradient_error(gradient, init)}
         state = init(args[0])
         if timed:
-            executable, _ = compiled(jax.jit(gradient), *args, state)
+            executable = jax.jit(gradient).lower(*args, state).compile()
             calls[name] = functools.partial(executable, *args, state)
             kernels = js.fp8_kernels(executable)
             rows[name] |= {
                 "peak MiB": peak_mib(executable),
                 "FP8 kernels": kernels.cublaslt + kernels.triton,
             }
-        elif h100_plan.available():
-            plans.append(plan := h100_plan.plan(gradient, *args, state))
-            rows[name] |= h100_plan.columns(plan, plans[0])
+        elif compilers.available("H100"):
+            plans.append(plan := compilers.plan(gradient, *args, state))
+            rows[name] |= plan_columns(plan, plans[0])
             rows[name]["FP8 kernels"] = plan.calls.get("__cublas$lt$matmul$f8", 0)
     for name, (median, spread) in interleaved(calls, 21).items():
         rows[name] |= {"ms": median, "spread": f"{spread:.0%}"}

@@ -1,6 +1,8 @@
 """Timing and tables for the benchmarks."""
 
+import importlib
 import json
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,8 +10,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from compilers import Plan
 
-MIB = 2**20
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+
+def example(name: str) -> Any:
+    """A module of `examples/`."""
+    return importlib.import_module(name)
+
+
+peak_mib = example("reference").peak_mib
 
 
 def interleaved(
@@ -28,19 +39,15 @@ def interleaved(
     }
 
 
-def compiled(jitted: Any, *args: Any) -> tuple[Any, float]:
-    """The executable, and the seconds that tracing, lowering and compiling took from cold."""
-    jax.clear_caches()
-    start = time.perf_counter()
-    executable = jitted.lower(*args).compile()
-    return executable, time.perf_counter() - start
-
-
-def peak_mib(executable: Any) -> float:
-    """All that XLA allocates for a call: arguments, temporaries, and results that reuse neither."""
-    m = executable.memory_analysis()
-    total = m.argument_size_in_bytes + m.temp_size_in_bytes + m.output_size_in_bytes
-    return (total - m.alias_size_in_bytes) / MIB
+def plan_columns(plan: Plan, baseline: Plan) -> dict[str, float]:
+    """A plan's memory, and its traffic on a GPU or its cycles on a TPU, beside a baseline's."""
+    name, unit = ("cycles", "megacycles") if plan.megacycles else ("traffic", "traffic_mib")
+    return {
+        "plan temp MiB": plan.temp_mib,
+        "temp ratio": plan.temp_mib / baseline.temp_mib,
+        "plan " + unit.replace("_mib", " MiB"): getattr(plan, unit),
+        f"{name} ratio": getattr(plan, unit) / getattr(baseline, unit),
+    }
 
 
 def report(rows: Sequence[Mapping[str, Any]], json_path: Path | None = None) -> None:
@@ -62,10 +69,14 @@ def report(rows: Sequence[Mapping[str, Any]], json_path: Path | None = None) -> 
     lines = [header, *([cell(row.get(key, "")) for key in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    planned = " H100 columns are XLA's plan, not a timing." * any("H100" in key for key in header)
+    is_plan = any("plan" in key for key in header)
+    planned = " A plan's figures come from a compiler, and nothing was run." if is_plan else ""
     print(f"jax {jax.__version__} on {device}.{planned}\n")
     print("\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines))
-    if json_path:
-        json_path.write_text(
-            json.dumps({"jax": jax.__version__, "device": device, "rows": rows}, indent=1)
-        )
+    write_json(rows, json_path)
+
+
+def write_json(rows: Sequence[Mapping[str, Any]], path: Path | None) -> None:
+    if path:
+        where = {"jax": jax.__version__, "device": jax.devices()[0].device_kind}
+        path.write_text(json.dumps(where | {"rows": rows}, indent=1))

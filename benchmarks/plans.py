@@ -1,15 +1,16 @@
-"""Autocast against a model cast by hand, in XLA's plan for an H100. Needs no GPU."""
+"""What the compilers plan for an H100, eight of them and a TPU. Needs none of the hardware."""
 
 import argparse
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import h100_plan
+import compilers
 import jax
 import optax
 import reference_models as models
-from measuring import MIB, interleaved, report
+from measuring import example, interleaved, peak_mib, plan_columns, report, write_json
 
 import jmp_scaling as js
 
@@ -20,63 +21,159 @@ MODELS = {
     "MLP": (models.mlp_loss, models.mlp_args()),
     "convnet": (models.convnet_loss, models.convnet_args()),
 }
+SHARDED_MLP = models.mlp_args(width=1024, hidden=4096, tokens=65536)
+Rows = list[dict[str, Any]]
 
 
-def memory() -> list[dict[str, Any]]:
+def ways_to_cast(loss: Callable[..., Any]) -> dict[str, Any]:
+    return {
+        "by hand": models.cast_by_hand(loss),
+        "float32": loss,
+        "autocast": js.autocast(loss, POLICY),
+        "recompute=True": js.autocast(loss, POLICY, recompute=True),
+    }
+
+
+def compare(name: str, ways: dict[str, Any], args: Any, chip: str = "H100") -> Rows:
+    """The plan of each way's gradient, over the first's."""
+    plans = [compilers.plan(jax.value_and_grad(fn), *args, chip=chip) for fn in ways.values()]
+    return [
+        {"chip": chip, "model": name, "way": way} | plan_columns(plan, plans[0])
+        for way, plan in zip(ways, plans, strict=True)
+    ]
+
+
+def step_plan(loss: Any, args: Any, optimizer: Any, policy: str, **options: Any) -> compilers.Plan:
+    """The plan of a whole train step, with the batch split over `cards`."""
+    chip = options.pop("chip", "H100")
+    mesh = compilers.mesh(chip, options.pop("cards", 1))
+    init, step = js.make_train_step(loss, optimizer, policy, **options)
+    state = compilers.placed(jax.eval_shape(init, args[0]), mesh)
+    lowered = step.lower(state, *compilers.placed(args[1:], mesh, split=True))
+    return compilers.compile_plan(lowered, chip)
+
+
+def memory() -> Rows:
+    return [
+        row
+        for name, (loss, args) in MODELS.items()
+        for row in compare(name, ways_to_cast(loss), args)
+    ]
+
+
+def tpu() -> Rows:
+    two_layers = models.gpt_loss, models.gpt_args(layers=2)
     rows = []
-    for name, (loss, args) in MODELS.items():
-        ways = {
-            "by hand": models.cast_by_hand(loss),
-            "float32": loss,
-            "autocast": js.autocast(loss, POLICY),
-            "recompute=True": js.autocast(loss, POLICY, recompute=True),
-        }
-        plans = {way: h100_plan.plan(jax.value_and_grad(fn), *args) for way, fn in ways.items()}
-        for way, plan in plans.items():
-            rows.append({"model": name, "way": way} | h100_plan.columns(plan, plans["by hand"]))
-            rows[-1]["matmuls"] = sum(plan.calls.values())
+    for chip, name, (loss, args) in [
+        ("v5e", "GPT, 2 layers", two_layers),
+        ("v5e", "MLP", MODELS["MLP"]),
+        ("v5e", "convnet", MODELS["convnet"]),
+        ("tpu7x", "GPT, 2 layers", two_layers),
+    ]:
+        ways = ways_to_cast(loss)
+        del ways["recompute=True"]  # With no barrier, XLA itself decides what a TPU keeps.
+        rows += compare(name, ways, args, chip)
     return rows
 
 
-def compile_time() -> list[dict[str, Any]]:
+def devices() -> Rows:
+    """The MLP on eight H100s."""
+    mesh = compilers.mesh("H100", 8)
+    sharded = compilers.placed(SHARDED_MLP, mesh, split=True)
+    like_params = jax.tree.map(lambda x: x.sharding, sharded[0])
+    plans = {
+        f"sharded parameters, {way}": compilers.compile_plan(
+            jax.jit(jax.grad(fn), out_shardings=like_params).lower(*sharded)
+        )
+        for way, fn in ways_to_cast(models.mlp_loss).items()
+    }
+    for policy in (POLICY, "mixed_float16", "mixed_float8"):
+        plans[f"4 micro-batches, {policy}"] = step_plan(
+            models.mlp_loss, SHARDED_MLP, optax.adamw(1e-4), policy, cards=8, microbatches=4
+        )
+    kinds = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
+    return [
+        {"plan": name} | {f"{kind} MiB": round(plan.collective_mib(kind)) for kind in kinds}
+        for name, plan in plans.items()
+    ]
+
+
+def compile_time() -> Rows:
     def from_cold(fn: Any, layers: int) -> None:
         jax.clear_caches()
-        h100_plan.plan(jax.value_and_grad(fn), *models.gpt_args(layers))
+        compilers.plan(jax.value_and_grad(fn), *models.gpt_args(layers))
 
-    rows = []
-    ways = {
-        "by hand": models.cast_by_hand(models.gpt_loss),
-        "ours": js.autocast(models.gpt_loss, POLICY),
-    }
+    rows, ways = [], ways_to_cast(models.gpt_loss)
     for layers in (4, 16, 40):
-        calls = {way: functools.partial(from_cold, fn, layers) for way, fn in ways.items()}
-        by_hand, ours = (median / 1e3 for median, _ in interleaved(calls, rounds=5).values())
+        calls = {w: functools.partial(from_cold, ways[w], layers) for w in ("by hand", "autocast")}
+        by_hand, ours = (median / 1e3 for median, _ in interleaved(calls, rounds=3).values())
         rows.append(
             {"layers": layers, "by hand s": by_hand, "autocast s": ours, "ratio": ours / by_hand}
         )
     return rows
 
 
-def microbatches() -> list[dict[str, Any]]:
-    rows, (params, tokens) = [], models.gpt_args()
-    for count in (1, 2, 4, 8, 16):
-        init, step = js.make_train_step(
-            models.gpt_loss, optax.adamw(1e-4), POLICY, microbatches=count
-        )
-        plan = h100_plan.plan(step, jax.eval_shape(init, params), tokens, donate_argnums=0)
-        rows.append({"microbatches": count, "H100 temp MiB": plan.temp_bytes / MIB})
+def microbatches() -> Rows:
+    plans = {
+        count: step_plan(*MODELS["GPT"], optax.adamw(1e-4), POLICY, microbatches=count)
+        for count in (1, 2, 4, 8, 16)
+    }
+    return [{"microbatches": n, "plan temp MiB": plan.temp_mib} for n, plan in plans.items()]
+
+
+def main_job() -> Rows:
+    """The step that `examples/train_lm.py --size SIZE` runs."""
+    lm, rows = example("train_lm"), []
+    for chip, name in [("H100", "large"), ("v5e", "medium")]:
+        size = lm.SIZES[name]
+        tokens = jax.ShapeDtypeStruct((size.rows, size.length), "int32")
+        args = jax.eval_shape(functools.partial(lm.init_params, model=size.model), tokens), tokens
+        optimizer, policies = lm.make_optimizer(lm.STEPS, size), ("float32", POLICY)
+        plans = [step_plan(size.loss_fn, args, optimizer, p, chip=chip) for p in policies]
+        for policy, plan in zip(policies, plans, strict=True):
+            row = {
+                "chip": chip,
+                "size": name,
+                "policy": policy,
+                "peak MiB": peak_mib(plan.compiled),
+            }
+            rows.append(row | plan_columns(plan, plans[0]))
     return rows
 
 
+# Each table, with a chip whose compiler it needs.
+TABLES = {
+    table.__name__: (table, chip)
+    for table, chip in [
+        (memory, "H100"),
+        (devices, "H100"),
+        (microbatches, "H100"),
+        (compile_time, "H100"),
+        (tpu, "v5e"),
+        (main_job, "v5e"),
+    ]
+}
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (memory, compile_time, microbatches)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=tables)
+    parser.add_argument("table", nargs="*", help=f"any of {', '.join(TABLES)} (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
-    if not h100_plan.available():
-        raise SystemExit("error: XLA's GPU compiler is not installed. See docs/benchmarks.md.")
-    report(tables[options.table](), options.json)
+    if unknown := set(options.table) - set(TABLES):
+        parser.error(f"unknown table {sorted(unknown)}: choose from {list(TABLES)}")
+    chosen = [TABLES[name] for name in options.table or TABLES]
+    if missing := [chip for _, chip in chosen if not compilers.available(chip)]:
+        raise SystemExit(
+            f"error: the compiler for {missing[0]} is not installed. Use `make plans`."
+        )
+    jax.config.update("jax_platforms", "cpu")
+    rows: Rows = []
+    for table, _ in chosen:
+        print(f"\n## {table.__name__}\n")
+        report(new := table())
+        rows += new
+    write_json(rows, options.json)
 
 
 if __name__ == "__main__":

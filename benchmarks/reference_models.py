@@ -33,7 +33,21 @@ def scanned_gpt_args() -> Any:
     return params | {"h": stacked}, tokens
 
 
-def gpt_loss(params: Any, tokens: jax.Array) -> jax.Array:
+def plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Causal, with scores in the dtype of `q`."""
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
+    causal = jnp.tril(jnp.ones(scores.shape[-2:], bool))
+    scores = jnp.where(causal, scores, jnp.finfo(scores.dtype).min)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+
+def fused_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """cuDNN's kernel on a GPU. Elsewhere its stand-in, so that the benchmark can be rehearsed."""
+    kernel = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+
+
+def gpt_loss(params: Any, tokens: jax.Array, attention: Any = plain_attention) -> jax.Array:
     """Norm statistics and the loss stay in float32, so that casting by hand is a fair baseline."""
 
     def norm(p: Any, x: jax.Array) -> jax.Array:
@@ -48,13 +62,7 @@ def gpt_loss(params: Any, tokens: jax.Array) -> jax.Array:
     def block(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
         qkv = jnp.split(dense(p["qkv"], norm(p["ln1"], x)), 3, -1)
         q, k, v = (z.reshape(batch, length, -1, 64) for z in qkv)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
-        scores = jnp.where(
-            jnp.tril(jnp.ones((length, length), bool)), scores, jnp.finfo(scores.dtype).min
-        )
-        x += dense(
-            p["out"], jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v).reshape(x.shape)
-        )
+        x += dense(p["out"], attention(q, k, v).reshape(x.shape))
         return x + dense(p["down"], jax.nn.gelu(dense(p["up"], norm(p["ln2"], x)))), None
 
     batch, length = tokens.shape

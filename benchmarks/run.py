@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import math
+import multiprocessing
 import os
 import sys
 import time
@@ -10,12 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import compilers
 import contenders
-import h100_plan
 import jax
 import jax.numpy as jnp
 import reference_models as models
-from measuring import MIB, compiled, interleaved, peak_mib, report
+from measuring import interleaved, peak_mib, report
+
+HALVES = ("float16", "bfloat16")
 
 
 class Work(NamedTuple):
@@ -33,7 +36,7 @@ def works(gpu: bool, toy: bool) -> dict[str, Work]:
     def sized(make: Any, toy_sizes: Any, cpu_sizes: Any) -> Any:
         return make(*(toy_sizes if toy else () if gpu else cpu_sizes))
 
-    halves = ("float16", "bfloat16") if gpu else ("bfloat16",)
+    halves = HALVES if gpu else ("bfloat16",)
     gpt = sized(models.gpt_args, (1, 64, 256, 2, 32), (2, 256, 1024, 4, 128))
     convnet = sized(models.convnet_args, (1, 4, 2, 8), (2, 32, 8, 28))
     stack = sized(models.stack_args, (2, 16), ())
@@ -43,7 +46,7 @@ def works(gpu: bool, toy: bool) -> dict[str, Work]:
         "small batch": Work(models.stack_loss, stack, halves if gpu else (None,)),
         "update": update(2, 16) if toy else update(20, 1024),
     }
-    rivals = ("ours", "jmp")
+    rivals = ("ours, make_train_step", contenders.BASELINE)
     return (
         main
         if gpu or toy
@@ -56,90 +59,123 @@ def works(gpu: bool, toy: bool) -> dict[str, Work]:
     )
 
 
-def entrants(work: Work) -> list[tuple[str, Any, str | None]]:
-    found = [("float32", contenders.float32, None)] + [
-        (name, make, dtype)
+class Entrant(NamedTuple):
+    name: str
+    dtype: str | None
+    make: Any  # A contender, or None for PyTorch.
+
+
+def entrants(work: Work, gpu: bool) -> list[Entrant]:
+    found = [Entrant("float32", None, contenders.float32)] + [
+        Entrant(name, dtype, make)
         for name, make in contenders.installed().items()
         for dtype in work.dtypes
         if dtype != "float8" or name == "ours, make_train_step"
     ]
-    return [entrant for entrant in found if entrant[0].startswith(work.only or "")]
+    for dtype in (d for d in work.dtypes if gpu and d in HALVES):
+        if work.loss is models.gpt_loss:
+            found.append(
+                Entrant("by hand, cuDNN attention", dtype, contenders.with_fused_attention)
+            )
+        if torch_device():
+            found += [Entrant(f"PyTorch, {mode}", dtype, None) for mode in ("eager", "compiled")]
+    # If time runs out, the main comparison has been made.
+    found.sort(key=lambda entrant: (entrant.dtype != "bfloat16", entrant.make is None))
+    return [entrant for entrant in found if not work.only or entrant.name in work.only]
 
 
-def stepper(executable: Any, state: Any, batch: Any) -> Callable[[], Any]:
-    def call() -> Any:
-        nonlocal state
-        state, result = executable(state, batch)
-        return state, result
-
-    return call
-
-
-def planned(init: Any, step: Any, args: Any) -> dict[str, Any]:
-    """The step in XLA's plan for an H100."""
-    plan = h100_plan.plan(
-        lambda *xs: step(*xs), jax.eval_shape(init, args[0]), args[1], donate_argnums=0
-    )
-    count = sum(math.prod(x.shape) for x in jax.tree.leaves(args[0]))
-    branches = " conditional(" in plan.hlo  # Traffic inside a branch is not counted.
-    return {
-        "H100 temp MiB": plan.temp_bytes / MIB,
-        "H100 bytes/param": "branches" if branches else plan.traffic_bytes / count,
-    }
-
-
-def torch_device(gpu: bool) -> str | None:
-    if not gpu or not importlib.util.find_spec("torch"):
+def torch_device() -> str | None:
+    if not importlib.util.find_spec("torch"):
         return None
     import torch
 
-    return (
-        "cpu" if jax.default_backend() == "cpu" else "cuda" if torch.cuda.is_available() else None
-    )
+    if jax.default_backend() == "cpu":
+        return "cpu"
+    return "cuda" if torch.cuda.is_available() else None
+
+
+def prepare(entrant: Entrant, work: Work, args: Any) -> tuple[Callable[[], Any], float]:
+    """A compiled step to call again and again, and its peak MiB."""
+    if entrant.make is None:
+        import torch_amp
+
+        compiled = entrant.name.endswith("compiled")
+        return torch_amp.make_step(
+            work.loss.__name__, args, entrant.dtype, torch_device(), compiled
+        )
+    init, step = entrant.make(work.loss, entrant.dtype)
+    state = init(jax.tree.map(jnp.copy, args[0]))
+    executable = step.lower(state, args[1]).compile()
+
+    def call() -> Any:
+        nonlocal state
+        state, result = executable(state, args[1])
+        return state, result
+
+    return call, peak_mib(executable)
+
+
+def planned(entrant: Entrant, work: Work) -> dict[str, Any]:
+    """The step in XLA's plan for an H100."""
+    init, step = entrant.make(work.loss, entrant.dtype)
+    state = jax.eval_shape(init, work.args[0])
+    plan = compilers.plan(lambda *xs: step(*xs), state, work.args[1], donate_argnums=0)
+    count = sum(x.size for x in jax.tree.leaves(work.args[0]))
+    branches = " conditional(" in plan.hlo  # Traffic inside a branch is not counted.
+    return {
+        "H100 plan temp MiB": plan.temp_mib,
+        "H100 plan bytes/param": "branches" if branches else plan.traffic_mib * 2**20 / count,
+    }
+
+
+def cold_seconds(title: str, index: int, options: argparse.Namespace) -> float:
+    """From nothing to the end of a first step. For a process of its own.
+
+    Within one process, XLA would reuse what it learnt from autotuning the earlier contenders.
+    """
+    os.environ["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
+    jax.config.update("jax_enable_compilation_cache", False)
+    work = works(options.gpu, options.toy)[title]
+    entrant, args = entrants(work, options.gpu)[index], models.materialise(work.args)
+    start = time.perf_counter()
+    jax.block_until_ready(prepare(entrant, work, args)[0]())
+    return time.perf_counter() - start
 
 
 def measure(
     title: str, work: Work, options: argparse.Namespace, deadline: float
 ) -> list[dict[str, Any]]:
-    params, batch = models.materialise(work.args)
+    args = None if options.cold else models.materialise(work.args)
     rows, calls = {}, {}
-    for name, make, dtype in entrants(work):
-        key = f"{name} {dtype}"
-        rows[key] = row = {"work": title, "contender": name, "dtype": dtype or "float32"}
+    for index, entrant in enumerate(entrants(work, options.gpu)):
+        row = {"work": title, "contender": entrant.name, "dtype": entrant.dtype or "float32"}
+        rows[entrant[:2]] = row
         if time.monotonic() > deadline:
             row["note"] = "out of time"
             continue
-        print(f"{title}: {name}, {row['dtype']}", file=sys.stderr)
-        init, step = make(work.loss, dtype)
-        state = init(jax.tree.map(jnp.copy, params))
-        executable, seconds = compiled(step, state, batch)
-        calls[key] = stepper(executable, state, batch)
-        row |= {
-            "ms": "",
-            "spread": "",
-            "over jmp": "",
-            "compile s": seconds,
-            "peak MiB": peak_mib(executable),
-        }
-        if h100_plan.available() and not options.gpu and not work.only:
-            row |= planned(init, step, work.args)
-    if (device := torch_device(options.gpu)) and time.monotonic() < deadline:
-        import torch_amp
-
-        for dtype in [d for d in work.dtypes if d in ("float16", "bfloat16")]:
-            calls[dtype], peak = torch_amp.make_step(
-                work.loss.__name__, (params, batch), dtype, device
-            )
-            rows[dtype] = {"work": title, "contender": "PyTorch AMP", "dtype": dtype}
-            rows[dtype]["peak MiB"] = peak if math.isfinite(peak) else ""
+        print(", ".join(row.values()), file=sys.stderr)
+        try:
+            if options.cold:
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    row["cold s"] = pool.apply(cold_seconds, (title, index, options))
+                continue
+            calls[entrant[:2]], peak = prepare(entrant, work, args)
+        except Exception as error:  # A peer that this machine cannot run must not cost the table.
+            if entrant.name.startswith("ours"):
+                raise
+            row["note"] = f"failed: {type(error).__name__}: {str(error).strip()[:80]!r}"
+            continue
+        row |= {"ms": "", "spread": "", "over by hand": ""}
+        row["peak MiB"] = peak if math.isfinite(peak) else ""
+        if compilers.available("H100") and not options.gpu and not work.only:
+            row |= planned(entrant, work)
 
     times = interleaved(calls, options.rounds)
     for key, (median, spread) in times.items():
         rows[key] |= {"ms": median, "spread": f"{spread:.0%}"}
-        dtype = rows[key]["dtype"]
-        rivals = [k for k in (f"jmp {dtype}", f"jmp {work.dtypes[0]}") if k in times]
-        if rivals:
-            rows[key]["over jmp"] = median / times[rivals[0]][0]
+        for dtype in (None, "bfloat16", key[1]):  # The baseline in the same dtype, if there is one.
+            if baseline := times.get((contenders.BASELINE, dtype)):
+                rows[key]["over by hand"] = median / baseline[0]
     return list(rows.values())
 
 
@@ -150,6 +186,7 @@ def main() -> None:
     add = parser.add_argument
     add("--gpu", action="store_true", help="real sizes, every dtype and PyTorch (default on a GPU)")
     add("--toy", action="store_true", help="tiny sizes, to test the benchmark itself")
+    add("--cold", action="store_true", help="time each first step, in a process of its own")
     add("--work", nargs="+", metavar="NAME", help="only these rows")
     add("--rounds", type=int, default=21)
     add("--json", type=Path, metavar="FILE")
@@ -158,8 +195,8 @@ def main() -> None:
     chosen = works(options.gpu, options.toy)
     if unknown := set(options.work or ()) - set(chosen):
         parser.error(f"unknown work {sorted(unknown)}: choose from {list(chosen)}")
-    # No compilation starts after seven minutes, so that a run on a GPU ends within eight.
-    deadline = start + 7 * 60 if options.gpu else math.inf
+    # No compilation starts after five minutes, so that a run on a GPU ends within eight.
+    deadline = start + 5 * 60 if options.gpu else math.inf
     rows = [
         row
         for title in options.work or chosen

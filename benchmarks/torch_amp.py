@@ -1,4 +1,4 @@
-"""The reference models in PyTorch, with its autocast and GradScaler. Eager, with fused AdamW."""
+"""The reference models in PyTorch, as its users train: autocast, fused attention and AdamW."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,15 +17,14 @@ def gpt_loss(params: Any, tokens: torch.Tensor) -> torch.Tensor:
     def dense(p: Any, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, p["w"].T, p["b"])
 
-    x = params["wte"][tokens.long()] + params["wpe"]
-    future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+    x = F.embedding(tokens, params["wte"]) + params["wpe"]
     for p in params["h"]:
         q, k, v = (
             z.unflatten(-1, (-1, 64)).transpose(1, 2)
             for z in dense(p["qkv"], norm(p["ln1"], x)).chunk(3, -1)
         )
-        weights = (q @ k.mT / 8).masked_fill(future, -torch.inf).softmax(-1)
-        x = x + dense(p["out"], (weights @ v).transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + dense(p["out"], attended.transpose(1, 2).flatten(2))
         x = x + dense(p["down"], F.gelu(dense(p["up"], norm(p["ln2"], x)), approximate="tanh"))
     logits = norm(params["lnf"], x) @ params["wte"].T
     return F.cross_entropy(logits.flatten(0, 1), tokens.long().flatten())
@@ -49,10 +48,12 @@ def stack_loss(params: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def make_step(
-    loss_name: str, args: Any, dtype: str, device: str
+    loss_name: str, args: Any, dtype: str, device: str, compiled: bool
 ) -> tuple[Callable[[], float], float]:
     """A step that waits for its loss, and its peak MiB, which is NaN on a CPU."""
     on_gpu, loss_fn = device == "cuda", globals()[loss_name]
+    loss_fn = torch.compile(loss_fn) if compiled else loss_fn
+    torch.backends.cudnn.benchmark = True  # XLA tries out its convolution kernels too.
     before = torch.cuda.memory_allocated() if on_gpu else 0
     params, batch = jax.tree.map(lambda x: torch.tensor(np.asarray(x), device=device), args)
     weights = [x.requires_grad_() for x in jax.tree.leaves(params)]

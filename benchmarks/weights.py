@@ -1,18 +1,15 @@
 """The language model of examples/train_lm.py, with each way of storing its parameters."""
 
 import argparse
-import sys
-from pathlib import Path
 from typing import Any
 
 import jax
 import optax
-from measuring import report
+from measuring import example, report
 
 import jmp_scaling as js
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-import train_lm as lm
+lm = example("train_lm")
 
 
 def train(policy: str, wrap: Any, tokens: Any, steps: int) -> Any:

@@ -4,9 +4,11 @@ import contextlib
 import logging
 from pathlib import Path
 
+import compilers
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.extend.core import jaxprs_in_params
 
 ROOT = Path(__file__).parent.parent
@@ -99,3 +101,7 @@ def compilations():
             yield seen
     finally:
         logger.removeHandler(handler)
+
+
+def needs_compiler(chip):
+    return pytest.mark.skipif(not compilers.available(chip), reason=f"no compiler for {chip}")

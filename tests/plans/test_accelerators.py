@@ -1,0 +1,71 @@
+"""What the GPU and TPU compilers make of our programs. `make test-plans` installs them."""
+
+import re
+
+import compilers
+import jax
+import jax.numpy as jnp
+import optax
+import plans
+import pytest
+import reference_models as models
+from reference_models import f32
+
+import jmp_scaling as js
+from tests.helpers import needs_compiler
+
+MLP = models.mlp_args(layers=1, width=256, hidden=1024, tokens=8192)
+WEIGHT_MIB = 3 * 256 * 1024 * 2 / 2**20  # In 16 bits.
+
+
+def fp8_gradient(layout):
+    loss = lambda x, w: jnp.sin(jnp.einsum(layout, x, w)).sum()
+    return jax.value_and_grad(js.autocast(loss, "mixed_float8"), (0, 1))
+
+
+@needs_compiler("v5e")
+@pytest.mark.parametrize("chip, kernels", [("v5e", 0), ("tpu7x", 3)])
+def test_only_a_tpu_with_fp8_has_fp8_kernels(chip, kernels):
+    plan = compilers.plan(fp8_gradient("mk,kn->mn"), f32(256, 256), f32(256, 256), chip=chip)
+    report = js.fp8_kernels(plan.compiled)
+    assert (report.cublaslt + report.triton, len(report.fell_back)) == (kernels, 3 - kernels)
+    assert "Triton" not in str(report)
+
+
+@needs_compiler("H100")
+def test_a_dot_that_is_split_along_the_contraction_is_no_fallback():
+    args = f32(8, 2048, 256), f32(256, 4, 64)
+    plan = compilers.plan(fp8_gradient("btk,khd->bthd"), *args, triton=True)
+    assert js.fp8_kernels(plan.compiled).fell_back == ()
+
+
+@needs_compiler("H100")
+def test_fp8_gradients_get_the_exact_accumulator_with_triton_on():
+    plan = compilers.plan(fp8_gradient("mk,kn->mn"), f32(512, 512), f32(512, 512), triton=True)
+    exact = (
+        "{highest,highest}" if jax.__version_info__ >= (0, 12) else '"ALG_DOT_ANY_F8_ANY_F8_F32"'
+    )
+    assert plan.hlo.count(exact) == 2
+
+
+@needs_compiler("A100")
+def test_fp8_compiles_for_a_card_without_it():
+    plan = compilers.plan(fp8_gradient("mk,kn->mn"), f32(512, 512), f32(512, 512), chip="A100")
+    assert len(js.fp8_kernels(plan.compiled).fell_back) == 3
+
+
+@needs_compiler("H100")
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_sharded_weights_are_gathered_once_in_16_bits(policy):
+    args = compilers.placed(MLP, compilers.mesh("H100", 8), split=True)
+    like_params = jax.tree.map(lambda x: x.sharding, args[0])
+    grad = jax.jit(jax.grad(js.autocast(models.mlp_loss, policy)), out_shardings=like_params)
+    assert compilers.compile_plan(grad.lower(*args)).collective_mib("all-gather") == WEIGHT_MIB
+
+
+@needs_compiler("H100")
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float8", "c=bf16,fp8=row"])
+def test_microbatches_gather_nothing_and_sum_the_gradients_once(policy):
+    plan = plans.step_plan(models.mlp_loss, MLP, optax.sgd(1.0), policy, cards=8, microbatches=4)
+    assert not re.search(r" all-gather(-start)?\(", plan.hlo)
+    assert plan.collective_mib("all-reduce") == pytest.approx(WEIGHT_MIB, rel=0.05)
