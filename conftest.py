@@ -1,5 +1,8 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import os
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,9 +11,41 @@ from hypothesis import settings
 
 import jmp_scaling
 
+# Otherwise each worker, and each program that a test starts, takes 75% of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse-gpu", action="store_true", help="see tests/rehearsal.py")
+    parser.addoption("--skip-missing", action="store_true", help="skip what lacks a package")
+
+
+def pytest_configure(config):
+    if config.getoption("--rehearse-gpu"):
+        from tests import rehearsal
+
+        rehearsal.start()
+
+
+def _skip_if_missing(node, report):
+    missing = report.failed and re.search(r"No module named '(\w+)'", str(report.longrepr))
+    if missing and node.config.getoption("--skip-missing"):
+        report.outcome = "skipped"
+        report.longrepr = (str(node.path), 0, f"{missing[1]} is not installed")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skip_if_missing(collector, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skip_if_missing(item, (yield))
 
 
 @pytest.fixture(autouse=True)

@@ -337,7 +337,9 @@ def test_a_residual_stream_can_be_transposed():
 
 
 def test_unreduced_products_can_be_summed():
-    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Explicit,))
+    mesh = jax.make_mesh(
+        (4,), ("a",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
 
     def total(w, x):
         dot = lambda n: jnp.dot(x, n * w, out_sharding=jax.P(unreduced={"a"}))

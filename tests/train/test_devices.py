@@ -11,7 +11,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jmp_scaling as js
-from tests.helpers import bits, compilations, error, mlp_batch, mlp_loss, mlp_params, poisoned
+from tests.helpers import bits, compilations, error, flat, mlp_batch, mlp_loss, mlp_params, poisoned
 
 SPECS = {"w1": P(None, "d"), "b": P(), "w2": P("d")}
 either_check = pytest.mark.parametrize("check_vma", [True, False])
@@ -260,3 +260,43 @@ def test_slices_on_an_explicit_mesh_that_is_not_set():
     assert_matches_one_device(
         *train(step, init(place(mlp_params(), P())), lambda b: place(b, P("d")))
     )
+
+
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "count, shape",
+    [(2, (32, 3)), (3, (48,)), (8, (64, 2, 3)), (2, (8, 4)), (2, (8, 3)), (4, (8, 2))],
+)
+def test_a_sharded_slice_holds_consecutive_rows(mode, count, shape):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    init, step = js.make_train_step(
+        lambda w, x: (w * x.mean(), x), optax.sgd(1.0), "f32", has_aux=True, microbatches=count
+    )
+    with jax.set_mesh(make_mesh(mode)):
+        _, metrics = step(init(1.0), jax.device_put(x, P("d")))
+    np.testing.assert_array_equal(metrics.aux, x.reshape(count, -1, *shape[1:]))
+
+
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
+def test_slicing_gathers_nothing(mode):
+    init, step = js.make_train_step(mlp_loss, optimizer(), "float32", microbatches=2)
+    with jax.set_mesh(make_mesh(mode)):
+        state, batch = init(jax.device_put(mlp_params(), P())), mlp_batch(rows=64)
+        text = step.lower(state, jax.device_put(batch, P("d"))).compile().as_text()
+    assert "all-gather" not in text
+
+
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_fp8_microbatches_on_a_mesh_match_one_device(mode, scaling):
+    init, step = js.make_train_step(
+        mlp_loss, optax.sgd(1.0), f"c=bf16,fp8={scaling}:1", microbatches=2
+    )
+
+    def movement(place):
+        state, _ = step(init(place(mlp_params(), P())), place(mlp_batch(rows=32), P("d")))
+        return flat(state.params) - flat(mlp_params())
+
+    expected = movement(lambda tree, _: tree)
+    with jax.set_mesh(make_mesh(mode)):
+        assert error(movement(jax.device_put), expected) < 2**-7

@@ -142,7 +142,9 @@ def test_tied_integer_and_static_leaves():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("policy, dtype", [("mixed_float16", "f16"), ("mixed_bfloat16", "bf16")])
-def test_accelerator_programs_have_16_bit_matmuls_and_no_conditional(platform, policy, dtype):
+def test_accelerator_programs_have_16_bit_matmuls_and_no_conditional(
+    platform, policy, dtype, pytestconfig
+):
     init, step = js.make_train_step(mlp_loss, CLIPPED, policy)
 
     def program(platform):
@@ -166,7 +168,8 @@ def test_accelerator_programs_have_16_bit_matmuls_and_no_conditional(platform, p
     dots = re.findall(r"stablehlo.dot_general.* : (.*) loc", text)
     assert len(dots) == 5
     assert {t for dot in dots for t in re.findall(r"x([a-z]+\d+)>", dot)} == {dtype}
-    assert not conditionals(text) and conditionals(program("cpu"))
+    assert not conditionals(text)
+    assert bool(conditionals(program("cpu"))) != pytestconfig.getoption("--rehearse-gpu")
     assert "stablehlo.while" not in text and "callback" not in text
 
 

@@ -1,0 +1,32 @@
+"""Makes a CPU behave as a machine with one GPU does, for `pytest --rehearse-gpu`."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
+from jax.interpreters import mlir
+
+
+def start():
+    for primitive in (primitives.dot_general_p, primitives.conv_general_dilated_p):
+        mlir.register_lowering(primitive, _in_tf32(primitive), platform="cpu")
+    lax.platform_dependent = lambda *args, default, **_: default(*args)
+    devices, make_mesh = jax.devices, jax.make_mesh
+    jax.devices = lambda backend=None: devices(backend) if backend else devices()[:1]
+    jax.device_count = lambda backend=None: len(jax.devices(backend))
+    jax.make_mesh = lambda *args, devices=None: make_mesh(*args, devices=devices or jax.devices())
+
+
+def _in_tf32(primitive):
+    def product(*operands, **params):
+        default = params["precision"] in (None, (lax.Precision.DEFAULT,) * 2)
+        if default and all(x.dtype == jnp.float32 for x in operands):
+            operands = [lax.reduce_precision(x, 8, 10) for x in operands]
+        return primitive.bind(*operands, **params)
+
+    def rule(ctx, *operands, **params):
+        # On a platform with no rule of its own, the product gets JAX's general one and not this.
+        elsewhere = ctx.replace(platforms=("rehearsal",))
+        return mlir.lower_fun(product, multiple_results=False)(elsewhere, *operands, **params)
+
+    return rule
