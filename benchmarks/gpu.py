@@ -45,9 +45,9 @@ def parts(toy: bool) -> dict[str, Part]:
     job += ["--policy", "float32", "mixed_bfloat16", "mixed_float16", "mixed_float8"]
     return {
         "tests-autocast": tests("tests/autocast"),
-        "tests-training": tests("tests/train", "tests/frameworks"),
+        "tests-training": tests("tests/train", "tests/nnx"),
         "tests-other": tests(
-            *(f"--ignore=tests/{name}" for name in ("autocast", "train", "frameworks", "project"))
+            *(f"--ignore=tests/{name}" for name in ("autocast", "train", "nnx", "project", "plans"))
         ),
         "transformer": benchmark("run", "--gpu", "--work", "transformer"),
         "convnet": benchmark("run", "--gpu", "--work", "convnet"),

@@ -1,5 +1,8 @@
 """Mixed-precision training for JAX."""
 
+import importlib as _importlib
+import types as _types
+
 from jmp_scaling._autocast.scopes import precision_scope
 from jmp_scaling._autocast.transform import autocast
 from jmp_scaling._base.norms import all_finite, global_norm
@@ -8,7 +11,7 @@ from jmp_scaling._diagnosis.diagnose import diagnose
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.report import Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.stats import TensorStats
-from jmp_scaling._fp8.quantize import Quantized, dequantize, quantize
+from jmp_scaling._formats.quantize import Quantized, dequantize, quantize
 from jmp_scaling._monitor import Monitor
 from jmp_scaling._optax.clipping import (
     ClipByGlobalNormState,
@@ -41,7 +44,8 @@ from jmp_scaling._scale.state import (
     update_loss_scale,
 )
 from jmp_scaling._train.gradients import scaled_value_and_grad
-from jmp_scaling._train.step import StepMetrics, TrainState, make_train_step
+from jmp_scaling._train.step import make_train_step
+from jmp_scaling._train.trainer import StepMetrics, TrainState
 
 __version__ = "0.1.0"
 
@@ -98,3 +102,10 @@ __all__ = [
     "with_master_weights",
     "with_stochastic_rounding",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    """Imports the optional modules on first use, as they need packages that may be missing."""
+    if name in ("compat", "nnx", "plot"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

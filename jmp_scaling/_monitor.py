@@ -11,9 +11,9 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
+from jmp_scaling._base.checks import as_count, as_scale
 from jmp_scaling._base.extras import needs
-from jmp_scaling._scale.config import as_count, as_scale
-from jmp_scaling._train.step import StepMetrics
+from jmp_scaling._train.trainer import StepMetrics
 
 _COLUMNS = {
     "loss": "f",
@@ -190,7 +190,7 @@ class Monitor:
             self._bad_losses = 0 if math.isfinite(loss) else self._bad_losses + 1
             at_floor = self._skips_at_floor >= self._max_skips_at_floor
             if at_floor or streak >= self._max_skips:
-                level = f"{'its floor of ' * at_floor}{scale:g}"
+                level = f"its floor of {scale:g}" if at_floor else f"{scale:g}"
                 what = f"{streak} steps in a row were skipped, with the loss scale at {level}"
             elif self._bad_losses >= self._max_skips:  # With scaling disabled, nothing is skipped.
                 what = f"{self._bad_losses} losses in a row were not finite"

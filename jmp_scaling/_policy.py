@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jmp_scaling._base.tree import T, cast_floating, floating_dtype
+from jmp_scaling._base.checks import as_floating_dtype
+from jmp_scaling._base.tree import T, cast_floating
+from jmp_scaling._formats.recipe import Recipe, fp8_recipe, plain_recipe
 
 _SHORT_NAMES = {
     np.dtype(jnp.float64): "f64",
@@ -77,7 +79,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "compute_dtype", "output_dtype"):
-            dtype = floating_dtype(getattr(self, name), name)
+            dtype = as_floating_dtype(getattr(self, name), name)
             if dtype not in _SHORT_NAMES:
                 known = ", ".join(map(str, _SHORT_NAMES))
                 raise ValueError(f"{name} cannot be {dtype}. Use one of {known}.")
@@ -117,6 +119,13 @@ class Policy:
 PolicyLike: TypeAlias = Policy | DTypeLike
 
 
+def recipe_of(policy: Policy) -> Recipe:
+    """The recipe that a policy gives the matmuls that can follow it."""
+    if policy.fp8 is not None:
+        return fp8_recipe(policy.fp8.scaling, policy.fp8.min_dim)
+    return plain_recipe(np.dtype(policy.compute_dtype))
+
+
 def get_policy(spec: PolicyLike) -> Policy:
     """The policy that a string or a dtype names.
 
@@ -144,7 +153,7 @@ def get_policy(spec: PolicyLike) -> Policy:
         other: Any = spec
         return Policy(other.param_dtype, other.compute_dtype, other.output_dtype)
     if not isinstance(spec, str):
-        dtype = floating_dtype(spec, "A policy that is neither a string nor a Policy")
+        dtype = as_floating_dtype(spec, "A policy that is neither a string nor a Policy")
         return Policy(dtype, dtype, dtype)
     text = "".join(spec.lower().split())
     if text in _PRESETS:

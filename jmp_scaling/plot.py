@@ -149,7 +149,8 @@ def ranges(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
                 bars.append(
                     (y - 0.2 + 0.4 * index, min(map(_first_percentile, tensors)) + shift, top)
                 )
-                crosses += [(top, bars[-1][0])] * any(t.overflow for t in tensors)
+                if any(t.overflow for t in tensors):
+                    crosses.append((top, bars[-1][0]))
         ys, lows, highs = np.reshape(bars, (-1, 3)).T
         ax.barh(ys, highs - lows, 0.36, left=lows, color=f"C{index}", label=label)
     if crosses:

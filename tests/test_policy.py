@@ -2,7 +2,6 @@ import dataclasses
 import subprocess
 import sys
 
-import jax
 import jax.numpy as jnp
 import jmp
 import numpy as np
@@ -80,23 +79,6 @@ def test_casts(run):
     assert policy.with_output_dtype(F16) == js.Policy(F32, F16, F16)
     with pytest.raises(dataclasses.FrozenInstanceError):
         policy.param_dtype = F16
-
-
-def test_other_leaves_pass_through():
-    float0 = np.zeros(2, jax.dtypes.float0)
-    others = [
-        jnp.arange(2),
-        jnp.array(True),
-        jnp.array(1j),
-        jax.random.key(0),
-        float0,
-        len,
-        0.5,
-        "a",
-    ]
-    cast = js.cast_floating([*others, np.ones(2)], F16)
-    assert all(a is b for a, b in zip(cast[:-1], others, strict=True))
-    assert cast[-1].dtype == F16
 
 
 def test_importing_touches_no_device_and_no_extra():

@@ -1,138 +1,111 @@
 """Choosing the precision of each matmul."""
 
-import dataclasses
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
-
-from jmp_scaling._autocast import jaxprs
-from jmp_scaling._autocast.lowering import Fp8Matmul, HalfMatmul
-from jmp_scaling._autocast.scopes import compute_policy
+from jmp_scaling._autocast.lowering import Fp8Matmul, HalfMatmul, Matmul
+from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.sites import Identity, Site
-from jmp_scaling._policy import Fp8Recipe, Policy, PolicyLike
-
-Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLike]
-_CASTABLE = (jnp.float32, jnp.float16, jnp.bfloat16)
+from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
+from jmp_scaling._formats.recipe import Recipe, plain_recipe
+from jmp_scaling._jaxpr import matmuls, sources
+from jmp_scaling._jaxpr.names import Op, op
+from jmp_scaling._policy import recipe_of
 
 
 class Choice(NamedTuple):
     """What becomes of a matmul.
 
     Attributes:
-        action: Called with its equation and operands in its place. None leaves it as written.
+        step: What runs in its place. None leaves it as written.
         reason: Why, for `explain`.
         missed: Whether the policy wanted it narrower than it could be made.
     """
 
-    action: Any
+    step: Matmul | None
     reason: str
     missed: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Chooser:
-    """A policy and its rules. Equal choosers share rewritten jaxprs."""
+class Request(NamedTuple):
+    """The recipe that a matmul is asked to follow, who asks, and whether that is the policy."""
 
-    policy: Policy
-    rules: tuple[tuple[re.Pattern[str], Policy], ...]
-    accumulates: bool = False  # Whether the gradients are added up over micro-batches.
+    recipe: Recipe
+    reason: str
+    by_default: bool = False
 
-    @classmethod
-    def create(cls, policy: PolicyLike, rules: Rules | None) -> "Chooser":
-        if rules is not None and not isinstance(rules, Mapping):
-            raise TypeError(
-                "rules must be a dict from regular expressions to policies, such as "
-                f"{{'head': 'float32'}}, not {rules!r}."
-            )
-        compiled = [(_compile(text), compute_policy(spec)) for text, spec in (rules or {}).items()]
-        return cls(compute_policy(policy), tuple(compiled))
 
-    def __call__(self, site: Site) -> Choice:
-        if site.place.scope.settled:
-            return Choice(None, "settled by an inner autocast")
-        policy, reason = self._policy_for(site)
-        dtype = jnp.dtype(policy.compute_dtype)
-        if dtype.itemsize >= 4:
-            return Choice(None, reason)
-        if obstacle := _obstacle(site):
-            return Choice(None, obstacle, missed=True)
-        if policy.fp8 is not None:
-            obstacle = _fp8_obstacle(site, policy.fp8, by_default=reason == "policy")
-            if not obstacle:
-                scaling, backward = policy.fp8.scaling, site.place.backward
-                return Choice(Fp8Matmul(scaling, backward, site.weights, self.accumulates), reason)
-            reason = f"not FP8: {obstacle}"
-        dtypes = [aval.dtype for aval in site.operands]
-        if jnp.float32 not in dtypes:
-            return Choice(None, "already 16-bit", missed=dtype not in dtypes)
-        # An inner product is a sum, as in a norm's variance, and float16 would not hold it.
-        return Choice(
-            HalfMatmul(dtype, site.weights, wide_result=site.sizes[1] * site.sizes[3] == 1), reason
+def choose(site: Site, options: Options) -> Choice:
+    if not options.enabled:
+        return Choice(None, "disabled")
+    if site.place.scope.settled:
+        return Choice(None, "settled by an inner autocast")
+    recipe, reason, by_default = request_for(site, options)
+    if is_wide(recipe.result):
+        return Choice(None, reason)
+    if obstacle := _obstacle(site):
+        return Choice(None, obstacle, missed=True)
+    if recipe.is_scaled:
+        obstacle = _scaling_obstacle(site) or (
+            _why_not_by_default(site, recipe) if by_default else None
         )
-
-    def _policy_for(self, site: Site) -> tuple[Policy, str]:
-        if site.place.scope.policy is not None:
-            return site.place.scope.policy, "precision_scope"
-        return max(map(self._first_rule, site.identities), key=lambda found: _range(found[0]))
-
-    def _first_rule(self, identity: Identity) -> tuple[Policy, str]:
-        for pattern, policy in self.rules:
-            if identity.matches(pattern):
-                return policy, f"rule {pattern.pattern!r}"
-        return self.policy, "policy"
-
-    def check_rules(self, sites: Sequence[Site]) -> None:
-        """Raises for a rule that matches nothing, which is most likely a misspelling."""
-        if not self.rules:
-            return
-        names = list(dict.fromkeys(name for site in sites for name in site.names))
-        for pattern, _ in self.rules:
-            if not any(i.matches(pattern) for site in sites for i in site.identities):
-                listing = "".join(f"\n  {name}" for name in names if name) or " none."
-                raise ValueError(
-                    f"The rule {pattern.pattern!r} matches no matmul or convolution. Correct it or "
-                    f"remove it. The scopes and parameter paths here are:{listing}"
-                )
+        if not obstacle:
+            return Choice(
+                Fp8Matmul(recipe, site.weights, site.place.backward, options.accumulates), reason
+            )
+        recipe, reason = plain_recipe(recipe.result), f"not FP8: {obstacle}"
+    dtypes = [aval.dtype for aval in site.operands]
+    if FLOAT32 not in dtypes:
+        return Choice(None, "already 16-bit", missed=recipe.result not in dtypes)
+    # An inner product is a sum, as in a norm's variance, and float16 would not hold it.
+    is_inner_product = site.sizes.rows * site.sizes.columns == 1
+    return Choice(HalfMatmul(recipe, site.weights, wide_result=is_inner_product), reason)
 
 
-def _range(policy: Policy) -> tuple[bool, int, int]:
-    """Orders policies from the narrowest to the widest."""
-    info = jnp.finfo(policy.compute_dtype)
-    return policy.fp8 is None, info.bits, info.nexp
+def request_for(site: Site, options: Options) -> Request:
+    if site.place.scope.policy is not None:
+        return Request(recipe_of(site.place.scope.policy), "precision_scope")
+    requests = (_first_rule(identity, options) for identity in site.identities)
+    return max(requests, key=lambda request: request.recipe.width)
 
 
-def _compile(pattern: Any) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, TypeError) as error:
-        raise ValueError(
-            f"The rule {pattern!r} is not a regular expression ({error}). To match text as it "
-            "stands, use re.escape."
-        ) from None
+def _first_rule(identity: Identity, options: Options) -> Request:
+    for pattern, policy in options.rules:
+        if identity.matches(pattern):
+            return Request(recipe_of(policy), f"rule {pattern.pattern!r}")
+    return Request(recipe_of(options.policy), "policy", by_default=True)
+
+
+def check_rules(sites: Sequence[Site], options: Options) -> None:
+    """Raises for a rule that matches nothing, which is most likely a misspelling."""
+    for pattern, _ in options.rules:
+        if not any(i.matches(pattern) for site in sites for i in site.identities):
+            names = dict.fromkeys(name for site in sites for name in site.names)
+            listing = "".join(f"\n  {name}" for name in names if name) or " none."
+            raise ValueError(
+                f"The rule {pattern.pattern!r} matches no matmul or convolution. Correct it or "
+                f"remove it. The scopes and parameter paths here are:{listing}"
+            )
 
 
 def _obstacle(site: Site) -> str | None:
     """Why a matmul must stay as written under any policy, if it must."""
     for aval in (*site.operands, site.eqn.outvars[0].aval):
-        if aval.dtype not in _CASTABLE:
+        if aval.dtype not in (FLOAT32, FLOAT16, BFLOAT16):
             return f"works in {aval.dtype}"
-    precision = site.eqn.params["precision"]
-    for request in precision if type(precision) is tuple else (precision,):
-        if request not in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT):
-            return f"asks for precision {getattr(request, 'name', request)}"
-    if site.sizes[2] in (0, 1):
+    if precision := matmuls.requested_precision(site.eqn):
+        return f"asks for precision {precision}"
+    if site.sizes.contracted in (0, 1):
         return "contracts at most one element"
-    if jaxprs.is_linear_algebra(site.eqn):
+    if sources.is_linear_algebra(site.eqn):
         return "part of a linear algebra routine"
     return None
 
 
-def _fp8_obstacle(site: Site, recipe: Fp8Recipe, by_default: bool) -> str | None:
-    if site.eqn.primitive.name != "dot_general":
-        return "a convolution" if "conv" in site.eqn.primitive.name else "a ragged dot"
+def _scaling_obstacle(site: Site) -> str | None:
+    """Why a matmul cannot follow a recipe with scales, if it cannot."""
+    if op(site.eqn) != Op.DOT:
+        return "a convolution" if op(site.eqn) == Op.CONVOLUTION else "a ragged dot"
     if site.place.in_jvp_rule:
         return "inside a custom_jvp function"
     if site.place.in_backward_rule and not site.place.backward:
@@ -140,8 +113,11 @@ def _fp8_obstacle(site: Site, recipe: Fp8Recipe, by_default: bool) -> str | None
     specs = [v.aval.sharding.spec for v in (*site.eqn.invars, *site.eqn.outvars)]
     if any(spec.reduced or spec.unreduced for spec in specs):
         return "has a reduced or unreduced sharding"
-    if not by_default:
-        return None
+    return None
+
+
+def _why_not_by_default(site: Site, recipe: Recipe) -> str | None:
+    """Why a matmul gets a recipe with scales only if a rule or a scope asks for it."""
     batch, *sizes = site.sizes
     if batch != 1:
         return "a batched product"

@@ -1,54 +1,69 @@
-"""What stands in for a matmul."""
+"""The steps that stand in for a matmul."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jmp_scaling._autocast import jaxprs
-from jmp_scaling._autocast.jaxprs import Eqn
-from jmp_scaling._fp8.matmul import fp8_dot_general
+from jmp_scaling._autocast.steps import Region, Step
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._formats.recipe import Recipe
+from jmp_scaling._jaxpr import matmuls
+from jmp_scaling._ops.fp8_dot import fp8_dot_general
 
 
 @dataclasses.dataclass(frozen=True)
-class HalfMatmul:
+class Matmul(Step):
+    """A matmul in a recipe.
+
+    Attributes:
+        recipe: Its formats.
+        weights: Which of its two operands are weights.
+    """
+
+    recipe: Recipe
+    weights: tuple[int, ...]
+
+    def weight_shapes(self, region: Region) -> list[tuple[int, ...]]:
+        return [region.invars[side].aval.shape for side in self.weights]
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfMatmul(Matmul):
     """Casts the operands down and the result back up."""
 
-    dtype: np.dtype
-    weights: tuple[int, ...]  # Which of the two operands are weights.
-    wide_result: bool = False
+    wide_result: bool
 
-    def __call__(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
-        operands = [lax.convert_element_type(x, self.dtype) for x in args[:2]]
+    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+        operands = [lax.convert_element_type(x, self.recipe.forward.lhs.dtype) for x in args[:2]]
         # `x @ y` asks for a float32 result, which would double the bytes written.
-        result_dtype = np.dtype(np.float32) if self.wide_result else self.dtype
-        params = {**eqn.params, "preferred_element_type": result_dtype}
-        (result,) = jaxprs.bind(eqn, [*operands, *args[2:]], params)
-        return [lax.convert_element_type(result, eqn.outvars[0].aval.dtype)]
+        dtype = FLOAT32 if self.wide_result else self.recipe.result
+        result = matmuls.bind_with_result(region.eqn, [*operands, *args[2:]], dtype)
+        return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Fp8Matmul:
-    """Scales the operands into FP8 and the result back."""
+class Fp8Matmul(Matmul):
+    """Scales the operands into FP8 and the result back.
 
-    scaling: str
+    Attributes:
+        backward: Whether JAX made it in a backward pass.
+        accumulates: Whether the weights' gradients are added up over micro-batches.
+    """
+
     backward: bool
-    weights: tuple[int, ...]
     accumulates: bool
-    dtype: np.dtype = np.dtype(jnp.float8_e4m3fn)
 
-    def __call__(self, eqn: Eqn, args: Sequence[Any]) -> list[Any]:
+    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
         result = fp8_dot_general(
             args[0],
             args[1],
-            eqn.params["dimension_numbers"],
-            by_row=self.scaling == "row",
+            matmuls.dimension_numbers(region.eqn),
+            self.recipe,
             # JAX puts the cotangent on the left in both products of a backward pass.
             lhs_is_gradient=self.backward,
-            out_sharding=eqn.params["out_sharding"],
+            out_sharding=matmuls.out_sharding(region.eqn),
             accumulated=self.weights if self.accumulates else (),
         )
-        return [lax.convert_element_type(result, eqn.outvars[0].aval.dtype)]
+        return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]

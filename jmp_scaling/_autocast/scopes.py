@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jmp_scaling._formats.format import needs_scale
+from jmp_scaling._jaxpr.markers import POLICY_SCOPE, SETTLED_SCOPE
 from jmp_scaling._policy import Policy, PolicyLike, get_policy
-
-SETTLED = "autocast[]"  # Marks what an autocast has produced, which an outer one must not redo.
-_PREFIX = "precision["
 
 
 class Scope(NamedTuple):
@@ -32,10 +31,10 @@ class Scope(NamedTuple):
     def enter(self, names: tuple[str, ...]) -> "Scope":
         scope = self
         for name in names:
-            if name == SETTLED:
+            if name == SETTLED_SCOPE:
                 scope = scope._replace(settled=True)
-            elif name.startswith(_PREFIX):
-                scope = scope._replace(policy=get_policy(name[len(_PREFIX) : -1]))
+            elif name.startswith(POLICY_SCOPE):
+                scope = scope._replace(policy=get_policy(name[len(POLICY_SCOPE) : -1]))
             else:
                 scope = scope._replace(names=(*scope.names, name))
         return scope
@@ -58,7 +57,7 @@ def precision_scope(policy: PolicyLike) -> Any:
         >>> [row.dtype for row in report.rows]
         ['float16', 'float32']
     """
-    return _named(f"{_PREFIX}{compute_policy(policy)}]")
+    return _named(f"{POLICY_SCOPE}{compute_policy(policy)}]")
 
 
 @contextlib.contextmanager
@@ -70,7 +69,7 @@ def _named(name: str) -> Iterator[None]:
 def compute_policy(spec: PolicyLike) -> Policy:
     """The policy that `spec` names, if matmuls can follow it."""
     policy = get_policy(spec)
-    if jnp.dtype(policy.compute_dtype).itemsize == 1:
+    if needs_scale(jnp.dtype(policy.compute_dtype)):
         raise ValueError(
             f"Matmuls cannot simply be cast to {policy.compute_dtype}: they need scaling. Use the "
             "policy 'mixed_float8', or a Policy with an Fp8Recipe."

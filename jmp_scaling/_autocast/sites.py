@@ -5,10 +5,10 @@ import math
 import re
 from typing import Any, NamedTuple, TypeAlias
 
-from jmp_scaling._autocast import jaxprs
-from jmp_scaling._autocast.jaxprs import Eqn
 from jmp_scaling._autocast.scopes import Scope
 from jmp_scaling._autocast.tracing import ModelPath
+from jmp_scaling._jaxpr import matmuls, sources
+from jmp_scaling._jaxpr.names import RECOMPUTED_SCOPE, Eqn
 
 # The paths of the inputs that a value is a rearranged or rescaled copy of. Empty for a constant,
 # and None for an activation.
@@ -34,7 +34,7 @@ class Place(NamedTuple):
         transposed: Whether JAX made it, or a call around it, in a backward pass.
         in_jvp_rule: Whether it belongs to a `custom_jvp` function, and so may yet be transposed.
         in_backward_rule: Whether it belongs to the backward rule of a `custom_vjp` function.
-        stands_for: In a derivative rule, the matmuls of the function that the rule belongs to.
+        owner_matmuls: In a derivative rule, the matmuls of the function that the rule belongs to.
     """
 
     scope: Scope = Scope()
@@ -42,18 +42,18 @@ class Place(NamedTuple):
     transposed: bool = False
     in_jvp_rule: bool = False
     in_backward_rule: bool = False
-    stands_for: tuple[Identity, ...] | None = None
+    owner_matmuls: tuple[Identity, ...] | None = None
 
     def enter(self, eqn: Eqn) -> "Place":
         return self._replace(
-            scope=self.scope.enter(jaxprs.scope_names(eqn)),
-            transposed=self.transposed or jaxprs.is_transposed(eqn),
+            scope=self.scope.enter(sources.scope_names(eqn)),
+            transposed=self.transposed or sources.is_transposed(eqn),
         )
 
     @property
     def backward(self) -> bool:
         """Whether this is a backward pass proper, and not a checkpoint's second forward one."""
-        return self.transposed and "rematted_computation" not in self.scope.names
+        return self.transposed and RECOMPUTED_SCOPE not in self.scope.names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,38 +102,18 @@ class Site:
     @property
     def identities(self) -> list[Identity]:
         """Its own, or in a derivative rule one for each matmul that it may stand for."""
-        names, others = tuple(self.names), self.place.stands_for
+        names, others = tuple(self.names), self.place.owner_matmuls
         if others is None:
             return [Identity(names, self.number)]
         # A backward rule's inputs have no paths, so there it borrows the function's.
         borrows = self.place.in_backward_rule
-        return [Identity(names + o.names * borrows, o.number) for o in others] or [
-            Identity(names, None)
-        ]
+        found = [Identity(names + o.names if borrows else names, o.number) for o in others]
+        return found or [Identity(names, None)]
 
     @property
-    def sizes(self) -> tuple[Any, Any, Any, Any]:
-        """It as a batched matrix product: the batch, rows, contracted elements and columns."""
-        (lhs, rhs), params = (aval.shape for aval in self.operands), self.eqn.params
-        if self.eqn.primitive.name == "conv_general_dilated":
-            layout, out = params["dimension_numbers"], self.eqn.outvars[0].aval.shape
-            features = layout.rhs_spec[0]
-            return 1, _without(out, [layout.out_spec[1]]), _without(rhs, [features]), rhs[features]
-        ragged = params.get("ragged_dot_dimension_numbers")
-        layout = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
-        (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = layout
-        groups = ragged.rhs_group_dimensions if ragged else ()
-        return (
-            math.prod(lhs[i] for i in lhs_batch),
-            _without(lhs, [*lhs_sum, *lhs_batch]),
-            math.prod(lhs[i] for i in lhs_sum),
-            _without(rhs, [*rhs_sum, *rhs_batch, *groups]),
-        )
+    def sizes(self) -> matmuls.Sizes:
+        return matmuls.sizes(self.eqn)
 
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.sizes) * self.place.repeats
-
-
-def _without(shape: tuple[Any, ...], axes: list[int]) -> Any:
-    return math.prod(size for axis, size in enumerate(shape) if axis not in axes)

@@ -1,15 +1,14 @@
-"""Tracing a call whose arguments and results may be anything."""
+"""Tracing a user's function, and naming its inputs."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
-from jmp_scaling._autocast.jaxprs import Jaxpr
-from jmp_scaling._base.tree import PyTree, is_array, path_name, split, structure
+from jmp_scaling._base.tree import path_name, structure
+from jmp_scaling._jaxpr.tracing import Traced, is_input, trace
 
 _MUTATION_FIX = (
     "For a Flax NNX model use jmp_scaling.nnx.autocast or jmp_scaling.nnx.make_train_step, and "
@@ -21,65 +20,29 @@ class ModelPath(str):
     """A path within a function's first argument or the function itself, so likely a weight's."""
 
 
-class Traced(NamedTuple):
-    """A call as a jaxpr.
+def trace_pure(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
+    """Traces `fn`, and raises if it changes an argument, since it works on a copy."""
 
-    Attributes:
-        jaxpr: Takes `inputs`.
-        inputs: The arrays among the arguments.
-        rebuild: Makes the call's result from the jaxpr's outputs.
-    """
-
-    jaxpr: Jaxpr
-    inputs: list[Any]
-    rebuild: Callable[[Sequence[Any]], PyTree]
-
-
-def is_input(x: Any) -> bool:
-    """Whether a leaf is traced. Numbers stay as they are, so that they can be shapes and counts."""
-    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
-        return True
-    return is_array(x) and not isinstance(x, np.generic)
-
-
-def trace(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, pure: bool = True
-) -> Traced:
-    """Traces `fn` afresh, so that it never sees a stale closure.
-
-    Args:
-        fn: The function.
-        args: Its positional arguments.
-        kwargs: Its keyword arguments.
-        pure: Whether it is an error for `fn` to change an argument, since it works on a copy.
-    """
-    inputs, rebuild_call = split((tuple(args), kwargs), is_input)
-    rebuilds = []
-
-    def flat(*tracers: Any) -> list[Any]:
-        call = rebuild_call(tracers)
+    @functools.wraps(fn, updated=())
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        call = args, kwargs
         objects = jax.tree.leaves(call, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
-        before = [(x, _contents(x)) for x in objects if pure and not is_input(x)]
-        outputs, rebuild = split(fn(*call[0], **call[1]), lambda x: isinstance(x, jax.core.Tracer))
+        before = [(x, _contents(x)) for x in objects if not is_input(x)]
+        result = fn(*args, **kwargs)
         for item, contents in before:
             if _contents(item) not in (contents, None):
                 raise ValueError(
                     f"The function changes its {type(item).__name__} argument in place, and the "
                     f"change would be lost. {_MUTATION_FIX}"
                 )
-        rebuilds.append(rebuild)
-        return outputs
+        return result
 
-    # So that JAX's errors give the name and the line of `fn`.
-    vars(flat).update(__signature__=inspect.signature(flat), __wrapped__=fn)
-    flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
     try:
-        jaxpr = jax.make_jaxpr(flat)(*inputs)
+        return trace(watched, *args, **kwargs)
     except Exception as error:
         if type(error).__name__ == "TraceContextError":  # NNX's refusal to mutate a closure.
             error.add_note(_MUTATION_FIX)
         raise
-    return Traced(jaxpr, inputs, rebuilds[0])
 
 
 def _contents(item: Any) -> tuple[list[int], Any] | None:

@@ -3,20 +3,24 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 
-from jmp_scaling._autocast import jaxprs, residuals
-from jmp_scaling._autocast.choice import Chooser, Rules
-from jmp_scaling._autocast.rewrite import run
-from jmp_scaling._autocast.scopes import SETTLED
-from jmp_scaling._autocast.sites import Origin
-from jmp_scaling._autocast.survey import Plan, Survey
-from jmp_scaling._autocast.tracing import Traced, input_paths, trace
-from jmp_scaling._policy import PolicyLike
-from jmp_scaling._scale.config import as_flag
+from jmp_scaling._autocast import rewrite
+from jmp_scaling._autocast.choice import Choice, check_rules
+from jmp_scaling._autocast.options import Options, Rules
+from jmp_scaling._autocast.plan import Planner
+from jmp_scaling._autocast.sites import Origin, Site
+from jmp_scaling._autocast.survey import Survey, survey
+from jmp_scaling._autocast.tracing import input_paths, trace_pure
+from jmp_scaling._base.checks import check_callable
+from jmp_scaling._formats.format import is_wide
+from jmp_scaling._jaxpr import matmuls
+from jmp_scaling._jaxpr.markers import SETTLED_SCOPE
+from jmp_scaling._jaxpr.names import op
+from jmp_scaling._jaxpr.tracing import Traced
+from jmp_scaling._policy import PolicyLike, recipe_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,78 +58,81 @@ def autocast(
         >>> print(js.autocast(jnp.matmul, "mixed_float16")(x, jnp.ones((2, 1))))
         [[2.]]
     """
-    return autocast_with(fn, Chooser.create(policy, rules), recompute, enabled)
+    options = Options.create(policy, rules=rules, recompute=recompute, enabled=enabled)
+    return autocast_with(fn, options)
 
 
-def autocast_with(
-    fn: Callable[P, R], chooser: Chooser, recompute: bool, enabled: bool = True
-) -> Callable[P, R]:
+def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
     check_callable(fn)
-    enabled, recompute = as_flag(enabled, "enabled"), as_flag(recompute, "recompute")
-    keep = residuals.keep_results if recompute else residuals.keep_operands_and_results
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not enabled:
-            with jax.named_scope(SETTLED):
+        if not options.enabled:
+            with jax.named_scope(SETTLED_SCOPE):
                 return fn(*args, **kwargs)
-        traced = trace(fn, args, kwargs)
-        survey, plan = survey_call(chooser, fn, args, kwargs, traced)
-        _warn_if_useless(survey, chooser)
+        traced = trace_pure(fn, args, kwargs)
+        call = survey_call(options, fn, args, kwargs, traced)
+        _warn_if_useless(call)
         inputs = [*traced.jaxpr.consts, *traced.inputs]
         differentiable = any(isinstance(x, jax.core.Tracer) for x in inputs)
-        differentiable &= jaxprs.checkpoints_follow_policies()
-        with jax.named_scope(SETTLED):
-            outputs = run(traced.jaxpr, plan, keep if differentiable else None, *traced.inputs)
+        keep = rewrite.what_to_keep(options) if differentiable else None
+        with jax.named_scope(SETTLED_SCOPE):
+            outputs = rewrite.run(
+                traced.jaxpr, call.planner.plan(call.survey), keep, *traced.inputs
+            )
         return traced.rebuild(outputs)
 
     return wrapped
 
 
+class SurveyedCall(NamedTuple):
+    """A traced call, ready to be planned. `origins` are those of its constants, then its inputs."""
+
+    traced: Traced
+    origins: list[Origin]
+    survey: Survey
+    planner: Planner
+
+    @property
+    def choices(self) -> list[tuple[Site, Choice]]:
+        return [(site, self.planner.choose(site)) for site in self.survey.sites]
+
+
 def survey_call(
-    chooser: Chooser,
+    options: Options,
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
     traced: Traced,
-) -> tuple[Survey, Plan]:
-    """Plans a traced call, and checks that every rule has a use."""
-    survey = Survey(chooser)
-    plan = survey.plan(traced.jaxpr, input_origins(fn, args, kwargs, traced))
-    chooser.check_rules([site for site, _ in survey.matmuls])
-    return survey, plan
+) -> SurveyedCall:
+    """Surveys a traced call, and checks that every rule has a use."""
+    origins: list[Origin] = [(p,) if p else () for p in input_paths(fn, args, kwargs, traced)]
+    found = survey(traced.jaxpr, origins)
+    check_rules(found.sites, options)
+    return SurveyedCall(traced, origins, found, Planner(options))
 
 
-def input_origins(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], traced: Traced
-) -> list[Origin]:
-    return [(path,) if path else () for path in input_paths(fn, args, kwargs, traced)]
-
-
-def check_callable(fn: Any) -> None:
-    if not callable(fn):
-        raise TypeError(f"The first argument must be a function, not {fn!r}.")
-
-
-def _warn_if_useless(survey: Survey, chooser: Chooser) -> None:
-    if not all(choice.missed for _, choice in survey.matmuls):
+def _warn_if_useless(call: SurveyedCall) -> None:
+    choices = call.choices
+    if not all(choice.missed for _, choice in choices):
         return
-    reasons = [choice.reason for _, choice in survey.matmuls]
-    if jnp.dtype(chooser.policy.compute_dtype).itemsize < 4:
+    reasons = [choice.reason for _, choice in choices]
+    if not is_wide(recipe_of(call.planner.options.policy).result):
         hiding = [
-            e for e, scope in survey.closed if jaxprs.contains_matmul(e) and not scope.settled
+            e for e, scope in call.survey.opaque if matmuls.contains_matmul(e) and not scope.settled
         ]
-        reasons += [f"inside {eqn.primitive.name}" for eqn in hiding]
-    if reasons:
-        why = "; ".join(sorted(set(reasons)))
-        setting = jax.config.values["jax_default_matmul_precision"]
-        if setting is not None and "asks for precision" in why:
-            why += (
-                f"; jax_default_matmul_precision is {setting!r}, which makes every matmul ask for "
-                "it. Unset it, or call the function under jax.default_matmul_precision(None)"
-            )
-        warnings.warn(
-            f"autocast could lower none of this function's matmuls ({why}). "
-            "explain(fn, policy)(*args) lists them.",
-            stacklevel=3,
+        reasons += [f"inside {op(eqn)}" for eqn in hiding]
+    if not reasons:
+        return
+    why = "; ".join(sorted(set(reasons)))
+    setting = jax.config.values["jax_default_matmul_precision"]
+    if setting is not None and any(matmuls.requested_precision(site.eqn) for site, _ in choices):
+        why += (
+            f"; jax_default_matmul_precision is {setting!r}, which makes every matmul ask for "
+            "it. Unset it, or call the function under jax.default_matmul_precision(None)"
         )
+    warnings.warn(
+        f"autocast could lower none of this function's matmuls ({why}). "
+        "explain(fn, policy)(*args) lists them.",
+        stacklevel=3,
+    )

@@ -9,7 +9,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jmp_scaling._base.axes import vary, varying
-from jmp_scaling._base.tree import PyTree, is_array, is_inexact_array, split, strengthen
+from jmp_scaling._base.tree import PyTree, is_array, is_inexact_array, split, strongly_typed
 
 
 def run_if(
@@ -23,18 +23,18 @@ def run_if(
     """
     if not isinstance(flag, jax.core.Tracer) and flag:
         result, new_state = work()
-        return result, conform(new_state, state)
+        return result, with_types_of(new_state, state)
 
     rebuilds = []
 
     @jax.jit  # So that `work` is traced once for all its uses below.
     def update() -> tuple[list[jax.Array], list[jax.Array]]:
         result, new_state = work()
-        (arrays, rebuild), (new, _) = split(result), split(conform(new_state, state))
+        (arrays, rebuild), (new, _) = split(result), split(with_types_of(new_state, state))
         rebuilds.append(rebuild)
         return arrays, new
 
-    old, rebuild_state = split(jax.tree.map(strengthen, state))
+    old, rebuild_state = split(jax.tree.map(strongly_typed, state))
     avals = jax.make_jaxpr(update)().out_avals
     count = len(avals) - len(old)
 
@@ -67,11 +67,11 @@ def select(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     )
 
 
-def conform(new: PyTree, old: PyTree) -> PyTree:
+def with_types_of(new: PyTree, old: PyTree) -> PyTree:
     """`new` with the dtypes and explicit shardings of `old`, as a loop carry needs."""
 
     def conform_leaf(a: Any, b: Any) -> Any:
-        a, b = strengthen(a), strengthen(b)
+        a, b = strongly_typed(a), strongly_typed(b)
         if not (is_array(a) and is_array(b)):
             return a
         if a.dtype != b.dtype and is_inexact_array(b):

@@ -102,13 +102,14 @@ def measure_scaled(tree: PyTree, factor: jax.Array | None) -> Norm:
     parts = real_parts(tree)
     if not parts:
         return Norm(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32))
-    return _measure_parts(parts, jnp.ones((), jnp.float32) if factor is None else factor)
+    return norm_of_parts(parts, factor)
 
 
 @jax.jit
-def _measure_parts(parts: list[jax.Array], factor: jax.Array) -> Norm:
+def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
+    """The norm of real arrays, times `scale`. Being jitted, it can be recognised in a jaxpr."""
     dtype = norm_dtype(parts)
-    factor = factor.astype(dtype)
+    factor = jnp.ones((), dtype) if scale is None else scale.astype(dtype)
 
     def in_one_pass() -> Norm:
         scaled = [x.astype(dtype) * factor for x in parts]

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jmp_scaling._base.checks import as_floating_dtype
+
 PyTree: TypeAlias = Any
 T = TypeVar("T")
 
@@ -51,7 +53,7 @@ def widen(x: Any) -> Any:
     return jnp.asarray(x).astype(jnp.float32)
 
 
-def strengthen(x: Any) -> Any:
+def strongly_typed(x: Any) -> Any:
     """A number or an array as an array whose type is not weak. Anything else as it is.
 
     A weak type turns strong in the first step, which makes `jit` trace the second one again.
@@ -67,7 +69,7 @@ def floats_to_arrays(tree: T) -> T:
     Those are parameters. One inside an object, such as an Equinox dropout rate, is a setting.
     """
     return jax.tree.map(
-        lambda x: strengthen(x) if isinstance(x, float | complex) else x,
+        lambda x: strongly_typed(x) if isinstance(x, float | complex) else x,
         tree,
         is_leaf=lambda x: not isinstance(x, dict | list | tuple),
     )
@@ -91,7 +93,7 @@ def cast_floating(tree: T, dtype: DTypeLike) -> T:
         >>> print(tree["w"].dtype, tree["ids"].dtype)
         float16 int32
     """
-    target = floating_dtype(dtype, "dtype")
+    target = as_floating_dtype(dtype, "dtype")
 
     def cast(x: Any) -> Any:
         if not is_floating(x) or x.dtype == target:
@@ -102,16 +104,6 @@ def cast_floating(tree: T, dtype: DTypeLike) -> T:
         return x.astype(target)
 
     return jax.tree.map(cast, tree)
-
-
-def floating_dtype(dtype: Any, name: str) -> np.dtype:
-    """`dtype` as a NumPy dtype, or an error about the argument called `name`."""
-    try:
-        if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
-            return jnp.dtype(dtype)
-    except TypeError:
-        pass
-    raise ValueError(f"{name} must be a real floating dtype such as jnp.float16, not {dtype!r}.")
 
 
 def split(
@@ -131,7 +123,7 @@ def split(
     return [x for x, taken in zip(leaves, mask, strict=True) if taken], rebuild
 
 
-def trainable(tree: PyTree) -> PyTree:
+def float_leaves(tree: PyTree) -> PyTree:
     """The tree with None for each leaf that has no gradient."""
     return jax.tree.map(lambda x: x if is_inexact_array(x) else None, tree)
 

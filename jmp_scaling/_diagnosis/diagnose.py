@@ -10,21 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scaling._autocast.choice import Choice, Chooser, Rules
+from jmp_scaling._autocast.choice import Choice
+from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.tracing import is_input, trace
-from jmp_scaling._autocast.transform import check_callable, input_origins, survey_call
+from jmp_scaling._autocast.transform import survey_call
+from jmp_scaling._base.checks import as_scale, check_callable
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import floats_to_arrays, is_inexact_array, widen
 from jmp_scaling._diagnosis.advice import fewest_wide, rules_for
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.passes import Outcome, Passes
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
+from jmp_scaling._diagnosis.roles import dtype_of, format_of, scale_axes
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
-from jmp_scaling._fp8.quantize import E4M3, E5M2
+from jmp_scaling._formats.format import FLOAT32, is_wide
+from jmp_scaling._jaxpr.names import Op, op
+from jmp_scaling._jaxpr.tracing import is_input, trace
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.explain import describe
-from jmp_scaling._scale.config import as_scale
 
 
 def diagnose(
@@ -32,7 +35,7 @@ def diagnose(
     policy: PolicyLike,
     *,
     loss_scale: float = 1.0,
-    rules: Rules | None = None,
+    **options: Any,
 ) -> Callable[..., Diagnosis]:
     """Says where a mixed-precision pass first gives inf or NaN, why, and what to change.
 
@@ -45,7 +48,7 @@ def diagnose(
             that starts with one. Its first argument is differentiated.
         policy: As for `autocast`.
         loss_scale: The loss scale to try.
-        rules: As for `autocast`.
+        **options: Any of those of `autocast`, such as `rules`.
 
     Returns:
         A function of `fn`'s arguments that returns a `Diagnosis`.
@@ -58,11 +61,11 @@ def diagnose(
         ('forward_overflow', {'^w$': 'float32'})
     """
     check_callable(fn)
-    chooser, scale = Chooser.create(policy, rules), as_scale(loss_scale, "loss_scale")
+    settings, scale = Options.create(policy, **options), as_scale(loss_scale, "loss_scale")
 
     def diagnosed(params: Any, /, *args: Any, **kwargs: Any) -> Diagnosis:
         args = (jax.tree.map(widen, floats_to_arrays(params)), *args)
-        traced = trace(fn, args, kwargs, pure=False)
+        traced = trace(fn, *args, **kwargs)
         if not all(map(_is_concrete, [*traced.jaxpr.consts, *traced.inputs])):
             raise TypeError("diagnose needs real arrays. Call it outside jit, grad and vmap.")
         leaves = filter(is_input, jax.tree.leaves(args[0]))
@@ -71,35 +74,34 @@ def diagnose(
             raise TypeError(
                 "The first argument holds no floating array. Pass the parameters first."
             )
-        matmuls = survey_call(chooser, fn, args, kwargs, traced)[0].matmuls
-        passes = Passes(traced, input_origins(fn, args, kwargs, traced), trained)
-        return _diagnose(passes, chooser, scale, matmuls)
+        return _diagnose(Passes(survey_call(settings, fn, args, kwargs, traced), trained), scale)
 
     return diagnosed
 
 
-def _diagnose(
-    passes: Passes, chooser: Chooser, scale: float, matmuls: Sequence[tuple[Site, Choice]]
-) -> Diagnosis:
+def _diagnose(passes: Passes, scale: float) -> Diagnosis:
+    settings, matmuls = passes.call.planner.options, passes.call.choices
     rows = tuple(MatmulStats(describe(site, choice), {}) for site, choice in matmuls)
 
     def record(x: jax.Array, number: int, role: str) -> None:
         if role in VALUES + GRADIENTS and x.size:
             tensors = rows[number].tensors
-            stats = measure_tensor(x, _dtype(rows[number], role), scale if role in GRADIENTS else 1)
+            site, choice = matmuls[number]
+            format, axes = format_of(site, choice, role), scale_axes(site, role)
+            stats = measure_tensor(x, format, axes, scale if role in GRADIENTS else 1)
             tensors[role] = tensors[role].merged(stats) if role in tensors else stats
 
-    exact, mixed = passes.run(None, 1, record), passes.run(chooser, scale)
+    exact, mixed = passes.run(None, 1, record), passes.run(settings, scale)
     errors, overall = _gradient_errors(passes, mixed, exact, scale)
     exact, mixed = exact._replace(grads=[]), mixed._replace(grads=[])
 
     fault = mixed.fault if exact.finite else exact.fault
-    cause = _cause(exact, fault, lambda: scale > 1 and not passes.run(chooser, 1).fault)
+    cause = _cause(exact, fault, lambda: scale > 1 and not passes.run(settings, 1).fault)
     wide: set[int] = set()
     if exact.finite and cause in ("forward_overflow", "backward_overflow"):
-        wide = _fewest_wide(passes, chooser, min(scale, 1), matmuls, rows) or set()
+        wide = _fewest_wide(passes, settings, min(scale, 1), matmuls, rows) or set()
     gradients = [
-        (stats, np.dtype(np.float32) if number in wide else _dtype(row, role, scaled=False))
+        (stats, FLOAT32 if number in wide else dtype_of(*matmuls[number]))
         for number, row in enumerate(rows)
         for role, stats in row.tensors.items()
         if role in GRADIENTS
@@ -108,7 +110,7 @@ def _diagnose(
         site, info = matmuls[fault.matmul][0], rows[fault.matmul].info
         fault = dataclasses.replace(
             fault,
-            operation=site.eqn.primitive.name,
+            operation=op(site.eqn),
             source=info.source,
             scope=info.scope,
             paths=info.paths,
@@ -117,13 +119,13 @@ def _diagnose(
     if cause == "loss_scale" and high >= scale:  # What overflows is not a matmul's gradient.
         powers = range(math.ceil(math.log2(scale)))
         high = 2.0 ** (
-            bisect.bisect(powers, False, key=lambda n: not passes.run(chooser, 2.0**n).finite) - 1
+            bisect.bisect(powers, False, key=lambda n: not passes.run(settings, 2.0**n).finite) - 1
         )
     return Diagnosis(
         finite=mixed.finite,
         cause=cause,
         fault=fault,
-        rules=_rules(wide, matmuls, chooser) if wide else {},
+        rules=_rules(wide, matmuls, settings) if wide else {},
         loss=mixed.loss,
         float32_loss=exact.loss,
         loss_scale=scale,
@@ -137,9 +139,9 @@ def _diagnose(
 def _cause(exact: Outcome, fault: Fault | None, fine_unscaled: Callable[[], bool]) -> Cause | None:
     if fault is None:
         return None
-    if fault.phase == "input" or fault.operation == "gather":  # An index out of range gives NaN.
+    if fault.phase == "input" or fault.operation == Op.GATHER:  # An index out of range gives NaN.
         return "input"
-    if exact.fault and jnp.dtype(fault.dtype).itemsize >= 4:
+    if exact.fault and is_wide(jnp.dtype(fault.dtype)):
         return "float32"
     if fault.phase == "forward":
         return "forward_overflow"
@@ -148,53 +150,36 @@ def _cause(exact: Outcome, fault: Fault | None, fine_unscaled: Callable[[], bool
 
 def _fewest_wide(
     passes: Passes,
-    chooser: Chooser,
+    settings: Options,
     scale: float,
     matmuls: Sequence[tuple[Site, Choice]],
     rows: Sequence[MatmulStats],
 ) -> set[int] | None:
-    def too_large(row: MatmulStats, role: str, stats: TensorStats) -> bool:
+    def too_large(number: int, role: str, stats: TensorStats) -> bool:
         factor = scale if role in GRADIENTS else 1
-        return stats.largest * factor >= overflow_at(_dtype(row, role, scaled=False))
+        return stats.largest * factor >= overflow_at(dtype_of(*matmuls[number]))
 
     def fault_with(wide: set[int]) -> Fault | None:
-        return passes.run(
-            Chooser.create(chooser.policy, _rules(wide, matmuls, chooser)), scale
-        ).fault
+        return passes.run(settings.with_rules(_rules(wide, matmuls, settings)), scale).fault
 
     candidates = [
-        i
-        for i, (site, choice) in enumerate(matmuls)
-        if choice.action and not site.place.scope.policy
+        i for i, (site, choice) in enumerate(matmuls) if choice.step and not site.place.scope.policy
     ]
-    needed = {i for i in candidates if any(too_large(rows[i], *x) for x in rows[i].tensors.items())}
+    needed = {i for i in candidates if any(too_large(i, *x) for x in rows[i].tensors.items())}
     return fewest_wide(needed, candidates, fault_with)
 
 
 def _rules(
-    wide: set[int], matmuls: Sequence[tuple[Site, Choice]], chooser: Chooser
+    wide: set[int], matmuls: Sequence[tuple[Site, Choice]], settings: Options
 ) -> dict[str, str]:
     new = rules_for(wide, [site for site, _ in matmuls])
-    return new | {p.pattern: str(policy) for p, policy in chooser.rules if p.pattern not in new}
-
-
-def _dtype(row: MatmulStats, role: str, scaled: bool = True) -> np.dtype:
-    """The dtype that holds one of a matmul's tensors. With `scaled`, FP8 counts."""
-    dtype = jnp.dtype(row.info.dtype)
-    if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
-        fp8 = {"lhs": E4M3, "rhs": E4M3, "result_grad": E5M2} if scaled else {}
-        return fp8.get(role, jnp.dtype(jnp.bfloat16))
-    return (
-        dtype
-        if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-        else jnp.dtype("float32")
-    )
+    return new | {p.pattern: str(policy) for p, policy in settings.rules if p.pattern not in new}
 
 
 def _gradient_errors(
     passes: Passes, mixed: Outcome, exact: Outcome, scale: float
 ) -> tuple[dict[str, float], float]:
-    origins = passes.origins[len(passes.traced.jaxpr.consts) :]
+    origins = passes.call.origins[len(passes.call.traced.jaxpr.consts) :]
     paths = [(origins[i] or ("",))[0] for i in passes.trained]
     pairs = zip(mixed.grads, exact.grads, strict=True)
     norms = np.array([_norms(ours, true, 1 / scale) for ours, true in pairs], np.float64)

@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scaling._autocast import jaxprs
-from jmp_scaling._autocast.evaluate import Values
-from jmp_scaling._autocast.jaxprs import Eqn, Jaxpr
 from jmp_scaling._autocast.sites import Origin, Place
 from jmp_scaling._autocast.survey import origin_of
 from jmp_scaling._base.tree import is_inexact
-from jmp_scaling._diagnosis.probes import probe_p, split_marks
+from jmp_scaling._diagnosis.probes import split_marks
+from jmp_scaling._jaxpr import calls, sources
+from jmp_scaling._jaxpr.evaluate import Values
+from jmp_scaling._jaxpr.markers import probed
+from jmp_scaling._jaxpr.names import JAX_SCOPES, MATMULS, Eqn, Jaxpr, Op, op, opened
 
 # How much blame a non-finite value takes when it meets another.
 _WRITTEN = 0  # A constant in the program, or an input of nothing but 0 and -inf.
@@ -96,7 +97,7 @@ class Watcher:
         return self._jaxpr(jaxpr, inputs, Place())
 
     def _jaxpr(self, jaxpr: Jaxpr, args: Sequence[Watched], place: Place) -> list[Watched]:
-        body, values = jaxprs.opened(jaxpr), Values.of(jaxpr, args)
+        body, values = opened(jaxpr), Values.of(jaxpr, args)
         for index, eqn in enumerate(body.eqns):
             self._open.append(eqn)
             values.advance(index, eqn.invars, eqn.outvars, functools.partial(self._eqn, eqn, place))
@@ -104,26 +105,26 @@ class Watcher:
         return [_watched(x) for x in values.read(body.outvars)]
 
     def _eqn(self, eqn: Eqn, place: Place, operands: Sequence[Any]) -> list[Watched]:
-        name, args = eqn.primitive.name, [_watched(x) for x in operands]
+        name, args = op(eqn), [_watched(x) for x in operands]
         place = place.enter(eqn)
-        bodies = [body.jaxpr for body in jaxprs.bodies(eqn)]
-        if eqn.primitive is probe_p:
-            role = eqn.params["role"]
+        bodies = [body.jaxpr for body in calls.bodies(eqn)]
+        if marked := probed(eqn):
+            number, role = marked
             if place.transposed and not role.endswith("_grad"):
                 # Either a repeat, or a matmul in a user's backward rule. Of that one's tensors,
                 # only the result is sure to be a gradient.
                 role = "lhs_grad" if place.backward and role == "result" else "repeat"
             if self._on_probe:
-                self._on_probe(args[0].value, eqn.params["number"], role)
+                self._on_probe(args[0].value, number, role)
             return args
-        if not bodies or name == "shard_map":
+        if not bodies or name == Op.SHARD_MAP:
             return self._operation(eqn, args, place)
-        if name == "cond":
+        if name == Op.COND:
             return self._jaxpr(bodies[int(args[0].value)], args[1:], place)
-        if name == "scan":
+        if name == Op.SCAN:
             return self._scan(eqn, bodies[0], args, place)
-        if name == "while":
-            first, last = jaxprs.while_layout(eqn)
+        if name == Op.WHILE:
+            first, last = calls.while_layout(eqn)
             carry = args[last:]
             while self._jaxpr(bodies[0], args[:first] + carry, place)[0].value:
                 carry = self._jaxpr(bodies[1], args[first:last] + carry, place)
@@ -131,32 +132,31 @@ class Watcher:
         return self._jaxpr(bodies[0], args, place)
 
     def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Watched], place: Place) -> list[Watched]:
-        consts, carried = jaxprs.scan_layout(eqn)
+        consts, carried = calls.scan_layout(eqn)
         carry, xs = args[consts : consts + carried], args[consts + carried :]
-        direction = -1 if eqn.params["reverse"] else 1
-        rows = []
-        for i in range(eqn.params["length"])[::direction]:
+        rows = {}
+        for i in calls.iterations(eqn):
             slices = [(x, x.value[i]) for x in xs]
             row = [
                 Watched(v, x.origin, x.blame if x.blame and _worst(v) else None) for x, v in slices
             ]
             out = self._jaxpr(body, args[:consts] + carry + row, place)
             carry = out[:carried]
-            rows.append(out[carried:])
+            rows[i] = out[carried:]
         if not rows:
             return self._operation(eqn, args, place)
-        columns = zip(*rows[::direction], strict=True)
+        columns = zip(*(rows[i] for i in sorted(rows)), strict=True)
         return carry + [
             Watched(jnp.stack([x.value for x in column]), column[0].origin, first_blame(column))
             for column in columns
         ]
 
     def _operation(self, eqn: Eqn, args: list[Watched], place: Place) -> list[Watched]:
-        apply = functools.partial(jaxprs.bind, eqn)
+        apply = functools.partial(calls.bind, eqn)
         with eqn.ctx.manager:
-            results = (jax.jit(apply) if jaxprs.bodies(eqn) else apply)([x.value for x in args])
+            results = (jax.jit(apply) if calls.bodies(eqn) else apply)([x.value for x in args])
         origins = [x.origin for x in args]
-        origin = None if eqn.primitive.name in jaxprs.MATMULS else origin_of(eqn, origins)
+        origin = None if op(eqn) in MATMULS else origin_of(eqn, origins)
         return [Watched(x, origin, self._blame(x, eqn, args, place)) for x in results]
 
     def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: Place) -> Blame | None:
@@ -169,9 +169,9 @@ class Watcher:
         number, names = split_marks(place.scope.names)
         fault = Fault(
             "backward" if place.backward else "forward",
-            eqn.primitive.name,
-            jaxprs.source_line(*reversed(self._open)),
-            "/".join(n for n in names if n not in jaxprs.OWN_SCOPES),
+            op(eqn),
+            sources.source_line(*reversed(self._open)),
+            "/".join(n for n in names if n not in JAX_SCOPES),
             tuple(dict.fromkeys(path for x in args for path in x.origin or ())),
             jnp.result_type(result).name,
             number,

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jmp_scaling._autocast.choice import Chooser
-from jmp_scaling._autocast.rewrite import run
-from jmp_scaling._autocast.sites import Origin
-from jmp_scaling._autocast.survey import Survey
-from jmp_scaling._autocast.tracing import Traced
+from jmp_scaling._autocast import rewrite
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.transform import SurveyedCall
 from jmp_scaling._base.tree import widen
 from jmp_scaling._diagnosis.faults import Fault, Watcher, first_blame
-from jmp_scaling._diagnosis.probes import Marking
+from jmp_scaling._diagnosis.probes import numbered, probed_in_float32
 from jmp_scaling._scale.state import check_loss
+
+_AS_WRITTEN = Options.create("float32", enabled=False)
 
 
 class Outcome(NamedTuple):
@@ -29,21 +29,22 @@ class Passes:
     """Runs a traced loss.
 
     Attributes:
-        traced: The call. Its result is the loss, or a tuple that starts with it.
-        origins: Of its constants, then of its inputs.
+        call: The call. Its result is the loss, or a tuple that starts with it.
         trained: The indices of the inputs to differentiate.
     """
 
-    traced: Traced
-    origins: Sequence[Origin]
+    call: SurveyedCall
     trained: Sequence[int]
 
     def run(
-        self, chooser: Chooser | None, scale: float, on_probe: Callable[..., None] | None = None
+        self, options: Options | None, scale: float, on_probe: Callable[..., None] | None = None
     ) -> Outcome:
-        """The pass with the chooser's precisions, or as written if there is no chooser."""
-        traced = self.traced
-        plan = Survey(Marking(chooser)).plan(traced.jaxpr, self.origins)
+        """The pass as `autocast` plans it with these options, or with None in true float32."""
+        traced, watch = self.call.traced, numbered if options else probed_in_float32
+        planner = dataclasses.replace(
+            self.call.planner, options=options or _AS_WRITTEN, watch=watch
+        )
+        plan = planner.plan(self.call.survey)
         count = len(traced.jaxpr.consts)
 
         def whole(*values: Any) -> list[jax.Array]:
@@ -52,7 +53,7 @@ class Passes:
                     zip(self.trained, weights, strict=True)
                 )
                 out = traced.rebuild(
-                    run(traced.jaxpr, plan, None, *values[:count], *inputs.values())
+                    rewrite.run(traced.jaxpr, plan, None, *values[:count], *inputs.values())
                 )
                 loss = out[0] if isinstance(out, tuple) else out
                 check_loss(loss)
@@ -63,7 +64,7 @@ class Passes:
 
         values = [*traced.jaxpr.consts, *traced.inputs]
         watcher = Watcher(on_probe)
-        loss, *grads = watcher.run(jax.make_jaxpr(whole)(*values), values, self.origins)
+        loss, *grads = watcher.run(jax.make_jaxpr(whole)(*values), values, self.call.origins)
         blame = loss.blame or first_blame(grads)
         fault = blame.fault if blame else None
         if fault and not loss.blame and fault.phase == "forward" and fault.matmul is None:

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.stats import TensorStats
+from jmp_scaling._jaxpr.names import Op
 from jmp_scaling._reports.explain import MatmulInfo
 from jmp_scaling._reports.table import Report, Table, readable_source, short_source
 
@@ -95,13 +96,12 @@ class Diagnosis(Report):
         if fault.phase == "input":
             return f"Where: {paths} already holds inf or NaN."
         source = readable_source(fault.source)
-        details = [f"in scope {fault.scope}"] * bool(fault.scope) + [f"fed by {paths}"] * bool(
-            paths
-        )
-        return ", ".join([f"Where: {fault.operation}, {fault.phase}, at {source}", *details]) + "."
+        scope = f", in scope {fault.scope}" if fault.scope else ""
+        fed = f", fed by {paths}" if paths else ""
+        return f"Where: {fault.operation}, {fault.phase}, at {source}{scope}{fed}."
 
     def _fix(self) -> str:
-        if self.fault and self.fault.operation == "gather":
+        if self.fault and self.fault.operation == Op.GATHER:
             return "Fix: an index, such as a token or a label, is out of range. Check the data."
         if self.cause == "input":
             return "Fix: clean or drop that data. If it is a parameter, go back to a checkpoint."

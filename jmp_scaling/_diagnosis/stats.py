@@ -1,6 +1,7 @@
 """The range of a tensor's values, reduced on the device."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jmp_scaling._formats.format import Format
+from jmp_scaling._formats.quantize import to_format
 
 EXPONENTS = np.arange(-127, 129)  # Of float32's 256 exponent fields.
 _CHUNK = 2**18
@@ -46,16 +50,20 @@ class TensorStats:
         )
 
 
-def measure_tensor(x: jax.Array, dtype: np.dtype, loss_scale: float) -> TensorStats:
-    """How a non-empty tensor fares in `dtype` once it is multiplied by `loss_scale`."""
-    info = jnp.finfo(dtype)
+def measure_tensor(
+    x: jax.Array, format: Format, contracted: tuple[int, ...], loss_scale: float
+) -> TensorStats:
+    """How a non-empty tensor fares in a format once it is multiplied by `loss_scale`."""
+    if format.is_scaled:  # Its own scales undo the loss scale, and let only an inf overflow.
+        over, under = np.float32(np.inf), np.float32(0)
+    else:
+        limits = [overflow_at(format.dtype), float(jnp.finfo(format.dtype).smallest_subnormal) / 2]
+        with np.errstate(over="ignore"):
+            over, under = (np.array(limits) / loss_scale).astype(np.float32)
     largest = float(_largest(x))
-    # FP8 operands have a scale of their own, which puts their largest value at the type's largest.
-    unit = largest / float(info.max) if info.bits == 8 else 1 / loss_scale
-    limits = np.array([overflow_at(dtype), float(info.smallest_subnormal) / 2]) * unit
-    with np.errstate(over="ignore"):
-        over, under = limits.astype(np.float32)
-    counts, above, below = jax.device_get(_count(x, over if largest else np.float32(np.inf), under))
+    counts, above, below = jax.device_get(_count(x, over, under))
+    if format.is_scaled:
+        below = _count_lost(x, format, contracted)
     histogram = {int(e): int(n) for e, n in zip(EXPONENTS[1:-1], counts[1:-1], strict=True) if n}
     return TensorStats(x.size, largest, int(above) / x.size, int(below) / x.size, histogram)
 
@@ -64,6 +72,12 @@ def overflow_at(dtype: Any) -> float:
     """The magnitude from which a value rounds past the largest of `dtype`."""
     info = jnp.finfo(dtype)
     return float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _count_lost(x: jax.Array, format: Format, contracted: tuple[int, ...]) -> jax.Array:
+    values = to_format(x.astype(jnp.float32), format, contracted).values
+    return jnp.sum((x != 0) & (values.astype(jnp.float32) == 0))
 
 
 @jax.jit

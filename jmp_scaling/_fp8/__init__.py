@@ -1,1 +1,1 @@
-"""Scaled FP8 arrays and matmuls."""
+"""Kept so that old pickles open."""

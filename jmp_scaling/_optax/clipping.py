@@ -1,8 +1,6 @@
 """Gradient clipping that reports what it saw."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +10,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jmp_scaling._base.axes import AxisName, as_axes
+from jmp_scaling._base.checks import as_number
 from jmp_scaling._base.norms import Norm, max_abs, measure, norm_dtype
 from jmp_scaling._base.tree import PyTree, T, is_inexact, widen
-from jmp_scaling._scale.config import as_number
 from jmp_scaling._scale.state import multiply
 
-_known_norm: contextvars.ContextVar[tuple[list[Any], Norm] | None] = contextvars.ContextVar(
-    "known_norm", default=None
-)
+# The extra argument in which a train step inside `shard_map` gives the norm over all its devices.
+GLOBAL_NORM_FN = "global_norm_fn"
 
 
 class ClipByGlobalNormState(NamedTuple):
@@ -63,8 +60,10 @@ def clip_grad_norm(
         [0.6 0.8] 5.0
     """
     _check_limit(max_norm, "max_norm")
-    axes = as_axes(axis_name)
-    norm = (None if axes else _recall_norm(grads)) or measure(grads, axes, specs)
+    return _clip_to_norm(grads, max_norm, measure(grads, as_axes(axis_name), specs))
+
+
+def _clip_to_norm(grads: T, max_norm: ArrayLike, norm: Norm) -> tuple[T, jax.Array]:
     limit = jnp.asarray(max_norm).astype(norm.root.dtype)
     within, ratio = norm.value <= limit, limit / norm.value
     # A ratio too small to hold is applied in two steps, the first of which makes the norm about 1.
@@ -126,10 +125,14 @@ def clip_by_global_norm(
         A transformation whose state is a `ClipByGlobalNormState`.
     """
     _check_limit(max_norm, "max_norm")
-    return _as_link(
-        lambda grads: clip_grad_norm(grads, max_norm, axis_name=axis_name, specs=specs),
-        ClipByGlobalNormState,
-    )
+    axes = as_axes(axis_name)
+
+    def clip(grads: PyTree, extra_args: dict[str, Any]) -> tuple[PyTree, jax.Array]:
+        if not axes and GLOBAL_NORM_FN in extra_args:
+            return _clip_to_norm(grads, max_norm, extra_args[GLOBAL_NORM_FN](grads))
+        return _clip_to_norm(grads, max_norm, measure(grads, axes, specs))
+
+    return _as_link(clip, ClipByGlobalNormState)
 
 
 def clip_by_value(max_value: ArrayLike) -> optax.GradientTransformationExtraArgs:
@@ -142,35 +145,18 @@ def clip_by_value(max_value: ArrayLike) -> optax.GradientTransformationExtraArgs
         A transformation whose state is a `ClipByValueState`.
     """
     _check_limit(max_value, "max_value")
-    return _as_link(lambda grads: clip_grad_value(grads, max_value), ClipByValueState)
+    return _as_link(lambda grads, _: clip_grad_value(grads, max_value), ClipByValueState)
 
 
-def _as_link(clip: Any, state_type: Any) -> optax.GradientTransformationExtraArgs:
+def _as_link(clip: Callable[..., Any], state_type: Any) -> optax.GradientTransformationExtraArgs:
     def init(params: PyTree) -> Any:
         return state_type(jnp.zeros((), norm_dtype(params)))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
-        updates, before = clip(updates)
+        updates, before = clip(updates, extra_args)
         return updates, state_type(before.astype(state[0].dtype))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-@contextlib.contextmanager
-def known_norm(grads: PyTree, norm: Norm) -> Iterator[None]:
-    """Lets a link that is handed these very arrays reuse their norm, and save a pass over them."""
-    token = _known_norm.set((jax.tree.leaves(grads), norm))
-    try:
-        yield
-    finally:
-        _known_norm.reset(token)
-
-
-def _recall_norm(grads: PyTree) -> Norm | None:
-    known = _known_norm.get()
-    if known and list(map(id, known[0])) == list(map(id, jax.tree.leaves(grads))):
-        return known[1]
-    return None
 
 
 def _check_limit(limit: Any, name: str) -> None:

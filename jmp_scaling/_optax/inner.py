@@ -1,14 +1,13 @@
 """What every wrapper does for the optimizer inside it."""
 
-import contextvars
 from typing import Any
 
 import jax
 import optax
 
 from jmp_scaling._base.tree import PyTree, is_narrow, split, widen
-
-_claims: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("claims", default=None)
+from jmp_scaling._jaxpr.graph import Graph
+from jmp_scaling._jaxpr.markers import ROUNDED_BY_WRAPPER, label_of, mark
 
 
 def as_transformation(inner: Any, name: str = "inner") -> optax.GradientTransformationExtraArgs:
@@ -22,36 +21,48 @@ def as_transformation(inner: Any, name: str = "inner") -> optax.GradientTransfor
     return optax.with_extra_args_support(inner)
 
 
+def update_offering(
+    optimizer: optax.GradientTransformationExtraArgs,
+    offers: dict[str, Any],
+    *args: Any,
+    **needed: Any,
+) -> tuple[PyTree, optax.OptState]:
+    """`optimizer.update`, with those of `offers` that it takes as further extra arguments.
+
+    optax asks a transformation to ignore the ones that it has no use for, but a user's may not.
+    """
+    try:
+        return optimizer.update(*args, **(offers | needed))
+    except TypeError as error:
+        taken = {k: v for k, v in offers.items() if f"keyword argument '{k}'" not in str(error)}
+        if "unexpected" not in str(error) or len(taken) == len(offers):
+            raise
+    return update_offering(optimizer, taken, *args, **needed)
+
+
 def claim(leaves: list[Any]) -> None:
     """Called from `init` by a wrapper that looks after the rounding of these 16-bit parameters."""
-    claims = _claims.get()
-    if claims is not None:
-        claims.extend(leaves)
+    for leaf in leaves:
+        if isinstance(leaf, jax.core.Tracer):
+            mark(leaf, ROUNDED_BY_WRAPPER)
 
 
 def unclaimed(inner: optax.GradientTransformation, params: PyTree) -> list[bool]:
     """For each leaf, whether it is a 16-bit parameter that nothing in `inner` looks after.
 
-    The answer comes from an abstract run of `inner.init`, so it follows masks and partitions.
+    The answer is read from the jaxpr of `inner.init`, so it follows masks and partitions. The state
+    would not tell, as stochastic rounding keeps nothing for each parameter.
     """
     narrow, rebuild = split(params, is_narrow)
     if not narrow:
         return [False] * len(jax.tree.leaves(params))
-    answer: list[bool] = []
 
-    def probe(*leaves: Any) -> None:
-        tree = rebuild(leaves)
-        claims: list[Any] = []
-        token = _claims.set(claims)
-        try:
-            inner.init(tree)
-        finally:
-            _claims.reset(token)
-        claimed = set(map(id, claims))
-        answer.extend(is_narrow(p) and id(p) not in claimed for p in jax.tree.leaves(tree))
+    def init(*leaves: Any) -> None:
+        inner.init(rebuild(leaves))
 
-    jax.eval_shape(probe, *narrow)
-    return answer
+    inputs = Graph(jax.make_jaxpr(init)(*narrow)).inputs[-len(narrow) :]
+    free = (all(label_of(user.eqn) != ROUNDED_BY_WRAPPER for user in x.users) for x in inputs)
+    return [is_narrow(p) and next(free) for p in jax.tree.leaves(params)]
 
 
 def params_for(inner: optax.GradientTransformation, params: PyTree) -> PyTree:

@@ -1,7 +1,6 @@
 """Loss scaling around an optimizer."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +10,18 @@ from jax import lax
 
 from jmp_scaling._base.axes import Axes, AxisName, as_axes, is_tracked, vary
 from jmp_scaling._base.branch import run_if
-from jmp_scaling._base.norms import Norm, measure_scaled
-from jmp_scaling._base.tree import PyTree, find_nodes, strengthen
-from jmp_scaling._optax.clipping import known_norm
+from jmp_scaling._base.norms import measure_scaled
+from jmp_scaling._base.tree import PyTree, find_nodes, strongly_typed, widen
 from jmp_scaling._optax.inner import as_transformation, params_for
+from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.config import LossScaleConfig, check_config
 from jmp_scaling._scale.state import LossScaleState, init_loss_scale, unscale, update_loss_scale
+
+# The extra argument with which a train step asks only for the next loss scale. It has checked the
+# gradients itself, and set `skip_next` if they are not finite.
+SCALE_ONLY = "loss_scale_only"
 
 
 class LossScalingState(NamedTuple):
@@ -61,7 +64,7 @@ def with_loss_scaling(
     """
     check_config(config)
     scaler = Scaler(as_transformation(inner), config, as_axes(axis_name))
-    return optax.GradientTransformationExtraArgs(scaler.init, scaler.update)
+    return optax.GradientTransformationExtraArgs(scaler.init, scaler)
 
 
 def mixed_precision(
@@ -93,17 +96,11 @@ def mixed_precision(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scaler:
-    """What `with_loss_scaling` closes over, as an object, so that a train step can reach it."""
+    """The `update` of `with_loss_scaling`. A train step may add master weights inside it."""
 
     inner: optax.GradientTransformationExtraArgs
     config: LossScaleConfig
     axes: Axes
-
-    @staticmethod
-    def of(optimizer: optax.GradientTransformation) -> "Scaler | None":
-        """The scaler that is the outermost layer of `optimizer`, if one is."""
-        owner = getattr(optimizer.update, "__self__", None)
-        return owner if isinstance(owner, Scaler) else None
 
     def init(self, params: PyTree) -> LossScalingState:
         inner_state = self.inner.init(params_for(self.inner, params))
@@ -112,9 +109,11 @@ class Scaler:
                 "This optimizer has 2 loss scalers, one inside the other, so gradients would be "
                 "unscaled twice. Keep only the outer with_loss_scaling or mixed_precision."
             )
-        return LossScalingState(init_loss_scale(self.config), jax.tree.map(strengthen, inner_state))
+        return LossScalingState(
+            init_loss_scale(self.config), jax.tree.map(strongly_typed, inner_state)
+        )
 
-    def update(
+    def __call__(
         self, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, LossScalingState]:
         if not isinstance(state, LossScalingState):
@@ -122,34 +121,32 @@ class Scaler:
                 f"The optimizer state is a {type(state).__name__}, not a LossScalingState. Make it "
                 "with the init of the wrapped optimizer."
             )
+        if extra_args.pop(SCALE_ONLY, False):
+            return unscale(updates, state.loss_scale), state._replace(
+                loss_scale=self._next_scale(state.loss_scale, jnp.array(True))
+            )
+
+        def run_inner(grads: PyTree) -> tuple[PyTree, optax.OptState]:
+            wide = params_for(self.inner, params)
+            return self.inner.update(grads, state.inner_state, wide, **extra_args)
+
+        if state.loss_scale.enabled is False:  # Known while tracing, so there is nothing to decide.
+            updates, inner_state = run_inner(jax.tree.map(widen, updates))
+            return updates, state._replace(inner_state=inner_state)
+
         norm = measure_scaled(updates, 1 / jnp.asarray(state.loss_scale.scale))
-        scale, run_inner = self.prepare(updates, norm, state, params, extra_args)
-        updates, inner_state = run_if(~scale.found_inf, run_inner, state.inner_state)
+        scale = self._next_scale(state.loss_scale, jnp.isfinite(norm.root))
+        updates, inner_state = run_if(
+            ~scale.found_inf,
+            lambda: with_known_norm(run_inner, unscale(updates, state.loss_scale), norm),
+            state.inner_state,
+        )
         return updates, LossScalingState(scale, inner_state)
 
-    def prepare(
-        self,
-        grads: PyTree,
-        norm: Norm,
-        state: LossScalingState,
-        params: PyTree,
-        extra_args: dict[str, Any],
-    ) -> tuple[LossScaleState, Callable[[], tuple[PyTree, optax.OptState]]]:
-        """The next loss scale, and the work to do unless it says to skip.
-
-        `norm` is that of the unscaled gradients. It serves both the check and any clipping, so
-        that one pass over them is enough.
-        """
-        finite = jnp.isfinite(norm.root)
+    def _next_scale(self, scale: LossScaleState, finite: jax.Array) -> LossScaleState:
         if self.axes:
-            votes = finite.astype(jnp.int32)
+            votes = (finite & ~scale.skip_next).astype(jnp.int32)
             votes = vary(votes, self.axes) if is_tracked(self.axes) else votes
             finite = lax.pmin(votes, self.axes) > 0
-
-        def run_inner() -> tuple[PyTree, optax.OptState]:
-            unscaled = unscale(grads, state.loss_scale)
-            wide = params_for(self.inner, params)
-            with known_norm(unscaled, norm):
-                return self.inner.update(unscaled, state.inner_state, wide, **extra_args)
-
-        return update_loss_scale(state.loss_scale, finite, self.config), run_inner
+            scale = scale._replace(skip_next=jnp.array(False))
+        return update_loss_scale(scale, finite, self.config)

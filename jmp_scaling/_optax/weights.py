@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_scaling._base.branch import conform
+from jmp_scaling._base.branch import with_types_of
 from jmp_scaling._base.tree import (
     PyTree,
     find_nodes,
     is_array,
     is_key,
     is_narrow,
-    strengthen,
+    strongly_typed,
     structure,
     widen,
 )
+from jmp_scaling._formats.rounding import round_nearest, round_stochastic
 from jmp_scaling._optax.inner import as_transformation, claim, unclaimed
-from jmp_scaling._optax.rounding import round_nearest, round_stochastic
 from jmp_scaling._policy import Policy
 
 
@@ -121,7 +121,7 @@ def _master_weights(
     def init(params: PyTree) -> MasterWeightsState:
         master = _per_parameter(widen, params, choose(params))
         wide = _map(lambda p, m: p if m is None else widen(p), params, master)
-        return MasterWeightsState(master, jax.tree.map(strengthen, inner.init(wide)))
+        return MasterWeightsState(master, jax.tree.map(strongly_typed, inner.init(wide)))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
         _check_params(params)
@@ -237,7 +237,7 @@ def _narrow(params: PyTree) -> list[bool]:
 
 
 def _init_wide(inner: optax.GradientTransformation, params: PyTree) -> optax.OptState:
-    return jax.tree.map(strengthen, inner.init(jax.tree.map(widen, params)))
+    return jax.tree.map(strongly_typed, inner.init(jax.tree.map(widen, params)))
 
 
 def _run(
@@ -248,7 +248,7 @@ def _run(
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, optax.OptState]:
     updates, new = inner.update(jax.tree.map(widen, grads), state.inner_state, params, **extra_args)
-    return updates, conform(new, state.inner_state)
+    return updates, with_types_of(new, state.inner_state)
 
 
 def _per_parameter(make: Callable[[Any], Any], params: PyTree, chosen: list[bool]) -> PyTree:

@@ -5,11 +5,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jmp_scaling._autocast import jaxprs
-from jmp_scaling._autocast.choice import Choice, Chooser, Rules
+from jmp_scaling._autocast.choice import Choice
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.plan import all_steps
 from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.tracing import trace
-from jmp_scaling._autocast.transform import check_callable, survey_call
+from jmp_scaling._autocast.transform import survey_call
+from jmp_scaling._base.checks import check_callable
+from jmp_scaling._jaxpr import sources
+from jmp_scaling._jaxpr.names import op
+from jmp_scaling._jaxpr.tracing import trace
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.table import Report, Table, short_source
 
@@ -48,11 +52,13 @@ class Explanation(Report):
         rows: Each matmul and convolution, in order.
         flop_shares: The share of their FLOPs in each dtype, by the dtype's name.
         opaque: The calls that `autocast` does not look into, as "primitive at file:line".
+        rewrites: What else it changes, with how often it does.
     """
 
     rows: tuple[MatmulInfo, ...]
     flop_shares: dict[str, float]
     opaque: tuple[str, ...]
+    rewrites: tuple[str, ...] = ()
 
     def _parts(self) -> list[str | Table]:
         header = ["#", "name", "scope", "source", "shapes", "dtype", "reason"]
@@ -72,19 +78,24 @@ class Explanation(Report):
             header, *cells = ([*line[:2], *line[3:]] for line in (header, *cells))
         shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
         parts: list[str | Table] = [Table(header, cells), f"FLOPs: {shares or 'none'}"]
-        closed = ["Not looked into: " + "; ".join(self.opaque)] if self.opaque else []
-        return [*(parts if cells else ["No matmuls or convolutions."]), *closed]
+        if not cells:
+            parts = ["No matmuls or convolutions."]
+        if self.rewrites:
+            parts.append("For the backward pass: " + "; ".join(self.rewrites))
+        if self.opaque:
+            parts.append("Not looked into: " + "; ".join(self.opaque))
+        return parts
 
 
 def explain(
-    fn: Callable[..., Any], policy: PolicyLike, *, rules: Rules | None = None
+    fn: Callable[..., Any], policy: PolicyLike, **options: Any
 ) -> Callable[..., Explanation]:
     """Reports the precision that `autocast` gives each matmul, without running the model.
 
     Args:
         fn: The function, as written.
         policy: As for `autocast`.
-        rules: As for `autocast`.
+        **options: Any of those of `autocast`, such as `rules`.
 
     Returns:
         A function of `fn`'s arguments, in which `jax.ShapeDtypeStruct` may stand for any array.
@@ -97,17 +108,21 @@ def explain(
         {'float32': 0.75, 'float16': 0.25}
     """
     check_callable(fn)
-    chooser = Chooser.create(policy, rules)
+    settings = Options.create(policy, **options)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        survey, _ = survey_call(chooser, fn, args, kwargs, trace(fn, args, kwargs, pure=False))
-        rows = tuple(describe(site, choice) for site, choice in survey.matmuls)
+        call = survey_call(settings, fn, args, kwargs, trace(fn, *args, **kwargs))
+        rows = tuple(describe(site, choice) for site, choice in call.choices)
         flops: collections.Counter[str] = collections.Counter()
         for row in rows:
             flops[row.dtype] += row.flops
         shares = {dtype: count / flops.total() for dtype, count in flops.most_common() if count}
-        opaque = (f"{e.primitive.name} at {jaxprs.source_line(e)}" for e, _ in survey.closed)
-        return Explanation(rows, shares, tuple(opaque))
+        opaque = tuple(f"{op(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque)
+        steps = all_steps(call.planner.plan(call.survey))
+        counts = collections.Counter(filter(None, (step.describe() for step in steps)))
+        return Explanation(
+            rows, shares, opaque, tuple(f"{n} x {text}" for text, n in counts.items())
+        )
 
     return explained
 
@@ -118,9 +133,9 @@ def describe(site: Site, choice: Choice) -> MatmulInfo:
         name=next(filter(None, site.names), f"#{site.number}"),
         scope=site.scope_name,
         paths=tuple(map(str, site.paths)),
-        source=jaxprs.source_line(site.eqn),
+        source=sources.source_line(site.eqn),
         shapes=tuple(aval.shape for aval in site.operands),
-        dtype=(choice.action.dtype if choice.action else written).name,
+        dtype=choice.step.recipe.name if choice.step else written.name,
         reason=choice.reason,
         flops=site.flops,
     )

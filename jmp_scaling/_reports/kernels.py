@@ -5,13 +5,13 @@ import re
 
 import jax
 
-from jmp_scaling._fp8.matmul import SCOPE
+from jmp_scaling._jaxpr.markers import QUANTIZED_SCOPE
 from jmp_scaling._reports.table import Report, Table
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")
 _MATMUL_CALL = re.compile(r'custom_call_target="([^"]*(?:matmul|gemm)[^"]*)"', re.IGNORECASE)
 _TPU_WITHOUT_FP8 = re.compile(r"TPU v[2-6]")
-_LABEL = re.compile(rf'op_name="([^"]*{SCOPE}[^"]*)"(?:.*stack_frame_id=(\d+))?')
+_LABEL = re.compile(rf'op_name="([^"]*{QUANTIZED_SCOPE}[^"]*)"(?:.*stack_frame_id=(\d+))?')
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -60,6 +60,7 @@ def fp8_kernels(compiled: jax.stages.Compiled) -> Fp8Kernels:
         >>> kernels.cublaslt + kernels.triton + len(kernels.fell_back)
         1
     """
+    compiled = getattr(compiled, "compiled", compiled)  # NNX wraps it.
     text = compiled.as_text() if isinstance(compiled, jax.stages.Compiled) else None
     if text is None:
         raise TypeError(

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jmp_scaling._base.checks import as_flag, as_scale
 from jmp_scaling._base.tree import PyTree, T, find_nodes
-from jmp_scaling._scale.config import as_flag, as_scale
 from jmp_scaling._scale.state import LossScaleState, remembered_scale
 
 

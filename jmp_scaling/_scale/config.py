@@ -5,42 +5,10 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
-from jmp_scaling._policy import PolicyLike, get_policy
-
-# A scale and its reciprocal must both be normal float32 numbers.
-SMALLEST_SCALE, LARGEST_SCALE = 2.0**-126, 2.0**126
-LARGEST_COUNT = 2**31 - 1
-
-
-def as_number(value: Any, name: str) -> float:
-    if not isinstance(value, str | bytes | bool | np.bool_) and np.ndim(value) == 0:
-        try:
-            return float(value)
-        except TypeError:
-            pass
-    raise TypeError(f"{name} must be a real number, not {value!r}.")
-
-
-def as_scale(value: Any, name: str) -> float:
-    scale = as_number(value, name)
-    if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
-        raise ValueError(f"{name} must be positive and finite (2**-126 to 2**126), not {scale}.")
-    return scale
-
-
-def as_count(value: Any, name: str, least: int) -> int:
-    count = as_number(value, name)
-    if not (least <= count <= LARGEST_COUNT and count.is_integer()):
-        raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, not {value}.")
-    return int(count)
-
-
-def as_flag(value: Any, name: str) -> bool:
-    if np.ndim(value) != 0 or np.asarray(value).dtype != bool:
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
+from jmp_scaling._base.checks import as_count, as_flag, as_number, as_scale
+from jmp_scaling._formats.format import needs_scale
+from jmp_scaling._policy import PolicyLike, get_policy, recipe_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +82,7 @@ class LossScaleConfig:
         dtypes = [jnp.dtype(policy.param_dtype), jnp.dtype(policy.compute_dtype)]
         if jnp.float16 in dtypes:
             return cls()
-        if policy.fp8 is not None or any(dtype.itemsize == 1 for dtype in dtypes):
+        if recipe_of(policy).is_scaled or any(map(needs_scale, dtypes)):
             return cls(init_scale=1024)
         if jnp.bfloat16 in dtypes:
             return cls(init_scale=1, dynamic=False)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jmp_scaling._base.checks import as_count, as_flag, as_scale
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._scale.access import get_loss_scale, replace_loss_scale
-from jmp_scaling._scale.config import LossScaleConfig, as_count, as_flag, as_scale
+from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.state import LossScaleState, remembered_scale
 
 _VERSION = 1

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jmp_scaling._base.checks import LARGEST_COUNT
 from jmp_scaling._base.tree import PyTree, T, is_array, is_inexact, widen
-from jmp_scaling._scale.config import LARGEST_COUNT, LossScaleConfig, check_config
+from jmp_scaling._scale.config import LossScaleConfig, check_config
 
 
 class LossScaleState(NamedTuple):

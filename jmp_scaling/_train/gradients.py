@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from jmp_scaling._autocast.transform import check_callable
+from jmp_scaling._base.checks import as_pair, check_callable
 from jmp_scaling._base.tree import (
     PyTree,
+    float_leaves,
     floats_to_arrays,
     is_inexact_array,
     split,
-    trainable,
     widen,
 )
 from jmp_scaling._optax.order import check_order
@@ -97,10 +97,4 @@ def scaled_gradients(
         return scale_loss(objective(widen(loss)), scale), (loss, aux)
 
     grads, (loss, aux) = jax.grad(scaled, has_aux=True)(arrays)
-    return loss, aux, jax.tree.unflatten(jax.tree.structure(trainable(params)), grads)
-
-
-def as_pair(value: Any, form: str, flag: str) -> tuple[Any, Any]:
-    if not (isinstance(value, tuple | list) and len(value) == 2):
-        raise TypeError(f"With {flag}=True the loss function must return {form}.")
-    return value[0], value[1]
+    return loss, aux, jax.tree.unflatten(jax.tree.structure(float_leaves(params)), grads)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scaling._base.tree import PyTree, is_array, is_key, path_name, split, trainable
-from jmp_scaling._scale.config import as_count
+from jmp_scaling._base.checks import as_count
+from jmp_scaling._base.tree import PyTree, float_leaves, is_array, is_key, path_name, split
 from jmp_scaling._train.model_state import keep_unless
 from jmp_scaling._train.parallel import DataParallel
 from jmp_scaling._train.slices import stack_slices
@@ -65,7 +65,7 @@ class Microbatches:
             rebuilds.append(rebuild)
             return (new, split(after)[0]), (loss, aux)
 
-        zeros = jax.tree.map(jnp.zeros_like, trainable(params))
+        zeros = jax.tree.map(jnp.zeros_like, float_leaves(params))
         (grads, arrays), (losses, aux) = lax.scan(body, (zeros, arrays), (shares, slices))
         if self.count == 1:
             aux = [x[0] for x in aux]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._base.branch import conform, select
+from jmp_scaling._base.branch import select, with_types_of
 from jmp_scaling._base.tree import PyTree, is_array, is_inexact, is_key, path_name, structure
 
 
@@ -15,7 +15,7 @@ class Advancing(NamedTuple):
     streams: PyTree
 
 
-def checked(new: PyTree, old: PyTree) -> PyTree:
+def like_old_state(new: PyTree, old: PyTree) -> PyTree:
     """The state that a loss function returned, with the types of the one that it was given."""
     if structure(new) != structure(old):
         raise TypeError(
@@ -28,7 +28,7 @@ def checked(new: PyTree, old: PyTree) -> PyTree:
                 f"The model state at {path_name(path)!r} went in as {jax.typeof(b)} and came out "
                 f"as {jax.typeof(a)}. Give init a state of the type that the loss function returns."
             )
-    return conform(new, old)
+    return with_types_of(new, old)
 
 
 def keep_unless(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:

@@ -6,7 +6,8 @@ from jax import lax
 
 from jmp_scaling._base.axes import Axes, is_tracked, sharded_axes, spec_axes, vary, varying
 from jmp_scaling._base.branch import select
-from jmp_scaling._base.tree import PyTree, is_inexact_array, trainable
+from jmp_scaling._base.norms import Norm, measure
+from jmp_scaling._base.tree import PyTree, float_leaves, is_inexact_array
 
 
 class DataParallel:
@@ -19,7 +20,7 @@ class DataParallel:
     def __init__(self, axes: Axes, params: PyTree, specs: PyTree) -> None:
         self.axes = axes
         self.tracked = bool(axes) and is_tracked(axes)
-        self.params = trainable(params)
+        self.params = float_leaves(params)
         self.specs = jax.P() if specs is None and not self.tracked else specs
         split = [varying(x) for x in jax.tree.leaves(self.params)] + list(
             map(spec_axes, jax.tree.leaves(specs))
@@ -63,6 +64,17 @@ class DataParallel:
         return jax.tree.map(
             lambda a, b, s: jnp.where(anywhere if s else flag, a, b), new, old, sharded
         )
+
+    def norm(self, tree: PyTree) -> Norm:
+        """The norm over all devices of the gradients, or of the part of them that a mask leaves."""
+        if self.specs is None:
+            return measure(tree, self.axes)
+        split = jax.tree.leaves_with_path(sharded_axes(self.params, self.axes, self.specs))
+        specs = {path: jax.P(tuple(axes)) for path, axes in split}
+        known = all(path in specs for path, _ in jax.tree.leaves_with_path(tree))
+        if not known:  # Some link has rearranged the leaves.
+            return measure(tree, self.axes if any(axes for _, axes in split) else ())
+        return measure(tree, self.axes, jax.tree.map_with_path(lambda path, _: specs[path], tree))
 
     def total(self, grads: PyTree) -> PyTree:
         """Adds up the devices' gradients. Those of a sharded parameter were added on the way."""

@@ -6,26 +6,32 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_scaling._base.branch import conform, run_if, select
-from jmp_scaling._base.norms import measure, measure_scaled
-from jmp_scaling._base.tree import PyTree, find_nodes, is_inexact_array, split, trainable
-from jmp_scaling._optax.scaling import LossScalingState, Scaler, mixed_precision
+from jmp_scaling._base.branch import run_if
+from jmp_scaling._base.norms import measure_scaled
+from jmp_scaling._base.tree import PyTree, find_nodes, float_leaves, is_inexact_array, split
+from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
+from jmp_scaling._optax.inner import update_offering
+from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, mixed_precision
+from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import Policy
-from jmp_scaling._scale.access import get_loss_scale, replace_loss_scale
+from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.state import LossScaleState, unscale
 from jmp_scaling._train.parallel import DataParallel
 
+# As Python values, so that the scaler knows them while it is traced and makes no check of its own.
+_SWITCHED_OFF: dict[str, Any] = {"scale": 1.0, "enabled": False}
 
-def completed(
+
+def with_scaler_and_masters(
     optimizer: optax.GradientTransformationExtraArgs,
     policy: Policy,
     config: LossScaleConfig,
     params: PyTree,
 ) -> optax.GradientTransformationExtraArgs:
     """The optimizer with a loss scaler and master weights, where it has none of its own."""
-    if scaler := Scaler.of(optimizer):
+    if isinstance(scaler := optimizer.update, Scaler):
         return mixed_precision(scaler.inner, policy, scaler.config, axis_name=scaler.axes)
     if find_nodes(jax.eval_shape(optimizer.init, params), LossScaleState):
         return with_missing_master_weights(optimizer, policy)
@@ -40,31 +46,38 @@ def apply_gradients(
     devices: DataParallel,
 ) -> tuple[PyTree, optax.OptState, jax.Array]:
     """The new parameters and optimizer state, and the norm of the unscaled gradients."""
-    before = get_loss_scale(opt_state)
-    old, rebuild = split(params, is_inexact_array)
-    weights = trainable(params)
+    before, weights = get_loss_scale(opt_state), float_leaves(params)
+    offers: dict[str, Any] = {}
     if devices.axes:
-        norm = measure(unscale(grads, before), devices.axes, devices.specs)
-        # Every device skips if one does, whether or not the optimizer was given the axes.
-        doomed = before.skip_next | ~jnp.isfinite(norm.root)
-        opt_state = replace_loss_scale(opt_state, before._replace(skip_next=doomed))
+        norm = devices.norm(unscale(grads, before))
+        offers[GLOBAL_NORM_FN] = devices.norm
     else:
         norm = measure_scaled(grads, 1 / jnp.asarray(before.scale))
 
-    if scaler := Scaler.of(optimizer):
-        scale, run_inner = scaler.prepare(grads, norm, opt_state, weights, {})
+    # The scaler may be anywhere in the optimizer, and what surrounds it does not know to skip. So
+    # the step asks it for the next scale alone, and then does the unscaling and skipping itself.
+    doomed = before._replace(skip_next=before.skip_next | ~jnp.isfinite(norm.root))
+    asking = offers | {SCALE_ONLY: True}
+    _, answer = update_offering(optimizer, asking, grads, _with_scale(opt_state, doomed), weights)
+    scale = get_loss_scale(answer)
 
-        def work() -> tuple[None, Any]:
-            # Applied inside the branch, the updates are never written to memory.
-            updates, inner_state = run_inner()
-            return None, (jax.tree.leaves(optax.apply_updates(weights, updates)), inner_state)
+    def update(unscaled: PyTree) -> tuple[list[Any], Any]:
+        switched_off = _with_scale(opt_state, before._replace(**_SWITCHED_OFF))
+        updates, new_state = update_offering(optimizer, offers, unscaled, switched_off, weights)
+        # Applied inside the branch, the updates are never written to memory.
+        return jax.tree.leaves(optax.apply_updates(weights, updates)), _with_scale(new_state, scale)
 
-        _, (new, inner_state) = run_if(~scale.found_inf, work, (old, opt_state.inner_state))
-        return rebuild(new), LossScalingState(scale, inner_state), norm.value
+    def work() -> tuple[None, Any]:
+        unscaled = unscale(grads, before)
+        return None, update(unscaled) if devices.axes else with_known_norm(update, unscaled, norm)
 
-    # The scaler is deeper inside, and what surrounds it does not know to skip.
-    updates, new_state = optimizer.update(grads, opt_state, weights)
-    scale = get_loss_scale(new_state)
-    moved = jax.tree.leaves(optax.apply_updates(weights, updates)), new_state
-    new, new_state = select(~scale.found_inf, conform(moved, (old, opt_state)), (old, opt_state))
-    return rebuild(new), replace_loss_scale(new_state, scale), norm.value
+    old, rebuild = split(params, is_inexact_array)
+    _, (new, opt_state) = run_if(~scale.found_inf, work, (old, _with_scale(opt_state, scale)))
+    return rebuild(new), _with_scale(opt_state, scale), norm.value
+
+
+def _with_scale(opt_state: Any, scale: LossScaleState) -> Any:
+    def is_scale(node: Any) -> bool:
+        return isinstance(node, LossScaleState)
+
+    return jax.tree.map(lambda x: scale if is_scale(x) else x, opt_state, is_leaf=is_scale)

@@ -8,7 +8,8 @@ from typing import Any
 from flax import nnx
 
 from jmp_scaling._autocast import transform
-from jmp_scaling._autocast.choice import Rules
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._base.checks import check_callable
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling.nnx._graph import (
     check_graph,
@@ -19,14 +20,7 @@ from jmp_scaling.nnx._graph import (
 )
 
 
-def autocast(
-    fn: Callable[..., Any],
-    policy: PolicyLike,
-    *,
-    rules: Rules | None = None,
-    recompute: bool = False,
-    enabled: bool = True,
-) -> Callable[..., Any]:
+def autocast(fn: Callable[..., Any], policy: PolicyLike, **options: Any) -> Callable[..., Any]:
     """`jmp_scaling.autocast` for a function that takes NNX objects, or for a module itself.
 
     Changes to their variables, such as statistics and random streams, reach the originals.
@@ -34,13 +28,12 @@ def autocast(
     Args:
         fn: A function, a module, or a method of one.
         policy: As for `jmp_scaling.autocast`.
-        rules: As for `jmp_scaling.autocast`. Paths are those within each module.
-        recompute: As for `jmp_scaling.autocast`.
-        enabled: As for `jmp_scaling.autocast`.
+        **options: Any of those of `jmp_scaling.autocast`. Rules see the paths within each module.
     """
-    checked = transform.autocast(fn, policy, rules=rules, recompute=recompute, enabled=enabled)
-    if not enabled:
-        return checked
+    check_callable(fn)
+    settings = Options.create(policy, **options)
+    if not settings.enabled:
+        return transform.autocast_with(fn, settings)
     is_method = inspect.ismethod(fn) and is_object(fn.__self__)
     target: Any = (fn.__func__, fn.__self__) if is_method else (fn,)  # type: ignore[attr-defined]
 
@@ -61,7 +54,7 @@ def autocast(
             same = {path for path, leaves in identities(after) if before.get(path) == leaves}
             return result, nnx.filter_state(after, lambda path, _: path not in same)
 
-        cast = transform.autocast(pure, policy, rules=rules, recompute=recompute)
+        cast = transform.autocast_with(pure, settings)
         result, changes = cast(*state.values(), *args, **kwargs)
         if graphdefs[0] != graphdef:  # New variables may account for that. Try them on a copy.
             nnx.update(trial := nnx.clone(objects), changes)

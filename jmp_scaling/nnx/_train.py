@@ -1,15 +1,13 @@
 """Training and diagnosing an NNX model through the core functions."""
 
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
 
-from jmp_scaling._autocast import transform
-from jmp_scaling._autocast.choice import Chooser, Rules
+from jmp_scaling._base.checks import as_pair, check_callable
 from jmp_scaling._base.tree import PyTree, find_nodes
 from jmp_scaling._diagnosis.diagnose import diagnose as _diagnose
 from jmp_scaling._diagnosis.report import Diagnosis
@@ -19,11 +17,9 @@ from jmp_scaling._optax.scaling import Scaler
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.state import LossScaleState
-from jmp_scaling._train.gradients import as_pair
 from jmp_scaling._train.jit import unwrap, wrap_arguments
-from jmp_scaling._train.microbatch import Microbatches
 from jmp_scaling._train.model_state import Advancing
-from jmp_scaling._train.step import StepMetrics, Trainer, TrainState, config_for
+from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
 from jmp_scaling.nnx._graph import (
     boxed,
     check_graph,
@@ -38,13 +34,8 @@ def make_train_step(
     loss_fn: Callable[..., Any],
     policy: PolicyLike,
     *,
-    has_aux: bool = False,
-    microbatches: int = 1,
-    microbatch_weight: Callable[..., Any] | None = None,
-    batch_argnums: int | Sequence[int] | None = None,
-    rules: Rules | None = None,
-    recompute: bool = False,
     donate: bool = False,
+    **options: Any,
 ) -> Callable[..., StepMetrics]:
     """Builds a jitted `step(model, optimizer, *args)` that updates both in place.
 
@@ -57,45 +48,59 @@ def make_train_step(
     Args:
         loss_fn: `loss_fn(model, *args)`, which returns `loss` or `(loss, aux)`.
         policy: Anything that `get_policy` takes. The model keeps its parameters' dtypes.
-        has_aux: As for `jmp_scaling.make_train_step`.
-        microbatches: As for `jmp_scaling.make_train_step`.
-        microbatch_weight: As for `jmp_scaling.make_train_step`.
-        batch_argnums: Which of `args`, counting from 0, are sliced.
-        rules: As for `jmp_scaling.autocast`.
-        recompute: As for `jmp_scaling.autocast`.
         donate: Reuses the memory of the model and the optimizer. That invalidates all else that
             holds their arrays, such as a copy made with `nnx.clone`.
+        **options: Any of those of `jmp_scaling.make_train_step` but `has_state`. `batch_argnums`
+            counts within `args`, and `param_specs` follows `nnx.state(model, optimizer.wrt)`.
 
     Returns:
-        The step, which returns `StepMetrics`.
+        The step, which returns `StepMetrics`, and has `lower` and `trace` as a jitted function
+        does.
     """
-    transform.check_callable(loss_fn)
-    slicing = Microbatches(microbatches, microbatch_weight, batch_argnums)
-    chooser = dataclasses.replace(Chooser.create(policy, rules), accumulates=slicing.count > 1)
-
-    needs_scaling = config_for(policy, rules) == LossScaleConfig()
+    check_callable(loss_fn)
+    if "has_state" in options:
+        raise TypeError("An NNX model holds its own state. Leave has_state out.")
+    given = Trainer.create(policy, **options)
+    trainer = dataclasses.replace(
+        given, has_aux=True, has_state=True, param_specs=unboxed(given.param_specs)
+    )
 
     def update(model: Any, optimizer: Any, others: Any, call: Any) -> StepMetrics:
-        _check_optimizer(optimizer, needs_scaling)
+        _check_optimizer(optimizer, trainer.scale_config == LossScaleConfig())
         objects = (model, *others)
-        pure, weights, model_state = _functional(loss_fn, objects, optimizer.wrt, has_aux)
-        cast = transform.autocast_with(pure, chooser, recompute)
+        pure, weights, model_state = _functional(loss_fn, objects, optimizer.wrt, given.has_aux)
         state = TrainState(optimizer.step[...], weights, unboxed(optimizer.opt_state), model_state)
-        trainer = Trainer(cast, has_aux=True, has_state=True, slicing=slicing)
-        state, metrics = trainer.step(as_transformation(optimizer.tx), state, *unwrap(call))
+        state, metrics = trainer.step(pure, as_transformation(optimizer.tx), state, *unwrap(call))
         nnx.update(model, boxed(state.params, nnx.state(model, optimizer.wrt)))
         nnx.update(objects, state.model_state[0].streams, state.model_state[1])
         nnx.update(optimizer.opt_state, nnx.state(state.opt_state))
         optimizer.step[...] = state.step
         return metrics
 
-    jitted = nnx.jit(update, donate_argnums=(0, 1) if donate else ())
+    return _Step(nnx.jit(update, donate_argnums=(0, 1) if donate else ()))
 
-    def step(model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> StepMetrics:
-        others, call = take_objects((args, kwargs))
-        return jitted(model, optimizer, others, wrap_arguments(*call))
 
-    return step
+class _Step:
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+        self.__name__ = "step"
+
+    def __call__(
+        self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        return self._jitted(model, optimizer, *_separate(args, kwargs))
+
+    def lower(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted.lower(model, optimizer, *_separate(args, kwargs))
+
+    def trace(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted.trace(model, optimizer, *_separate(args, kwargs))
+
+
+def _separate(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The NNX objects among the arguments, and the rest of the call made ready for `jit`."""
+    others, call = take_objects((args, kwargs))
+    return others, wrap_arguments(*call)
 
 
 def diagnose(
@@ -103,8 +108,8 @@ def diagnose(
     policy: PolicyLike,
     *,
     loss_scale: float = 1.0,
-    rules: Rules | None = None,
     wrt: Any = nnx.Param,
+    **options: Any,
 ) -> Callable[..., Diagnosis]:
     """`jmp_scaling.diagnose`, seeing a model as the train step does.
 
@@ -115,10 +120,10 @@ def diagnose(
         fn: `fn(model, *args)`, which returns the loss, or a tuple that starts with it.
         policy: As for `jmp_scaling.diagnose`.
         loss_scale: As for `jmp_scaling.diagnose`.
-        rules: As for `jmp_scaling.diagnose`.
         wrt: The variables to differentiate, as for `nnx.Optimizer`.
+        **options: Any of those of `jmp_scaling.diagnose`.
     """
-    with_options = functools.partial(_diagnose, policy=policy, loss_scale=loss_scale, rules=rules)
+    with_options = lambda fn: _diagnose(fn, policy, loss_scale=loss_scale, **options)
     with_options(fn)  # Checks them now.
 
     def loss_alone(*args: Any, **kwargs: Any) -> Any:
@@ -169,12 +174,8 @@ def _check_optimizer(optimizer: Any, needs_scaling: bool) -> None:
     if not find_nodes(optimizer.opt_state, LossScaleState):
         raise ValueError(f"This optimizer has no loss scaler. {fix}.")
     check_order(unboxed(optimizer.opt_state))
-    scaler = Scaler.of(optimizer.tx)
-    if (
-        needs_scaling
-        and scaler
-        and scaler.config in map(LossScaleConfig.for_policy, ("f32", "bf16"))
-    ):
+    scaler, unscaled = optimizer.tx.update, map(LossScaleConfig.for_policy, ("f32", "bf16"))
+    if needs_scaling and isinstance(scaler, Scaler) and scaler.config in unscaled:
         warnings.warn(
             "This step computes in float16 but its optimizer does not scale the loss, so small "
             f"gradients will be lost. {fix}, with the policy 'mixed_float16'.",

@@ -1,8 +1,11 @@
 """Rules, scopes and `explain`."""
 
+import inspect
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import lax
 from jax.experimental import sparse
@@ -161,3 +164,26 @@ def test_a_derivative_rule_takes_the_widest_policy_that_may_apply(rules, expecte
 def test_sparse_products_are_listed_as_not_looked_into():
     report = js.explain(lambda w: sparse.BCOO.fromdense(w, nse=16) @ w, F16)(W)
     assert report.opaque[0].startswith("bcoo_dot_general at")
+
+
+def test_explain_shows_what_the_patterns_found():
+    attend = lambda q: jax.nn.softmax(q @ q.T) @ q
+    assert js.explain(attend, F16)(W).rewrites == ("1 x a softmax keeps only its float16 result",)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        js.explain,
+        js.diagnose,
+        js.nnx.autocast,
+        js.nnx.diagnose,
+        js.nnx.make_train_step,
+        lambda fn, policy, **options: js.make_train_step(fn, optax.sgd(1.0), policy, **options),
+    ],
+)
+def test_every_option_of_autocast_is_taken_everywhere(make):
+    parameters = inspect.signature(js.autocast).parameters.values()
+    assert make(jnp.sum, F16, **{p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY})
+    with pytest.raises(TypeError, match="'rule'"):
+        make(jnp.sum, F16, rule={})

@@ -16,7 +16,8 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "_base",
-    "_policy _fp8",
+    "_jaxpr _formats",
+    "_policy _ops _fp8",
     "_scale",
     "_optax _autocast",
     "_train _reports",
@@ -97,3 +98,8 @@ def test_imports_point_one_way_and_use_only_public_jax():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jmp_scaling."):
                 other = node.module.split(".")[1]
                 assert other == own or rank[other] < rank[own], (path, node.module)
+
+
+def test_the_optional_modules_are_imported_on_first_use():
+    program = "import jmp_scaling as js; js.nnx.autocast, js.plot.errors, js.compat.Policy"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

@@ -300,3 +300,18 @@ def test_fp8_microbatches_on_a_mesh_match_one_device(mode, scaling):
     expected = movement(lambda tree, _: tree)
     with jax.set_mesh(make_mesh(mode)):
         assert error(movement(jax.device_put), expected) < 2**-7
+
+
+@either_check
+@pytest.mark.parametrize("ahead", [[], [optax.scale(1.0)]])
+def test_a_clip_in_a_mapped_step_uses_the_global_norm_wherever_it_stands(check_vma, ahead):
+    tx = optax.chain(*ahead, js.clip_by_global_norm(1.0), optax.sgd(1.0))
+    loss = lambda w, g: lax.psum((w * g).sum(), "d")
+    init, step = js.make_train_step(loss, tx, "f32", axis_name="d", param_specs=P("d"))
+    once = lambda g: -step(init(0 * g), g)[0].params
+    mapped = jax.shard_map(
+        once, mesh=make_mesh(), in_specs=P("d"), out_specs=P("d"), check_vma=check_vma
+    )
+    np.testing.assert_allclose(
+        jax.jit(mapped)(jnp.array([3.0, 4, 0, 0])), [0.6, 0.8, 0, 0], rtol=1e-6
+    )

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from flax import serialization
 from orbax import checkpoint as ocp
 
 import jmp_scaling as js
-from tests.helpers import DATA, bits, error, mlp_batch, mlp_loss, mlp_params, poisoned
+from tests.helpers import DATA, bits, error, mlp_batch, mlp_loss, mlp_params, poisoned, types
 
 BATCHES = [mlp_batch(seed=i) if i != 2 else poisoned(mlp_batch()) for i in range(7)]
 FORMAT_1 = DATA / "format_1"  # Never regenerate these: every release must open them.
@@ -92,3 +93,20 @@ def test_format_1_opens_whole():
     resumed, expected = advance(step, state, BATCHES[5:]), advance(step, fresh(), BATCHES)
     assert error(resumed.params, expected.params) < 1e-3
     assert resumed.params["w1"].dtype == jnp.float16 and np.isfinite(resumed.params["w1"]).all()
+
+
+def test_a_pickle_of_format_1_opens_whole():
+    fresh, step = every_state()
+    stored = pickle.loads((FORMAT_1 / "pickled.pkl").read_bytes())
+    expected = serialization.from_bytes(fresh(), (FORMAT_1 / "state.msgpack").read_bytes())
+    assert types(stored["state"]) == types(expected)
+    assert error(stored["state"], expected) < 1e-3
+    assert advance(step, stored["state"], BATCHES[5:]).step == 7
+    assert stored["metrics"].applied
+    assert js.dequantize(stored["quantized"]).tolist() == [896, -3]
+    assert stored["policy"] == js.get_policy("p=f32,c=bf16,o=f32,fp8=row:128")
+    assert stored["config"] == js.LossScaleConfig(8)
+    assert stored["jmp"].loss_scale == 8
+    assert "2 Triton" in str(stored["kernels"])
+    assert "100.0% float16" in str(stored["explanation"])
+    assert "x already holds inf" in str(stored["diagnosis"])

@@ -10,6 +10,7 @@ import jmp_scaling as js
 from tests.helpers import (
     bits,
     compilations,
+    equations,
     error,
     mlp_batch,
     mlp_loss,
@@ -201,3 +202,31 @@ def test_bad_arguments():
         js.make_train_step(mlp_loss, CLIPPED, jnp.float8_e4m3fn)
     with pytest.raises(TypeError, match=r"init\(params\)"):
         js.make_train_step(mlp_loss, CLIPPED, "f16")[1](mlp_params(), mlp_batch())
+
+
+def test_an_optimizer_takes_the_same_path_alone_and_in_a_chain():
+    def operations(optimizer):
+        init, step = js.make_train_step(mlp_loss, optimizer, "mixed_float16")
+        return [
+            e.primitive.name for e in equations(step.trace(init(mlp_params()), mlp_batch()).jaxpr)
+        ]
+
+    assert operations(OPTIMIZERS["own scaler"]) == operations(optax.chain(OPTIMIZERS["own scaler"]))
+
+
+def test_the_check_and_the_clip_share_one_norm():
+    def norms(optimizer):
+        init, step = js.make_train_step(mlp_loss, optimizer, "mixed_float16")
+        eqns = equations(step.trace(init(mlp_params()), mlp_batch()).jaxpr)
+        return sum(e.params.get("name") == "norm_of_parts" for e in eqns)
+
+    assert norms(CLIPPED) == 1
+    assert norms(optax.chain(optax.scale(2.0), CLIPPED)) > 1
+
+
+def test_a_link_that_takes_no_extra_arguments_gets_none():
+    strict = optax.GradientTransformationExtraArgs(optax.identity().init, lambda g, s, p: (g, s))
+    init, step = js.make_train_step(
+        jnp.sum, optax.chain(js.with_loss_scaling(optax.sgd(1.0)), strict), "f32"
+    )
+    assert step(init(jnp.ones(1)))[0].params == 0

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax.extend import core
 
-from jmp_scaling._autocast import jaxprs
-from jmp_scaling._autocast.jaxprs import Jaxpr
+from jmp_scaling._jaxpr import calls, sources
+from jmp_scaling._jaxpr.names import Eqn, Jaxpr, opened
 
 
 class Values:
@@ -17,10 +17,16 @@ class Values:
         self.last_use = last_use
 
     @classmethod
-    def of(cls, jaxpr: Jaxpr, args: Sequence[Any]) -> "Values":
-        """The values at the start. `args` are its inputs, or its constants and then its inputs."""
-        body = jaxprs.opened(jaxpr)
-        uses = enumerate([*(eqn.invars for eqn in body.eqns), body.outvars])
+    def of(cls, jaxpr: Jaxpr, args: Sequence[Any], work: Sequence[Any] | None = None) -> "Values":
+        """The values at the start.
+
+        Args:
+            jaxpr: What is to be evaluated.
+            args: Its inputs, or its constants and then its inputs.
+            work: What will run in place of its equations. Each item has `invars`, as they do.
+        """
+        body = opened(jaxpr)
+        uses = enumerate([*(x.invars for x in (body.eqns if work is None else work)), body.outvars])
         last_use = {v: index for index, atoms in uses for v in variables(atoms)}
         names = [*body.constvars, *body.invars]
         inputs = args if len(args) == len(names) else [*jaxpr.consts, *args]
@@ -32,7 +38,7 @@ class Values:
     def advance(
         self, index: int, inputs: Sequence[Any], outputs: Sequence[Any], fn: Callable[..., Any]
     ) -> None:
-        """Sets `outputs` to `fn` of the list of `inputs`, as the work up to equation `index`."""
+        """Sets `outputs` to `fn` of the list of `inputs`, as the work up to item `index`."""
         self.values.update(zip(outputs, fn(self.read(inputs)), strict=True))
         for v in variables([*inputs, *outputs]):
             if self.last_use.get(v, -1) <= index:
@@ -41,3 +47,14 @@ class Values:
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
     return [v for v in atoms if not isinstance(v, core.Literal)]
+
+
+def evaluate(
+    jaxpr: Jaxpr, args: Sequence[Any], apply: Callable[[Eqn, list[Any]], Sequence[Any]] = calls.bind
+) -> list[Any]:
+    """The results of a jaxpr, with `apply(eqn, operands)` for each equation."""
+    body, values = opened(jaxpr), Values.of(jaxpr, args)
+    for index, eqn in enumerate(body.eqns):
+        with sources.context_of(eqn):
+            values.advance(index, eqn.invars, eqn.outvars, lambda xs, eqn=eqn: apply(eqn, xs))
+    return values.read(body.outvars)

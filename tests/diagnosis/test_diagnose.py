@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jmp_scaling as js
-from tests.autocast.test_programs import CONSTRUCTS, W, X, layer
+from tests.constructs import CONSTRUCTS, W, X, layer
 from tests.helpers import error, mlp_batch, mlp_loss, mlp_params, poisoned
 
 F16 = "mixed_float16"
@@ -235,3 +235,20 @@ def test_the_reference_asks_for_true_float32(monkeypatch):
     monkeypatch.setattr(primitive, "bind", spy)
     js.diagnose(mlp_loss, F16)(mlp_params(), mlp_batch())
     assert asked == {(lax.Precision.HIGHEST,) * 2}
+
+
+@pytest.mark.parametrize("scaling, lost", [("row", 0), ("tensor", 63 / 64)])
+def test_underflow_follows_the_recipes_scales(scaling, lost):
+    x = jnp.ones((64, 64)).at[0].set(1e8)
+    report = js.diagnose(lambda w, x: (x @ w).mean(), f"c=bf16,fp8={scaling}")(jnp.eye(64), x)
+    assert report.matmuls[0].tensors["lhs"].underflow == lost
+
+
+def test_it_runs_the_plan_that_training_runs():
+    loss = lambda p: jnp.sin(jax.nn.softmax(X @ p["a"]) @ (100 + p["b"])).sum()
+    params = {"a": W, "b": W}
+    with jax.default_matmul_precision("highest"):
+        exact = jax.grad(loss)(params)
+    expected = error(jax.grad(js.autocast(loss, "mixed_bfloat16"))(params)["a"], exact["a"])
+    report = js.diagnose(loss, "mixed_bfloat16")(params)
+    assert report.gradient_errors["a"] == pytest.approx(expected, rel=1e-3)

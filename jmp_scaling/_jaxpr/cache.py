@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from jmp_scaling._autocast import jaxprs
-from jmp_scaling._autocast.jaxprs import Eqn, Jaxpr
+from jmp_scaling._jaxpr import calls
+from jmp_scaling._jaxpr.names import CUSTOM_RULES, Eqn, Jaxpr, is_high_level, opened
 
 _CAPACITY = 256
 _lock = threading.Lock()
@@ -49,7 +49,7 @@ def _contents(jaxpr: Jaxpr) -> Any:
     """Equal only for jaxprs that do the same. Raises TypeError where that cannot be known."""
     if getattr(jaxpr, "consts", ()) or jaxpr.effects:
         raise TypeError
-    body = jaxprs.opened(jaxpr)
+    body = opened(jaxpr)
     numbers: dict[Any, int] = {}
 
     def atoms(variables: Any) -> Hashable:
@@ -66,14 +66,14 @@ def _contents(jaxpr: Jaxpr) -> Any:
 
 
 def _operation(eqn: Eqn) -> Hashable:
-    if jaxprs.is_high_level(eqn):
+    if is_high_level(eqn):
         raise TypeError
-    bodies = [body.jaxpr for body in jaxprs.bodies(eqn)]
-    params = jaxprs.with_bodies(eqn, list(map(_contents, bodies))) if bodies else eqn.params
-    if eqn.primitive.name in jaxprs.CUSTOM_RULES:
-        if not jaxprs.activation_name(eqn):  # A user's rule may close over anything.
+    bodies = [body.jaxpr for body in calls.bodies(eqn)]
+    params = calls.with_bodies(eqn, list(map(_contents, bodies))) if bodies else eqn.params
+    if eqn.primitive.name in CUSTOM_RULES:
+        if not calls.plain_rule_name(eqn):  # A user's rule may close over anything.
             raise TypeError
         params = {"call_jaxpr": params["call_jaxpr"]}
-    elif "callback" in params or (not bodies and jaxprs.inner_jaxprs(eqn)):
+    elif "callback" in params or (not bodies and calls.inner_jaxprs(eqn)):
         raise TypeError
     return eqn.primitive, tuple(params.items()), eqn.source_info.name_stack, eqn.ctx

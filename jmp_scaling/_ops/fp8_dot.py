@@ -9,11 +9,12 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from jmp_scaling._base.target import Target, by_target
-from jmp_scaling._fp8.linear import linear
-from jmp_scaling._fp8.quantize import E4M3, E5M2, Quantized, quantize, rounded, scale_for
-
-SCOPE = "fp8_matmul"  # Tells `fp8_kernels` which of a compiled program's matmuls were meant as FP8.
+from jmp_scaling._formats.format import Format
+from jmp_scaling._formats.quantize import Quantized, round_with_scale, scale_for, to_format
+from jmp_scaling._formats.recipe import Recipe
+from jmp_scaling._jaxpr.linear import linear
+from jmp_scaling._jaxpr.markers import QUANTIZED_SCOPE
+from jmp_scaling._jaxpr.target import Target, by_target
 
 
 class _Side(NamedTuple):
@@ -32,13 +33,13 @@ def fp8_dot_general(
     lhs: jax.Array,
     rhs: jax.Array,
     dimension_numbers: Any,
+    recipe: Recipe,
     *,
-    by_row: bool,
     lhs_is_gradient: bool = False,
     out_sharding: Any = None,
     accumulated: tuple[int, ...] = (),
 ) -> jax.Array:
-    """`lax.dot_general` in E4M3, with E5M2 cotangents and a float32 result.
+    """`lax.dot_general` in an FP8 recipe, with a float32 result.
 
     Forward mode multiplies bfloat16 tangents by the same FP8 operands. `accumulated` lists the
     operands whose gradients are added up over micro-batches.
@@ -48,15 +49,13 @@ def fp8_dot_general(
     left, right, out = sides
 
     def forward(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, Quantized, Quantized]:
-        axes = (
-            (left.shared_with(right, out), right.shared_with(left, out)) if by_row else (None,) * 2
-        )
-        a = quantize(lhs, E5M2 if lhs_is_gradient else E4M3, axes[0])
-        b = quantize(rhs, E4M3, axes[1])
+        formats = recipe.input_gradient if lhs_is_gradient else recipe.forward
+        a = to_format(lhs, formats.lhs, left.shared_with(right, out))
+        b = to_format(rhs, formats.rhs, right.shared_with(left, out))
         scale = _align(a.scale, left, out) * _align(b.scale, right, out)
         if lhs_is_gradient:
             return _gradient_product(a.values, b.values, scale, *sides), a, b
-        with jax.named_scope(SCOPE):
+        with jax.named_scope(QUANTIZED_SCOPE):
             product = _contract(a.values, b.values, *sides)
         return product * scale, a, b
 
@@ -70,17 +69,17 @@ def fp8_dot_general(
         # A checkpoint passes what it keeps through `reduce_precision` if the forward pass uses it
         # too, and on jax 0.10 that makes NaN of E4M3 values above 240. A named copy is spared.
         a, b = (q._replace(values=checkpoint_name(q.values, "fp8_operand")) for q in operands)
+        gradient = recipe.input_gradient.lhs
         terms = [
             linear(
                 functools.partial(_tangent, own, other, out),
-                functools.partial(_cotangent, own, other, out, by_row, side in accumulated),
-                tangent,
-                *fixed,
+                functools.partial(_cotangent, own, other, out, gradient, side in accumulated),
+                [tangents[side]],
+                fixed,
+                like=result,
             )
-            for side, tangent, own, other, fixed in zip(
-                (0, 1), tangents, (left, right), (right, left), (b, a), strict=True
-            )
-            if not isinstance(tangent, SymbolicZero)
+            for side, own, other, fixed in [(0, left, right, b), (1, right, left, a)]
+            if not isinstance(tangents[side], SymbolicZero)
         ]
         return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
@@ -88,9 +87,9 @@ def fp8_dot_general(
 
 
 def _tangent(
-    own: _Side, other: _Side, out: _Side, tangent: jax.Array, values: jax.Array, scale: jax.Array
+    own: _Side, other: _Side, out: _Side, tangents: list[Any], values: jax.Array, scale: jax.Array
 ) -> jax.Array:
-    operands = tangent.astype(jnp.bfloat16), values.astype(jnp.bfloat16)
+    operands = tangents[0].astype(jnp.bfloat16), values.astype(jnp.bfloat16)
     return _contract(*operands, own, other, out) * _align(scale, other, out)
 
 
@@ -98,27 +97,31 @@ def _cotangent(
     own: _Side,
     other: _Side,
     out: _Side,
-    by_row: bool,
+    format: Format,
     accumulated: bool,
     cotangent: jax.Array,
     values: jax.Array,
     scale: jax.Array,
-) -> jax.Array:
+) -> list[jax.Array]:
     # Each order of rounding and measuring is the one with which XLA moves fewer bytes.
-    if by_row:
+    if format.block == "row":
         # The saved operand's scales now lie along the contraction, so they go into the cotangent.
-        g = quantize(
-            _stored(cotangent) * _align(scale, other, out), E5M2, out.shared_with(other, own)
+        g = to_format(
+            _via_bfloat16(cotangent) * _align(scale, other, out),
+            format,
+            out.shared_with(other, own),
         )
         scale = _align(g.scale, out, own)
     else:
-        g = rounded(_stored(cotangent), scale_for(cotangent, E5M2, None), E5M2)
+        g = round_with_scale(
+            _via_bfloat16(cotangent), scale_for(cotangent, format.dtype, None), format.dtype
+        )
         scale = scale * g.scale
     product = _product_per_device if accumulated else _gradient_product
-    return product(g.values, values, scale, out, other, own)
+    return [product(g.values, values, scale, out, other, own)]
 
 
-def _stored(x: jax.Array) -> jax.Array:
+def _via_bfloat16(x: jax.Array) -> jax.Array:
     """`x` by way of a bfloat16 buffer. It must wait in memory while its maximum is found."""
     return lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(jnp.float32)
 
@@ -142,7 +145,7 @@ def _gradient_product(g: jax.Array, x: jax.Array, scale: jax.Array, *sides: _Sid
     # On FP8 hardware the default precision selects a faster, coarser accumulator. Gradients sum
     # over whole batches, and need the exact one.
     def product(g: Any, x: Any, precision: Any = lax.Precision.HIGHEST) -> list[Any]:
-        with jax.named_scope(SCOPE):
+        with jax.named_scope(QUANTIZED_SCOPE):
             return [_contract(g, x, *sides, precision=precision)]
 
     def choose(target: Target) -> Any:
@@ -217,9 +220,8 @@ def _align(scale: jax.Array, source: _Side, target: _Side) -> jax.Array:
     """An operand's scale, laid out to broadcast against a product that the operand is part of."""
     if scale.ndim == 0:
         return scale
-    if jax.typeof(
-        scale
-    ).sharding.mesh.explicit_axes:  # The product may be sharded otherwise, and scales are small.
+    if jax.typeof(scale).sharding.mesh.explicit_axes:
+        # The product may be sharded otherwise, and scales are small.
         scale = jax.sharding.reshard(scale, jax.typeof(scale).sharding.update(spec=jax.P()))
     kept = [source.labels.index(label) for label in target.labels if label in source.labels]
     summed = [axis for axis in range(scale.ndim) if axis not in kept]

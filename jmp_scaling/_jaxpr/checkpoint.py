@@ -15,8 +15,8 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmp_scaling._autocast import jaxprs
 from jmp_scaling._base.tree import split
+from jmp_scaling._jaxpr.graph import depend_on_inputs
 
 
 def checkpoint(
@@ -59,7 +59,7 @@ def checkpoint(
             return rebuild(_barrier_p.bind(*hidden))(*moved)
 
         # `linearize` writes out zero tangents, which would undo a `stop_gradient` for what follows.
-        varies = jaxprs.depend_on_inputs(jax.make_jaxpr(linear)(*moved))
+        varies = depend_on_inputs(jax.make_jaxpr(linear)(*moved))
         outputs = zip(results, behind_barrier(hidden, moved), varies, strict=True)
         return results, [
             t if v else zero_from_primal(y, symbolic_zeros=True) for y, t, v in outputs

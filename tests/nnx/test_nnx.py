@@ -220,3 +220,23 @@ def test_float16_with_an_optimizer_made_for_bfloat16():
     )
     with pytest.warns(UserWarning, match="does not scale the loss"):
         js.nnx.make_train_step(loss_fn, F16)(model, optimizer, BATCH)
+
+
+def test_the_step_can_be_lowered():
+    model = Model()
+    step = js.nnx.make_train_step(loss_fn, "c=bf16,fp8=tensor:1")
+    kernels = js.fp8_kernels(step.lower(model, optimizer_for(model), BATCH).compile())
+    assert kernels.cublaslt + kernels.triton + len(kernels.fell_back) == 5
+
+
+def test_the_step_in_shard_map_matches_one_device():
+    ours, alone = (nnx.Linear(8, 4, rngs=nnx.Rngs(0)) for _ in range(2))
+    js.nnx.make_train_step(loss_fn, F16)(alone, optimizer_for(alone), BATCH)
+    mapped = nnx.shard_map(
+        js.nnx.make_train_step(loss_fn, F16, axis_name="d"),
+        mesh=jax.sharding.Mesh(jax.devices("cpu"), "d"),
+        in_specs=(jax.P(), jax.P(), jax.P("d")),
+        out_specs=jax.P(),
+    )
+    nnx.jit(mapped)(ours, optimizer_for(ours), BATCH)
+    assert error(nnx.state(ours), nnx.state(alone)) < 1e-4

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jmp_scaling as js
-from tests.autocast.test_programs import CONSTRUCTS, W, X, layer
+from tests.constructs import CONSTRUCTS, W, X, layer
 from tests.helpers import (
     bits,
     error,

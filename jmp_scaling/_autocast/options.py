@@ -1,0 +1,71 @@
+"""The options of `autocast`, which every function that is built on it takes too."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from jmp_scaling._autocast.scopes import compute_policy
+from jmp_scaling._base.checks import as_flag
+from jmp_scaling._policy import Policy, PolicyLike
+
+Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLike]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A policy and the checked options. See `autocast`. Equal ones share rewritten jaxprs.
+
+    Attributes:
+        accumulates: Whether a train step adds the gradients up over micro-batches.
+    """
+
+    policy: Policy
+    rules: tuple[tuple[re.Pattern[str], Policy], ...]
+    recompute: bool
+    enabled: bool
+    accumulates: bool = False
+
+    @classmethod
+    def create(
+        cls,
+        policy: PolicyLike,
+        *,
+        rules: Rules | None = None,
+        recompute: bool = False,
+        enabled: bool = True,
+        **unknown: Any,
+    ) -> "Options":
+        if unknown:
+            raise TypeError(
+                f"Got an unexpected keyword argument {next(iter(unknown))!r}. Check its spelling "
+                "against this function's options and those of autocast."
+            )
+        return cls(
+            compute_policy(policy),
+            _compile_rules(rules),
+            as_flag(recompute, "recompute"),
+            as_flag(enabled, "enabled"),
+        )
+
+    def with_rules(self, rules: Rules) -> "Options":
+        return dataclasses.replace(self, rules=_compile_rules(rules))
+
+
+def _compile_rules(rules: Rules | None) -> tuple[tuple[re.Pattern[str], Policy], ...]:
+    if rules is not None and not isinstance(rules, Mapping):
+        raise TypeError(
+            "rules must be a dict from regular expressions to policies, such as "
+            f"{{'head': 'float32'}}, not {rules!r}."
+        )
+    return tuple((_compile(text), compute_policy(spec)) for text, spec in (rules or {}).items())
+
+
+def _compile(pattern: Any) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, TypeError) as error:
+        raise ValueError(
+            f"The rule {pattern!r} is not a regular expression ({error}). To match text as it "
+            "stands, use re.escape."
+        ) from None

@@ -1,0 +1,38 @@
+"""What a pattern is given, and what it must give back."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.steps import Placed, Step
+from jmp_scaling._autocast.survey import Survey
+from jmp_scaling._jaxpr.graph import Graph, graph_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """One jaxpr whose matmuls have been chosen.
+
+    Attributes:
+        survey: What it holds.
+        options: Those of `autocast`.
+        chosen: Each matmul's chosen step or None, by the index of its equation.
+        steps: The steps that will run for its matmuls and calls, likewise.
+        saves_memory: Whether we decide what its backward pass keeps.
+    """
+
+    survey: Survey
+    options: Options
+    chosen: Mapping[int, Step | None]
+    steps: Mapping[int, Step]
+    saves_memory: bool
+
+    @property
+    def graph(self) -> Graph:
+        return graph_of(self.survey.jaxpr)
+
+
+# Finds regions and gives a step for each. No result of a region may be read before its last
+# equation.
+Pattern: TypeAlias = Callable[[Context], Iterable[Placed]]

@@ -1,0 +1,51 @@
+"""Keeping every second sum of a residual stream for the backward pass.
+
+Otherwise that pass adds the stream up again from its start. That moves more bytes, and makes each
+layer's kernels unlike the last's, so that XLA compiles them all.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax import lax
+
+from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.steps import Placed, Region, Step
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._jaxpr import calls
+from jmp_scaling._jaxpr.graph import Node, Value
+from jmp_scaling._jaxpr.names import Op
+
+
+def find(context: Context) -> Iterator[Placed]:
+    if not context.saves_memory or context.options.recompute:
+        return
+    last_matmul = -1
+    recomputed: dict[Value, int] = {}
+    for node in context.graph.nodes:
+        if node.index in context.steps:
+            last_matmul = node.index
+        elif _is_plain_sum(node):
+            if any(recomputed.get(x, node.index) < last_matmul for x in node.inputs):
+                yield Placed((node.index,), KeptSum())
+            else:
+                recomputed[node.outputs[0]] = node.index
+
+
+def _is_plain_sum(node: Node) -> bool:
+    if node.op != Op.ADD or node.inside:
+        return False
+    a, b = node.inputs
+    return a.shape == b.shape and a.aval.dtype == FLOAT32
+
+
+@dataclasses.dataclass(frozen=True)
+class KeptSum(Step):
+    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+        (total,) = calls.bind(region.eqn, args)
+        # This rounding changes nothing, but no checkpoint policy calls it cheap.
+        return [lax.reduce_precision(total, exponent_bits=8, mantissa_bits=23)]
+
+    def describe(self) -> str:
+        return "a residual sum is kept"

@@ -1,0 +1,113 @@
+"""A softmax that feeds 16-bit matmuls, whose derivative can read the narrow copy of its result.
+
+The matmul keeps that copy anyway, so attention need not keep its scores as well.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from jmp_scaling._autocast.lowering import HalfMatmul
+from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.steps import Placed, Region, Step
+from jmp_scaling._jaxpr import traits
+from jmp_scaling._jaxpr.graph import Node, Value
+from jmp_scaling._jaxpr.names import Op
+
+
+class Softmax(NamedTuple):
+    """`result = softmax(scores, axes)`, computed by `nodes`, none of whose other values is used."""
+
+    scores: Value
+    result: Value
+    axes: tuple[int, ...]
+    nodes: tuple[Node, ...]
+
+
+def match(divide: Node) -> Softmax | None:
+    """The softmax that ends in this node, whether it is JAX's or is written out."""
+    if divide.op != Op.DIVIDE or not (exp := divide.inputs[0].made_by(Op.EXP)):
+        return None
+    total = _reduction(divide.inputs[1], exp.outputs[0], Op.REDUCE_SUM)
+    if not total:
+        return None
+    scores, axes, nodes = exp.inputs[0], traits.reduced_axes(total[-1].eqn), [divide, *total, exp]
+    if shift := scores.made_by(Op.SUBTRACT):
+        largest = _reduction(shift.inputs[1], shift.inputs[0], Op.REDUCE_MAX)
+        if largest and traits.reduced_axes(largest[-1].eqn) == axes:
+            scores, nodes = shift.inputs[0], [*nodes, shift, *largest]
+    values = [node.outputs[0] for node in nodes[1:]]
+    if any(x.is_output or not set(x.users) <= set(nodes) for x in values):
+        return None
+    return Softmax(scores, divide.outputs[0], axes, tuple(nodes))
+
+
+def _reduction(value: Value, of: Value, kind: Op) -> list[Node] | None:
+    """The nodes that make `value`, last first, if it is a reduction of `of` with `keepdims`."""
+    nodes, start = [], value
+    while (node := value.maker) and node.op != kind:
+        if node.op == Op.MAXIMUM and node.inputs[0].literal == -np.inf:  # `initial=-inf`.
+            value = node.inputs[1]
+        elif node.op == Op.STOP_GRADIENT and kind == Op.REDUCE_MAX:
+            value = node.inputs[0]
+        elif traits.only_adds_or_drops_unit_axes(node.eqn):
+            value = node.inputs[0]
+        else:
+            return None
+        nodes.append(node)
+    if node is None or node.inputs[0] is not of:
+        return None
+    axes = traits.reduced_axes(node.eqn)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(of.shape))
+    is_scalar = start.shape == () and len(axes) == len(kept)
+    return [*nodes, node] if start.shape == kept or is_scalar else None
+
+
+def find(context: Context) -> Iterator[Placed]:
+    if not context.saves_memory:
+        return
+    graph = context.graph
+    for softmax in filter(None, map(match, graph.nodes)):
+        steps = [context.chosen.get(user.index) for user in softmax.result.users]
+        dtypes = {step.recipe.result if isinstance(step, HalfMatmul) else None for step in steps}
+        indices = tuple(sorted({node.index for node in softmax.nodes}))
+        # A call that does more than this softmax must stay whole.
+        is_whole = all(node in softmax.nodes for i in indices for node in graph.nodes_at(i))
+        first, last = (graph.eqns[i] for i in (indices[0], indices[-1]))
+        is_whole &= graph.values([first.invars[0], *last.outvars]) == [
+            softmax.scores,
+            softmax.result,
+        ]
+        if len(dtypes) == 1 and is_whole and not softmax.result.is_output:
+            if (dtype := dtypes.pop()) is not None:
+                yield Placed(indices, NarrowSoftmax(dtype, softmax.axes))
+
+
+@dataclasses.dataclass(frozen=True)
+class NarrowSoftmax(Step):
+    dtype: np.dtype
+    axes: tuple[int, ...]
+
+    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+        def softmax(*args: Any) -> jax.Array:
+            return lax.convert_element_type(region.as_written(args)[0], self.dtype)
+
+        def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+            narrow = softmax(*primals)
+            y = narrow.astype(tangents[0].dtype)
+            # Rounded probabilities do not quite add up to 1, which would give a gradient to a shift
+            # of all the scores. Written as two passes like softmax's own, XLA fuses this whole.
+            y = y / y.sum(self.axes, keepdims=True)
+            mean = (y * tangents[0]).sum(self.axes, keepdims=True)
+            return narrow, (y * (tangents[0] - mean)).astype(self.dtype)
+
+        with_rule = jax.custom_jvp(softmax)
+        with_rule.defjvp(derivative)
+        return [with_rule(*args)]
+
+    def describe(self) -> str:
+        return f"a softmax keeps only its {self.dtype} result"

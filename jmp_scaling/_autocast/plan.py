@@ -1,0 +1,128 @@
+"""Turning a survey into a plan: a choice for each matmul, and then the patterns."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from jmp_scaling._autocast import patterns, rewrite
+from jmp_scaling._autocast.choice import Choice, choose
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.sites import Site
+from jmp_scaling._autocast.steps import Plan, Region, Step
+from jmp_scaling._autocast.survey import CallSite, RuleSite, Survey, survey
+from jmp_scaling._jaxpr import cache, calls
+from jmp_scaling._jaxpr.names import Jaxpr, Op, is_high_level, op, opened
+from jmp_scaling._jaxpr.tracing import is_input, trace
+
+# Gives the step that is to run for a matmul, in place of the one that was chosen for it.
+Watch: TypeAlias = Callable[[Site, Step | None], Step | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """Makes the plans that training, `explain` and `diagnose` all use.
+
+    Attributes:
+        options: Those of `autocast`.
+        watch: Lets `diagnose` put its marks on each matmul.
+    """
+
+    options: Options
+    watch: Watch | None = None
+
+    def choose(self, site: Site) -> Choice:
+        return choose(site, self.options)
+
+    def plan(self, found: Survey, saves_memory: bool = True) -> Plan:
+        """The plan for a jaxpr. With `saves_memory`, we decide what its backward pass keeps."""
+        chosen, steps = {}, {}
+        for index, item in found.found.items():
+            if isinstance(item, Site):
+                step: Step | None = self.choose(item).step
+                chosen[index] = step
+                step = self.watch(item, step) if self.watch else step
+            elif isinstance(item, CallSite):
+                step = self._call(item, op(opened(found.jaxpr).eqns[index]), saves_memory)
+            else:
+                continue
+            if step is not None:
+                steps[index] = step
+        if not steps:
+            return ()
+        return patterns.apply(Context(found, self.options, chosen, steps, saves_memory))
+
+    def _call(self, call: CallSite, kind: str, saves_memory: bool) -> "Call | None":
+        # In a checkpoint or a custom rule the user has said what to keep. A while loop has no
+        # backward pass.
+        inside = saves_memory and call.rules is None and kind not in (Op.CHECKPOINT, Op.WHILE)
+        plans = tuple(self.plan(body, inside) for body in call.bodies)
+        if call.rules is not None:
+            return CallWithRules(plans, None, self, call.rules)
+        keep = rewrite.what_to_keep(self.options) if inside else None
+        return Call(plans, keep) if any(plans) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Call(Step):
+    """Binds a call, a loop or a branch again, with a plan for each body.
+
+    No value changes its type, so all its other parameters stay as they are.
+
+    Attributes:
+        plans: One for each body.
+        keep: The checkpoint policy for the bodies, unless a checkpoint of ours is around the call.
+    """
+
+    plans: tuple[Plan, ...]
+    keep: rewrite.Keep
+
+    def apply(self, region: Region, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
+        eqn, keep = region.eqn, self.keep if checkpoints else None
+        bodies = [body.jaxpr for body in calls.bodies(eqn)]
+        if is_high_level(eqn):
+            body = functools.partial(rewrite.run, bodies[0], self.plans[0], None)
+            return calls.bind_high_level_checkpoint(eqn, args, body)
+
+        def remake(jaxpr: Jaxpr, plan: Plan) -> Jaxpr:
+            def make() -> Jaxpr:
+                return calls.retrace(lambda *xs: rewrite.run(jaxpr, plan, keep, *xs), jaxpr)
+
+            return cache.rewritten(jaxpr, (plan, keep), make)
+
+        if op(eqn) == Op.SHARD_MAP:
+            return calls.bind_shard_map(eqn, args, lambda: remake(bodies[0], self.plans[0]))
+        return calls.bind(eqn, args, calls.with_bodies(eqn, list(map(remake, bodies, self.plans))))
+
+    def apply_with_checkpoints(self, region: Region, args: Sequence[Any]) -> list[Any]:
+        return self.apply(region, args, checkpoints=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class CallWithRules(Call):
+    """Binds a `custom_jvp` or `custom_vjp` call again. Its rules are planned on demand."""
+
+    planner: Planner
+    site: RuleSite
+
+    def apply(self, region: Region, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
+        bodies = [body.jaxpr for body in calls.bodies(region.eqn)]
+        primal = functools.partial(rewrite.run, *bodies, *self.plans, None)
+        return calls.bind_with_rules(region.eqn, args, primal, self._run_rule)
+
+    def _run_rule(self, rule: Callable[..., Any], positions: list[int] | None, *args: Any) -> Any:
+        traced = trace(rule, *args)
+        pairs = zip(positions, args, strict=True) if positions else ()
+        origins = [self.site.origins[i] for i, x in pairs if is_input(x)]
+        place = self.site.place if positions else self.site.place._replace(in_backward_rule=True)
+        plan = self.planner.plan(survey(traced.jaxpr, origins, place), saves_memory=False)
+        return traced.rebuild(rewrite.run(traced.jaxpr, plan, None, *traced.inputs))
+
+
+def all_steps(plan: Plan) -> Iterator[Step]:
+    """The steps of a plan at any depth."""
+    for _, step in plan:
+        yield step
+        if isinstance(step, Call):
+            yield from (inner for body in step.plans for inner in all_steps(body))

@@ -1,0 +1,95 @@
+"""What a plan is made of."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jmp_scaling._jaxpr import calls
+from jmp_scaling._jaxpr.evaluate import Values, variables
+from jmp_scaling._jaxpr.graph import Graph, graph_of
+from jmp_scaling._jaxpr.names import Eqn, Jaxpr, opened
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """Some equations of a jaxpr, seen from outside as one.
+
+    Attributes:
+        jaxpr: The jaxpr.
+        indices: Those of the equations, in order.
+        invars: What they read from outside. For one equation, its operands.
+        outvars: What others read of theirs. For one equation, its results.
+    """
+
+    jaxpr: Jaxpr
+    indices: tuple[int, ...]
+    invars: Sequence[Any]
+    outvars: Sequence[Any]
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, indices: tuple[int, ...], needed: set[Any]) -> "Region":
+        """The region of some equations, given the variables that are needed after it."""
+        eqns = [opened(jaxpr).eqns[i] for i in indices]
+        if len(eqns) == 1:
+            return cls(jaxpr, indices, eqns[0].invars, eqns[0].outvars)
+        made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
+        read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
+        return cls(jaxpr, indices, list(read), [v for v in made if v in needed])
+
+    @property
+    def eqns(self) -> list[Eqn]:
+        return [opened(self.jaxpr).eqns[i] for i in self.indices]
+
+    @property
+    def eqn(self) -> Eqn:
+        """The last equation."""
+        return opened(self.jaxpr).eqns[self.indices[-1]]
+
+    @property
+    def graph(self) -> Graph:
+        """That of the whole jaxpr."""
+        return graph_of(self.jaxpr)
+
+    def as_written(self, args: Sequence[Any]) -> list[Any]:
+        """The values of `outvars`, from the region's own equations."""
+        pairs = zip(self.invars, args, strict=True)
+        values = Values({v: x for v, x in pairs if variables([v])}, {})
+        for eqn in self.eqns:
+            results = calls.bind(eqn, values.read(eqn.invars))
+            values.values.update(zip(eqn.outvars, results, strict=True))
+        return values.read(self.outvars)
+
+
+class Step(abc.ABC):
+    """What runs in place of a region.
+
+    A step is a frozen dataclass that holds no variable and no name. So equal jaxprs get equal
+    plans, and a jitted layer that is called forty times is rewritten once.
+    """
+
+    @abc.abstractmethod
+    def apply(self, region: Region, args: Sequence[Any]) -> Sequence[Any]:
+        """The values of `region.outvars`, from those of `region.invars`."""
+
+    def apply_with_checkpoints(self, region: Region, args: Sequence[Any]) -> Sequence[Any]:
+        """The same, where no checkpoint of ours is around it and so its bodies need their own."""
+        return self.apply(region, args)
+
+    def describe(self) -> str | None:
+        """A few words for `explain`, unless its table of matmuls says it all."""
+        return None
+
+    def weight_shapes(self, region: Region) -> list[tuple[int, ...]]:
+        """The shapes of the weights that it makes narrow copies of."""
+        return []
+
+
+class Placed(NamedTuple):
+    """A step, and the indices of the equations that it replaces. It runs in place of the last."""
+
+    indices: tuple[int, ...]
+    step: Step
+
+
+Plan: TypeAlias = tuple[Placed, ...]

@@ -1,0 +1,60 @@
+"""Checking arguments. Each `as_` function returns the value in its plain form, or raises."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+# A scale and its reciprocal must both be normal float32 numbers.
+SMALLEST_SCALE, LARGEST_SCALE = 2.0**-126, 2.0**126
+LARGEST_COUNT = 2**31 - 1
+
+
+def as_number(value: Any, name: str) -> float:
+    if not isinstance(value, str | bytes | bool | np.bool_) and np.ndim(value) == 0:
+        try:
+            return float(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be a real number, not {value!r}.")
+
+
+def as_scale(value: Any, name: str) -> float:
+    scale = as_number(value, name)
+    if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
+        raise ValueError(f"{name} must be positive and finite (2**-126 to 2**126), not {scale}.")
+    return scale
+
+
+def as_count(value: Any, name: str, least: int) -> int:
+    count = as_number(value, name)
+    if not (least <= count <= LARGEST_COUNT and count.is_integer()):
+        raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, not {value}.")
+    return int(count)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    if np.ndim(value) != 0 or np.asarray(value).dtype != bool:
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def as_floating_dtype(dtype: Any, name: str) -> np.dtype:
+    try:
+        if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be a real floating dtype such as jnp.float16, not {dtype!r}.")
+
+
+def as_pair(value: Any, form: str, flag: str) -> tuple[Any, Any]:
+    """The two parts of what a loss function returned."""
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        raise TypeError(f"With {flag}=True the loss function must return {form}.")
+    return value[0], value[1]
+
+
+def check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"The first argument must be a function, not {fn!r}.")

@@ -1,0 +1,59 @@
+"""The formats in which a matmul and its two backward products run."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jmp_scaling._formats.format import BFLOAT16, E4M3, E5M2, Format
+
+
+class Operands(NamedTuple):
+    lhs: Format
+    rhs: Format
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A format for each operand of the three products of `y = x @ w`.
+
+    Attributes:
+        forward: Those of `x` and `w`.
+        input_gradient: Those of the gradient of `y`, and of `w`.
+        weight_gradient: Those of the gradient of `y`, and of `x`.
+        result: The dtype that a product is rounded to.
+        min_dim: By default, a matmul with a smaller dimension does not get this recipe.
+    """
+
+    forward: Operands
+    input_gradient: Operands
+    weight_gradient: Operands
+    result: np.dtype
+    min_dim: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.forward.lhs.name
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.forward.lhs.is_scaled
+
+    @property
+    def width(self) -> tuple[int, int]:
+        """Orders recipes from the narrowest to the widest."""
+        return self.forward.lhs.bits, jnp.finfo(self.result).nexp
+
+
+def plain_recipe(dtype: np.dtype) -> Recipe:
+    """Everything cast to one dtype."""
+    both = Operands(Format(dtype), Format(dtype))
+    return Recipe(both, both, both, dtype)
+
+
+def fp8_recipe(block: Literal["tensor", "row"], min_dim: int) -> Recipe:
+    """Gradients get E5M2 for its range, and all else E4M3 for its extra bit."""
+    value = Format(E4M3, block)
+    backward = Operands(Format(E5M2, block), value)
+    return Recipe(Operands(value, value), backward, backward, BFLOAT16, min_dim)

@@ -1,0 +1,1 @@
+"""Differentiable operations in narrow formats, as plain functions of arrays."""

@@ -1,0 +1,149 @@
+"""The work of a train step, before `jit`. The core step and the NNX step are both built on it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.transform import autocast_with
+from jmp_scaling._base.axes import Axes, AxisName, as_axes
+from jmp_scaling._base.checks import as_pair
+from jmp_scaling._base.tree import PyTree, widen
+from jmp_scaling._policy import PolicyLike
+from jmp_scaling._scale.access import get_loss_scale
+from jmp_scaling._scale.config import LossScaleConfig
+from jmp_scaling._train.gradients import scaled_gradients
+from jmp_scaling._train.microbatch import Microbatches
+from jmp_scaling._train.model_state import keep_unless, like_old_state
+from jmp_scaling._train.parallel import DataParallel
+from jmp_scaling._train.update import apply_gradients
+
+
+class TrainState(NamedTuple):
+    """All that a train step reads and writes.
+
+    Attributes:
+        step: How many times the step has been called, skips included.
+        params: The parameters, in the policy's `param_dtype`.
+        opt_state: The optimizer's state, with the loss scale in it.
+        model_state: The model's own state, or None.
+    """
+
+    step: jax.Array
+    params: PyTree
+    opt_state: optax.OptState
+    model_state: PyTree
+
+
+class StepMetrics(NamedTuple):
+    """What happened in a step, as arrays that stay on the device until they are read.
+
+    Attributes:
+        loss: The true loss, before the update, in at least float32.
+        aux: What the loss function returned beside it, or None. With micro-batches, each array has
+            a leading axis of slices.
+        applied: False if the step was skipped.
+        loss_scale: The scale that this step used.
+        grad_norm: The global norm of the unscaled gradients, before any clipping.
+        consecutive_skips: Skipped steps in a row, this one included.
+    """
+
+    loss: jax.Array
+    aux: PyTree
+    applied: jax.Array
+    loss_scale: jax.Array
+    grad_norm: jax.Array
+    consecutive_skips: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """A step's checked options. See `make_train_step`."""
+
+    options: Options
+    has_aux: bool
+    has_state: bool
+    slicing: Microbatches
+    axes: Axes
+    param_specs: PyTree
+
+    @classmethod
+    def create(
+        cls,
+        policy: PolicyLike,
+        *,
+        has_aux: bool = False,
+        has_state: bool = False,
+        microbatches: int = 1,
+        microbatch_weight: Callable[..., Any] | None = None,
+        batch_argnums: int | Sequence[int] | None = None,
+        axis_name: AxisName = None,
+        param_specs: PyTree = None,
+        **autocast_options: Any,
+    ) -> "Trainer":
+        slicing = Microbatches(microbatches, microbatch_weight, batch_argnums)
+        options = Options.create(policy, **autocast_options)
+        options = dataclasses.replace(options, accumulates=slicing.count > 1)
+        return cls(options, has_aux, has_state, slicing, as_axes(axis_name), param_specs)
+
+    @property
+    def scale_config(self) -> LossScaleConfig:
+        """The policy's loss scale, unless a rule brings in a dtype that needs a higher one."""
+        policies = [self.options.policy, *(policy for _, policy in self.options.rules)]
+        configs = map(LossScaleConfig.for_policy, policies)
+        return max(configs, key=lambda config: config.init_scale if config.enabled else 0)
+
+    def step(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: optax.GradientTransformationExtraArgs,
+        state: TrainState,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[TrainState, StepMetrics]:
+        cast_fn = autocast_with(loss_fn, self.options)
+        scale = get_loss_scale(state.opt_state)
+        devices = DataParallel(self.axes, state.params, self.param_specs)
+        wide = devices.local(jax.tree.map(widen, state.params))
+
+        def gradient(model_state: PyTree, share: Any, args: Any, kwargs: Any) -> Any:
+            loss, (model_state, aux), grads = scaled_gradients(
+                lambda params: self._loss(cast_fn, params, model_state, args, kwargs),
+                wide,
+                scale,
+                lambda loss: devices.objective(loss) * jnp.asarray(share, jnp.result_type(loss)),
+            )
+            return widen(jnp.asarray(loss)), model_state, aux, grads
+
+        loss, model_state, aux, grads = self.slicing.accumulate(
+            gradient, wide, state.model_state, (args, kwargs), devices
+        )
+        params, opt_state, grad_norm = apply_gradients(
+            optimizer, devices.total(grads), state.opt_state, state.params, devices
+        )
+        after = get_loss_scale(opt_state)
+        applied = ~after.found_inf
+        model_state = keep_unless(applied, model_state, state.model_state)
+        return (
+            TrainState(optax.safe_increment(state.step), params, opt_state, model_state),
+            StepMetrics(
+                devices.mean(loss), aux, applied, scale.scale, grad_norm, after.consecutive_skips
+            ),
+        )
+
+    def _loss(
+        self, loss_fn: Any, params: PyTree, old: PyTree, args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
+        """`(loss, (model_state, aux))`, whichever of them the user's function has."""
+        if not self.has_state:
+            out = loss_fn(params, *args, **kwargs)
+            loss, aux = as_pair(out, "(loss, aux)", "has_aux") if self.has_aux else (out, None)
+            return loss, (old, aux)
+        form = "(loss, (model_state, aux))" if self.has_aux else "(loss, model_state)"
+        loss, rest = as_pair(loss_fn(params, old, *args, **kwargs), form, "has_state")
+        new, aux = as_pair(rest, form, "has_aux") if self.has_aux else (rest, None)
+        return loss, (like_old_state(new, old), aux)
