@@ -1,14 +1,15 @@
 """Choosing the precision of each matmul."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from jmp_scaling._autocast import delicate
 from jmp_scaling._autocast.lowering import Fp8Matmul, HalfMatmul, Matmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.sites import Identity, Site
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
-from jmp_scaling._jaxpr import matmuls, sources
+from jmp_scaling._jaxpr import matmuls, sources, traits
 from jmp_scaling._jaxpr.names import Op, op
 from jmp_scaling._policy import recipe_of
 
@@ -20,11 +21,13 @@ class Choice(NamedTuple):
         step: What runs in its place. None leaves it as written.
         reason: Why, for `explain`.
         missed: Whether the policy wanted it narrower than it could be made.
+        why_wide: Why its result stays in float32 although its operands do not.
     """
 
     step: Matmul | None
     reason: str
     missed: bool = False
+    why_wide: str | None = None
 
 
 class Request(NamedTuple):
@@ -35,7 +38,8 @@ class Request(NamedTuple):
     by_default: bool = False
 
 
-def choose(site: Site, options: Options) -> Choice:
+def choose(site: Site, options: Options, small: Container[int | None]) -> Choice:
+    """What becomes of a matmul, given the numbers of those that are too small to pay."""
     if not options.enabled:
         return Choice(None, "disabled")
     if site.place.scope.settled:
@@ -45,6 +49,9 @@ def choose(site: Site, options: Options) -> Choice:
         return Choice(None, reason)
     if obstacle := _obstacle(site):
         return Choice(None, obstacle, missed=True)
+    dtypes = [aval.dtype for aval in site.operands]
+    if by_default and FLOAT32 in dtypes and all(i.number in small for i in site.identities):
+        return Choice(None, f"under {delicate.SMALL_SHARE:.0%} of the work")
     if recipe.is_scaled:
         obstacle = _scaling_obstacle(site) or (
             _why_not_by_default(site, recipe) if by_default else None
@@ -54,12 +61,12 @@ def choose(site: Site, options: Options) -> Choice:
                 Fp8Matmul(recipe, site.weights, site.place.backward, options.accumulates), reason
             )
         recipe, reason = plain_recipe(recipe.result), f"not FP8: {obstacle}"
-    dtypes = [aval.dtype for aval in site.operands]
     if FLOAT32 not in dtypes:
         return Choice(None, "already 16-bit", missed=recipe.result not in dtypes)
-    # An inner product is a sum, as in a norm's variance, and float16 would not hold it.
-    is_inner_product = site.sizes.rows * site.sizes.columns == 1
-    return Choice(HalfMatmul(recipe, site.weights, wide_result=is_inner_product), reason)
+    why_wide = delicate.why_wide_result(site)
+    wide = why_wide is not None, delicate.wide_gradients(site)
+    step = HalfMatmul(recipe, site.weights, *wide, site.place.in_jvp_rule)
+    return Choice(step, reason, why_wide=why_wide)
 
 
 def request_for(site: Site, options: Options) -> Request:
@@ -110,8 +117,7 @@ def _scaling_obstacle(site: Site) -> str | None:
         return "inside a custom_jvp function"
     if site.place.in_backward_rule and not site.place.backward:
         return "written by hand in a backward rule"  # Either operand may be the gradient.
-    specs = [v.aval.sharding.spec for v in (*site.eqn.invars, *site.eqn.outvars)]
-    if any(spec.reduced or spec.unreduced for spec in specs):
+    if traits.has_partial_sums(site.eqn):
         return "has a reduced or unreduced sharding"
     return None
 
@@ -123,6 +129,6 @@ def _why_not_by_default(site: Site, recipe: Recipe) -> str | None:
         return "a batched product"
     if any(isinstance(size, int) and size < recipe.min_dim for size in sizes):
         return f"smaller than min_dim={recipe.min_dim}"
-    if site.origins == (None, None) and not site.place.backward:
+    if not site.has_weight and not site.place.backward:
         return "neither operand is a weight"
     return None

@@ -7,10 +7,10 @@ from typing import Any
 from jax import lax
 
 from jmp_scaling._autocast.steps import Region, Step
-from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._formats.recipe import Recipe
-from jmp_scaling._jaxpr import matmuls
+from jmp_scaling._jaxpr import matmuls, traits
 from jmp_scaling._ops.fp8_dot import fp8_dot_general
+from jmp_scaling._ops.half_dot import HalfDot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,15 +31,19 @@ class Matmul(Step):
 
 @dataclasses.dataclass(frozen=True)
 class HalfMatmul(Matmul):
-    """Casts the operands down and the result back up."""
+    """Casts the operands down and the result back up. See `HalfDot`."""
 
     wide_result: bool
+    wide_gradients: tuple[int, ...]
+    in_jvp_rule: bool
 
     def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
-        operands = [lax.convert_element_type(x, self.recipe.forward.lhs.dtype) for x in args[:2]]
-        # `x @ y` asks for a float32 result, which would double the bytes written.
-        dtype = FLOAT32 if self.wide_result else self.recipe.result
-        result = matmuls.bind_with_result(region.eqn, [*operands, *args[2:]], dtype)
+        product = matmuls.Product.of(region.eqn)
+        dot = HalfDot(product, self.recipe.result, self.wide_result, self.wide_gradients)
+        if traits.has_partial_sums(region.eqn):
+            result = dot.plain(*args)
+        else:
+            result = dot.transposable(*args) if self.in_jvp_rule else dot(*args)
         return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]
 
 

@@ -15,6 +15,7 @@ from jmp_scaling._autocast.survey import CallSite, RuleSite, Survey, survey
 from jmp_scaling._jaxpr import cache, calls
 from jmp_scaling._jaxpr.names import Jaxpr, Op, is_high_level, op, opened
 from jmp_scaling._jaxpr.tracing import is_input, trace
+from jmp_scaling._jaxpr.uses import Use
 
 # Gives the step that is to run for a matmul, in place of the one that was chosen for it.
 Watch: TypeAlias = Callable[[Site, Step | None], Step | None]
@@ -26,14 +27,16 @@ class Planner:
 
     Attributes:
         options: Those of `autocast`.
+        small: The numbers of the matmuls that are too small a share of the work to pay.
         watch: Lets `diagnose` put its marks on each matmul.
     """
 
     options: Options
+    small: frozenset[int]
     watch: Watch | None = None
 
     def choose(self, site: Site) -> Choice:
-        return choose(site, self.options)
+        return choose(site, self.options, self.small)
 
     def plan(self, found: Survey, saves_memory: bool = True) -> Plan:
         """The plan for a jaxpr. With `saves_memory`, we decide what its backward pass keeps."""
@@ -116,7 +119,9 @@ class CallWithRules(Call):
         pairs = zip(positions, args, strict=True) if positions else ()
         origins = [self.site.origins[i] for i, x in pairs if is_input(x)]
         place = self.site.place if positions else self.site.place._replace(in_backward_rule=True)
-        plan = self.planner.plan(survey(traced.jaxpr, origins, place), saves_memory=False)
+        # A backward rule's results are gradients, some of them weights'.
+        found = survey(traced.jaxpr, origins, place, self.site.uses if positions else Use.OUTPUT)
+        plan = self.planner.plan(found, saves_memory=False)
         return traced.rebuild(rewrite.run(traced.jaxpr, plan, None, *traced.inputs))
 
 

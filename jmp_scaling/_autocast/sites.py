@@ -9,6 +9,7 @@ from jmp_scaling._autocast.scopes import Scope
 from jmp_scaling._autocast.tracing import ModelPath
 from jmp_scaling._jaxpr import matmuls, sources
 from jmp_scaling._jaxpr.names import RECOMPUTED_SCOPE, Eqn
+from jmp_scaling._jaxpr.uses import Use
 
 # The paths of the inputs that a value is a rearranged or rescaled copy of. Empty for a constant,
 # and None for an activation.
@@ -65,12 +66,16 @@ class Site:
         place: Where it stands.
         origins: Where its two operands come from.
         number: Its place among the matmuls of the function or the derivative rule, from 0.
+        uses: What becomes of its result.
+        averages: Whether an operand holds a softmax's weights, as in attention's second product.
     """
 
     eqn: Eqn
     place: Place
     origins: tuple[Origin, ...]
     number: int
+    uses: Use
+    averages: bool
 
     @property
     def operands(self) -> list[Any]:
@@ -93,6 +98,12 @@ class Site:
         return tuple(
             i for i, paths in origins if any(isinstance(p, ModelPath) for p in paths or ())
         )
+
+    @property
+    def has_weight(self) -> bool:
+        """Whether an operand is an input or a constant, and the other is not that same input."""
+        lhs, rhs = self.origins
+        return lhs != rhs or lhs == ()
 
     @property
     def names(self) -> list[str]:

@@ -1,6 +1,8 @@
 """Walking a jaxpr to find its matmuls, and what surrounds each."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,9 @@ from jax.extend import core
 from jmp_scaling._autocast.scopes import Scope
 from jmp_scaling._autocast.sites import Origin, Place, Site
 from jmp_scaling._jaxpr import calls, matmuls, traits
+from jmp_scaling._jaxpr.graph import Value, graph_of
 from jmp_scaling._jaxpr.names import CUSTOM_RULES, MATMULS, Eqn, Jaxpr, Op, op, opened
+from jmp_scaling._jaxpr.uses import Use, of_body_outputs, uses_in
 
 
 class RuleSite(NamedTuple):
@@ -17,6 +21,7 @@ class RuleSite(NamedTuple):
 
     place: Place
     origins: tuple[Origin, ...]
+    uses: Use  # Of all the call's results together.
 
 
 class CallSite(NamedTuple):
@@ -66,60 +71,82 @@ class Survey:
         return [item for item in self._leaves() if isinstance(item, Opaque)]
 
 
-def survey(jaxpr: Jaxpr, origins: Sequence[Origin], place: Place | None = None) -> Survey:
-    """Surveys a jaxpr, given the origins of its inputs, or of its constants and inputs."""
-    return _Walk().body(jaxpr, origins, place or Place())
+def survey(
+    jaxpr: Jaxpr, origins: Sequence[Origin], place: Place | None = None, use: Use = Use.OUTPUT
+) -> Survey:
+    """Surveys a jaxpr.
+
+    Args:
+        jaxpr: The jaxpr.
+        origins: Those of its inputs, or of its constants and inputs.
+        place: Where it stands.
+        use: What becomes of its outputs.
+    """
+    return _Walk().body(jaxpr, origins, place or Place(), [use] * len(opened(jaxpr).outvars))
 
 
 class _Walk:
     def __init__(self) -> None:
         self.sites: list[Site] = []
 
-    def body(self, jaxpr: Jaxpr, given: Sequence[Origin], place: Place) -> Survey:
+    def body(
+        self, jaxpr: Jaxpr, given: Sequence[Origin], place: Place, outputs: list[Use]
+    ) -> Survey:
         body, result = opened(jaxpr), Survey(jaxpr, place)
+        graph, uses = graph_of(jaxpr), uses_in(jaxpr, outputs)
         known = dict(zip([*body.constvars, *body.invars][::-1], given[::-1], strict=False))
         for index, eqn in enumerate(body.eqns):
-            item, origins = self._visit(eqn, known, place)
-            known.update(zip(eqn.outvars, origins, strict=True))
-            if item is not None:
-                result.found[index] = item
+            origins = _read(known, eqn.invars)
+            results: Sequence[Origin] = [None] * len(eqn.outvars)
+            after = [uses.get(x, Use.NONE) for x in graph.values(eqn.outvars)]
+            if op(eqn) in MATMULS:
+                averages = any(map(_is_from_exponential, graph.values(eqn.invars[:2])))
+                site = Site(
+                    eqn, place.enter(eqn), tuple(origins[:2]), len(self.sites), after[0], averages
+                )
+                result.found[index] = site
+                self.sites.append(site)
+            elif calls.bodies(eqn) or op(eqn) == Op.CUSTOM_VJP_TANGENT:
+                result.found[index] = call = self._call(eqn, origins, place.enter(eqn), after)
+                results = call.bodies[-1].results if call.bodies else results
+            elif matmuls.may_hold_matmul(eqn):
+                result.found[index] = Opaque(eqn, place.enter(eqn).scope)
+            else:
+                results = [origin_of(eqn, origins)] * len(eqn.outvars)
+            known.update(zip(eqn.outvars, results, strict=True))
         result.results = _read(known, body.outvars)
         return result
 
-    def _visit(
-        self, eqn: Eqn, known: dict[Any, Origin], place: Place
-    ) -> tuple[Site | CallSite | Opaque | None, list[Origin]]:
-        origins, unknown = _read(known, eqn.invars), [None] * len(eqn.outvars)
-        if op(eqn) in MATMULS:
-            self.sites.append(Site(eqn, place.enter(eqn), tuple(origins[:2]), len(self.sites)))
-            return self.sites[-1], [None]
-        if calls.bodies(eqn) or op(eqn) == Op.CUSTOM_VJP_TANGENT:
-            call = self._call(eqn, known, place.enter(eqn))
-            return call, call.bodies[-1].results if call.bodies else list(unknown)
-        if matmuls.may_hold_matmul(eqn):
-            return Opaque(eqn, place.enter(eqn).scope), list(unknown)
-        return None, [origin_of(eqn, origins)] * len(eqn.outvars)
-
-    def _call(self, eqn: Eqn, known: dict[Any, Origin], place: Place) -> CallSite:
+    def _call(self, eqn: Eqn, origins: list[Origin], place: Place, after: list[Use]) -> CallSite:
         place = place._replace(
             repeats=place.repeats * calls.repeats(eqn),
             in_jvp_rule=place.in_jvp_rule or op(eqn) == Op.CUSTOM_JVP,
         )
         first, bodies = len(self.sites), []
-        for body in calls.bodies(eqn):
-            given = _read(known, body.operands)
-            if (
-                op(eqn) == Op.SCAN
-            ):  # A carry that starts as a constant is an activation all the same.
+        for body, outputs in zip(calls.bodies(eqn), of_body_outputs(eqn, after), strict=True):
+            given = [origins[i] for i in body.positions]
+            if op(eqn) == Op.SCAN:  # A carry that starts as a constant is an activation too.
                 consts, carry = calls.scan_layout(eqn)
                 given[consts : consts + carry] = [o or None for o in given[consts : consts + carry]]
-            bodies.append(self.body(body.jaxpr, given, place))
+            bodies.append(self.body(body.jaxpr, given, place, outputs))
         # A user's rule may hold matmuls even if the function has none.
         if op(eqn) not in CUSTOM_RULES or calls.plain_rule_name(eqn) or place.scope.settled:
             return CallSite(tuple(bodies), None)
         inside = dict.fromkeys(i for site in self.sites[first:] for i in site.identities)
         place = place._replace(owner_matmuls=tuple(inside))
-        return CallSite(tuple(bodies), RuleSite(place, tuple(_read(known, eqn.invars))))
+        uses = functools.reduce(operator.or_, after, Use.NONE)
+        return CallSite(tuple(bodies), RuleSite(place, tuple(origins), uses))
+
+
+def _is_from_exponential(value: Value) -> bool:
+    """Whether a value is an `exp`, perhaps normalised, rearranged or with dropout."""
+    for _ in range(8):
+        if value.maker is None or value.maker.op == Op.EXP:
+            return value.maker is not None
+        if value.maker.op not in traits.WEIGHT_PRESERVING:
+            return False
+        value = value.maker.inputs[-1 if value.maker.op == Op.SELECT else 0]
+    return False
 
 
 def _read(known: dict[Any, Origin], atoms: Sequence[Any]) -> list[Origin]:

@@ -9,6 +9,7 @@ import jax
 
 from jmp_scaling._autocast import rewrite
 from jmp_scaling._autocast.choice import Choice, check_rules
+from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.plan import Planner
 from jmp_scaling._autocast.sites import Origin, Site
@@ -18,7 +19,6 @@ from jmp_scaling._base.checks import check_callable
 from jmp_scaling._formats.format import is_wide
 from jmp_scaling._jaxpr import matmuls
 from jmp_scaling._jaxpr.markers import SETTLED_SCOPE
-from jmp_scaling._jaxpr.names import op
 from jmp_scaling._jaxpr.tracing import Traced
 from jmp_scaling._policy import PolicyLike, recipe_of
 
@@ -36,9 +36,12 @@ def autocast(
 ) -> Callable[P, R]:
     """`fn` with its matmuls and convolutions in the policy's compute type.
 
-    Everything else stays as written, so norms, masks and losses keep their float32. `fn` is traced,
-    as under `jit`, so it cannot branch on the values of its array arguments. Its other arguments
-    reach it as they are.
+    Everything else stays as written, so norms, masks and losses keep their float32. So do delicate
+    results, such as attention scores and logits, the weights' gradients, and matmuls that are too
+    small a share of the work to pay.
+
+    `fn` is traced, as under `jit`, so it cannot branch on the values of its array arguments. Its
+    other arguments reach it as they are.
 
     Args:
         fn: Any JAX function.
@@ -109,7 +112,7 @@ def survey_call(
     origins: list[Origin] = [(p,) if p else () for p in input_paths(fn, args, kwargs, traced)]
     found = survey(traced.jaxpr, origins)
     check_rules(found.sites, options)
-    return SurveyedCall(traced, origins, found, Planner(options))
+    return SurveyedCall(traced, origins, found, Planner(options, small_matmuls(found.sites)))
 
 
 def _warn_if_useless(call: SurveyedCall) -> None:
@@ -121,7 +124,7 @@ def _warn_if_useless(call: SurveyedCall) -> None:
         hiding = [
             e for e, scope in call.survey.opaque if matmuls.contains_matmul(e) and not scope.settled
         ]
-        reasons += [f"inside {op(eqn)}" for eqn in hiding]
+        reasons += [f"inside {matmuls.call_name(eqn)}" for eqn in hiding]
     if not reasons:
         return
     why = "; ".join(sorted(set(reasons)))

@@ -1,4 +1,4 @@
-"""The named axes of `shard_map`: which of them a value differs along."""
+"""The named axes of a mesh: which of them a value differs along."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
@@ -56,3 +56,9 @@ def sharded_axes(tree: PyTree, axes: Axes, specs: PyTree) -> PyTree:
     if is_tracked(axes):
         return jax.tree.map(lambda x: varying(x).intersection(axes), tree)
     return jax.tree.map(lambda _: frozenset(axes), tree)
+
+
+def may_be_split(x: Any) -> bool:
+    """Whether `x` is on a mesh along which XLA, and not `shard_map`, may split the work."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))

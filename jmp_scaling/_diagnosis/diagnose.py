@@ -101,7 +101,7 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
     if exact.finite and cause in ("forward_overflow", "backward_overflow"):
         wide = _fewest_wide(passes, settings, min(scale, 1), matmuls, rows) or set()
     gradients = [
-        (stats, FLOAT32 if number in wide else dtype_of(*matmuls[number]))
+        (stats, FLOAT32 if number in wide else dtype_of(*matmuls[number], role))
         for number, row in enumerate(rows)
         for role, stats in row.tensors.items()
         if role in GRADIENTS
@@ -157,7 +157,7 @@ def _fewest_wide(
 ) -> set[int] | None:
     def too_large(number: int, role: str, stats: TensorStats) -> bool:
         factor = scale if role in GRADIENTS else 1
-        return stats.largest * factor >= overflow_at(dtype_of(*matmuls[number]))
+        return stats.largest * factor >= overflow_at(dtype_of(*matmuls[number], role))
 
     def fault_with(wide: set[int]) -> Fault | None:
         return passes.run(settings.with_rules(_rules(wide, matmuls, settings)), scale).fault

@@ -4,14 +4,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scaling._autocast.choice import Choice
+from jmp_scaling._autocast.lowering import HalfMatmul
 from jmp_scaling._autocast.sites import Site
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, Format
 from jmp_scaling._jaxpr import matmuls
 from jmp_scaling._jaxpr.names import Op, op
 
 
-def dtype_of(site: Site, choice: Choice) -> np.dtype:
-    """The dtype of a matmul's tensors that have no scale, which sets their range."""
+def dtype_of(site: Site, choice: Choice, role: str) -> np.dtype:
+    """The dtype that sets the range of one of a matmul's tensors, apart from any scale."""
+    if isinstance(step := choice.step, HalfMatmul):
+        wide = [("lhs_grad", "rhs_grad")[side] for side in step.wide_gradients]
+        if role in wide or (role == "result" and step.wide_result):
+            return FLOAT32
     if choice.step:
         return choice.step.recipe.result
     written = max((aval.dtype for aval in site.operands), key=lambda dtype: dtype.itemsize)
@@ -20,10 +25,11 @@ def dtype_of(site: Site, choice: Choice) -> np.dtype:
 
 def format_of(site: Site, choice: Choice, role: str) -> Format:
     if choice.step is None:
-        return Format(dtype_of(site, choice))
+        return Format(dtype_of(site, choice, role))
     recipe = choice.step.recipe
     operands = {"lhs": recipe.forward.lhs, "rhs": recipe.forward.rhs}
-    return {**operands, "result_grad": recipe.input_gradient.lhs}.get(role, Format(recipe.result))
+    operands["result_grad"] = recipe.input_gradient.lhs
+    return operands.get(role) or Format(dtype_of(site, choice, role))
 
 
 def scale_axes(site: Site, role: str) -> tuple[int, ...]:

@@ -22,27 +22,27 @@ _BODY_PARAMS: dict[str, str] = {
 
 
 class Body(NamedTuple):
-    """A jaxpr inside an equation, with the equation's operands that it takes."""
+    """A jaxpr inside an equation, with the positions of the equation's operands that it takes."""
 
     jaxpr: Jaxpr
-    operands: Sequence[Any]
+    positions: Sequence[int]
 
 
 def bodies(eqn: Eqn) -> list[Body]:
     """The jaxprs of a call or a control-flow equation. Empty for every other primitive."""
-    name, params, operands = eqn.primitive.name, eqn.params, list(eqn.invars)
+    name, params, every = eqn.primitive.name, eqn.params, range(len(eqn.invars))
     if is_high_level(eqn):
         inside = inner_jaxprs(eqn) if op(eqn) != name else []
-        return [Body(j, operands) for j in inside if len(opened(j).invars) == len(operands)]
+        return [Body(j, every) for j in inside if len(opened(j).invars) == len(every)]
     if name == Op.COND:
-        return [Body(branch, operands[1:]) for branch in params["branches"]]
+        return [Body(branch, every[1:]) for branch in params["branches"]]
     if name == Op.WHILE:
         first, last = while_layout(eqn)
         return [
-            Body(params["cond_jaxpr"], operands[:first] + operands[last:]),
-            Body(params["body_jaxpr"], operands[first:]),
+            Body(params["cond_jaxpr"], [*every[:first], *every[last:]]),
+            Body(params["body_jaxpr"], every[first:]),
         ]
-    return [Body(params[_BODY_PARAMS[name]], operands)] if name in _BODY_PARAMS else []
+    return [Body(params[_BODY_PARAMS[name]], every)] if name in _BODY_PARAMS else []
 
 
 def with_bodies(eqn: Eqn, new: Sequence[Jaxpr]) -> dict[str, Any]:

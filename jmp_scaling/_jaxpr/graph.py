@@ -72,6 +72,7 @@ class Graph:
         body = opened(jaxpr)
         self.eqns: Sequence[Eqn] = body.eqns
         self.nodes: list[Node] = []
+        self.analyses: dict[Any, Any] = {}  # Results that are worth keeping as long as the graph.
         self._values = {v: Value(v.aval) for v in (*body.constvars, *body.invars)}
         self.inputs = list(self._values.values())  # With the constants first.
         for index, eqn in enumerate(body.eqns):

@@ -1,4 +1,4 @@
-"""A linear function with a transpose of one's choosing.
+"""Linear and bilinear functions with a transpose of one's choosing.
 
 `custom_vjp` would rule out forward mode, and `jax.custom_derivatives.linear_call` rules out `vmap`.
 """
@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+
+from jmp_scaling._jaxpr.wrapper import wrapper_primitive
 
 _linear_p = core.Primitive("linear_with_transpose")
 
@@ -76,3 +78,24 @@ mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False)
 ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose
 batching.fancy_primitive_batchers[_linear_p] = _batch
+
+
+_bilinear_p = wrapper_primitive("bilinear_with_transpose")
+
+
+def bilinear(fn: Callable[..., Any], transpose: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, which is linear in each of its first two arguments.
+
+    `transpose(side, cotangent, other, *rest)` gives the cotangent of one of them.
+    """
+    return _bilinear_p.bind(*args, call=jax.make_jaxpr(fn)(*args), transpose=transpose)[0]
+
+
+def _transpose_one_side(cotangents: Any, *args: Any, call: Any, transpose: Any) -> list[Any]:
+    results, side = [None] * len(args), int(ad.is_undefined_primal(args[1]))
+    if not isinstance(cotangents[0], ad.Zero):
+        results[side] = transpose(side, cotangents[0], args[1 - side], *args[2:])
+    return results
+
+
+ad.primitive_transposes[_bilinear_p] = _transpose_one_side

@@ -15,6 +15,7 @@ QUANTIZED_SCOPE = "fp8_matmul"  # Tells `fp8_kernels` which matmuls were meant t
 
 # Labels for `mark`.
 ROUNDED_BY_WRAPPER = "rounded by a wrapper"  # A 16-bit parameter, in an optimizer's `init`.
+KEPT = "kept"  # For the backward pass. No mark is cheap, so each of our checkpoints keeps it.
 
 
 def _identity(name: str) -> core.Primitive:

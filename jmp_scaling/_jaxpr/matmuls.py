@@ -1,14 +1,19 @@
 """Reading and binding the three matmul primitives alike."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 
 from jmp_scaling._jaxpr import calls
+from jmp_scaling._jaxpr.evaluate import evaluate
 from jmp_scaling._jaxpr.names import HIGH_LEVEL_CALL, MATMULS, Eqn, Op, op, opened
 
+_KERNELS = ("ffi_call", "pallas_call", "call_exported", HIGH_LEVEL_CALL)
+_MATMUL_LIKE = re.compile("dot_general|dot_product_attention|scaled_dot|scaled_matmul|rnn")
 _DEFAULT_PRECISIONS = (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT)
 
 
@@ -64,9 +69,48 @@ def requested_precision(eqn: Eqn) -> str | None:
     return None
 
 
-def bind_with_result(eqn: Eqn, args: Sequence[Any], dtype: Any) -> Any:
-    """The matmul of other operands, with a result of `dtype`."""
-    return calls.bind(eqn, args, {**eqn.params, "preferred_element_type": dtype})[0]
+class Product(NamedTuple):
+    """A matmul apart from its operands. Call it with them and with the dtype of its result."""
+
+    primitive: Any
+    params: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, eqn: Eqn) -> "Product":
+        return cls(eqn.primitive, tuple(eqn.params.items()))
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.primitive.name == Op.CONVOLUTION
+
+    def __call__(self, *args: Any, dtype: Any) -> Any:
+        return self.primitive.bind(*args, **dict(self.params, preferred_element_type=dtype))
+
+    def transpose(
+        self, side: int, aval: Any, cotangent: Any, other: Any, *rest: Any, via: Callable[..., Any]
+    ) -> Any:
+        """The gradient of one operand, as JAX writes it but with `via(product, *operands)`.
+
+        Args:
+            side: Which operand, of the first two.
+            aval: Its type.
+            cotangent: That of the result.
+            other: The other operand. All three have one dtype.
+            *rest: A ragged dot's group sizes.
+            via: Runs the backward product. Its result may have any dtype.
+        """
+
+        def backward(cotangent: Any, other: Any, *rest: Any) -> Any:
+            def forward(x: Any) -> Any:
+                return self(*((other, x) if side else (x, other)), *rest, dtype=aval.dtype)
+
+            return jax.linear_transpose(forward, aval)(cotangent)
+
+        def apply(eqn: Eqn, args: list[Any]) -> list[Any]:
+            return [via(Product.of(eqn), *args)] if op(eqn) in MATMULS else calls.bind(eqn, args)
+
+        args = (cotangent, other, *rest)
+        return evaluate(jax.make_jaxpr(backward)(*args), args, apply)[0]
 
 
 def bind_exactly(eqn: Eqn, args: Sequence[Any]) -> Any:
@@ -82,5 +126,9 @@ def contains_matmul(eqn: Eqn) -> bool:
 
 def may_hold_matmul(eqn: Eqn) -> bool:
     """Whether an equation is or holds a matmul, or is a kernel or a call that could."""
-    is_opaque = op(eqn) in ("ffi_call", "pallas_call", HIGH_LEVEL_CALL) or Op.DOT in op(eqn)
-    return is_opaque or contains_matmul(eqn)
+    return op(eqn) in _KERNELS or _MATMUL_LIKE.search(op(eqn)) is not None or contains_matmul(eqn)
+
+
+def call_name(eqn: Eqn) -> str:
+    """What to call an equation that we cannot look into."""
+    return type(eqn.params["_prim"]).__name__ if op(eqn) == HIGH_LEVEL_CALL else op(eqn)

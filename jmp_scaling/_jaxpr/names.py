@@ -31,6 +31,8 @@ class Op(enum.StrEnum):
 
     ADD = "add"
     SUBTRACT = "sub"
+    MULTIPLY = "mul"
+    SELECT = "select_n"
     DIVIDE = "div"
     MAXIMUM = "max"
     EXP = "exp"
@@ -41,6 +43,7 @@ class Op(enum.StrEnum):
 
     BROADCAST = "broadcast_in_dim"
     RESHAPE = "reshape"
+    TRANSPOSE = "transpose"
     SQUEEZE = "squeeze"
     CONCATENATE = "concatenate"
     DYNAMIC_SLICE = "dynamic_slice"
@@ -60,9 +63,9 @@ _HIGH_LEVEL_OPS = {
 
 # The functions of JAX's whose own `custom_jvp` rule is pure, holds no matmul, and is the
 # derivative.
-SOFTMAX_FUNCTION = "_softmax"
+SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION = "_softmax", "_logsumexp_impl"
 PLAIN_RULE_FUNCTIONS = frozenset(
-    {"relu", "relu6", "logaddexp", SOFTMAX_FUNCTION, "_logsumexp_impl"}
+    {"relu", "relu6", "logaddexp", SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION}
 )
 
 # Scopes that JAX adds itself.

@@ -3,13 +3,14 @@
 `lax.platform_dependent` knows only the platform's name, and traces every branch on every host.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
+
+from jmp_scaling._jaxpr.wrapper import wrapper_primitive
 
 
 class Target(NamedTuple):
@@ -18,10 +19,12 @@ class Target(NamedTuple):
     Attributes:
         platform: "cpu", "cuda", "rocm" or "tpu". Empty for an export, which must run anywhere.
         device: One of its devices, or None if this host has no compiler for it.
+        partitioned: Whether XLA will split the program over several devices.
     """
 
     platform: str
     device: Any
+    partitioned: bool = False
 
     @property
     def capability(self) -> tuple[int, ...]:
@@ -33,8 +36,7 @@ class Target(NamedTuple):
 Arrays: TypeAlias = Callable[..., Sequence[Any]]
 Chooser: TypeAlias = Callable[[Target], Arrays | None]
 
-_by_target_p = core.Primitive("by_target")
-_by_target_p.multiple_results = True
+_by_target_p = wrapper_primitive("by_target")
 
 
 def by_target(default: Arrays, choose: Chooser, *args: Any) -> list[Any]:
@@ -43,16 +45,13 @@ def by_target(default: Arrays, choose: Chooser, *args: Any) -> list[Any]:
     Both return arrays of the same types, and close over none. Derivatives are those of `default`,
     and so is what runs eagerly or under `vmap`.
     """
-    return _by_target_p.bind(*args, jaxpr=jax.make_jaxpr(default)(*args), choose=choose)
+    return _by_target_p.bind(*args, call=jax.make_jaxpr(default)(*args), choose=choose)
 
 
-def _default(*args: Any, jaxpr: Any, choose: Chooser) -> list[Any]:
-    return core.jaxpr_as_fun(jaxpr)(*args)
-
-
-def _lower(ctx: Any, *args: Any, jaxpr: Any, choose: Chooser) -> Any:
-    chosen = choose(_target(ctx.module_context)) or core.jaxpr_as_fun(jaxpr)
-    return mlir.lower_fun(chosen)(ctx, *args)
+def _lower(ctx: Any, *args: Any, call: Any, choose: Chooser) -> Any:
+    return mlir.lower_fun(choose(_target(ctx.module_context)) or core.jaxpr_as_fun(call))(
+        ctx, *args
+    )
 
 
 def _target(module: Any) -> Target:
@@ -60,22 +59,13 @@ def _target(module: Any) -> Target:
         return Target("", None)
     (platform,), backend = module.platforms, module.backend
     names = (platform, "gpu") if platform in ("cuda", "rocm") else (platform,)
-    return Target(platform, backend.devices()[0] if backend and backend.platform in names else None)
+    device = backend.devices()[0] if backend and backend.platform in names else None
+    axes = module.axis_context
+    if not isinstance(axes, mlir.SPMDAxisContext):
+        return Target(platform, device, axes.num_devices > 1)
+    # Inside `shard_map`, only the axes that it leaves to XLA count.
+    sizes = [n for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes]
+    return Target(platform, device, any(n > 1 for n in sizes))
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    tangents = list(map(ad.instantiate_zeros, tangents))
-    _, results = jax.jvp(functools.partial(_default, **params), list(primals), tangents)
-    return _by_target_p.bind(*primals, **params), results
-
-
-def _batch(args: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-    results = jax.vmap(functools.partial(_default, **params), tuple(axes))(*args)
-    return results, [0] * len(results)
-
-
-_by_target_p.def_impl(_default)
-_by_target_p.def_abstract_eval(lambda *_, jaxpr, choose: jaxpr.out_avals)
 mlir.register_lowering(_by_target_p, _lower)
-ad.primitive_jvps[_by_target_p] = _jvp
-batching.primitive_batchers[_by_target_p] = _batch

@@ -21,6 +21,23 @@ CHEAP = frozenset(
     """.split()
 )
 
+EXPONENTIALS = frozenset({"exp", "exp2", "cumlogsumexp"})
+ORDERINGS = frozenset({"sort", "top_k", "approx_top_k", "argmax", "argmin"})
+PERIODIC = frozenset({"sin", "cos", "tan", "rem", "floor", "ceil", "round"})
+# What may stand between a softmax and the matmul that reads its weights: layout and dropout.
+WEIGHT_PRESERVING = frozenset(
+    {
+        Op.TRANSPOSE,
+        Op.RESHAPE,
+        Op.SQUEEZE,
+        Op.BROADCAST,
+        Op.CONVERT,
+        Op.SELECT,
+        Op.MULTIPLY,
+        Op.DIVIDE,
+    }
+)
+
 
 def is_cheap(primitive: Any, avals: Sequence[Any], params: dict[str, Any]) -> bool:
     """Whether computing it again costs less than keeping it, as a checkpoint policy is asked."""
@@ -48,9 +65,17 @@ def can_checkpoint(eqn: Eqn) -> bool:
     """
     if eqn.effects or op(eqn) in (Op.CHECKPOINT_NAME, Op.CUSTOM_VJP_TANGENT):
         return False
+    if has_partial_sums(eqn):
+        return False
     if op(eqn) == Op.JIT or calls.plain_rule_name(eqn):
         return all(map(can_checkpoint, opened(calls.bodies(eqn)[0].jaxpr).eqns))
     return not calls.inner_jaxprs(eqn) or op(eqn).startswith(("scatter", "reduce"))
+
+
+def has_partial_sums(eqn: Eqn) -> bool:
+    """Whether a value has a `reduced` or `unreduced` sharding. Our primitives take neither."""
+    shardings = (getattr(v.aval, "sharding", None) for v in (*eqn.invars, *eqn.outvars))
+    return any(s is not None and (s.spec.reduced or s.spec.unreduced) for s in shardings)
 
 
 def main_operands(eqn: Eqn) -> list[int] | None:

@@ -11,8 +11,7 @@ from jmp_scaling._autocast.plan import all_steps
 from jmp_scaling._autocast.sites import Site
 from jmp_scaling._autocast.transform import survey_call
 from jmp_scaling._base.checks import check_callable
-from jmp_scaling._jaxpr import sources
-from jmp_scaling._jaxpr.names import op
+from jmp_scaling._jaxpr import matmuls, sources
 from jmp_scaling._jaxpr.tracing import trace
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.table import Report, Table, short_source
@@ -32,6 +31,8 @@ class MatmulInfo:
         reason: Why they get it.
         flops: In the forward pass. A scan counts each iteration, a while loop counts one, and
             each branch of a conditional counts.
+        result_dtype: The name of the dtype that its result is rounded to.
+        result_reason: Why that is float32 although its operands are narrower. Otherwise empty.
     """
 
     name: str
@@ -42,6 +43,8 @@ class MatmulInfo:
     dtype: str
     reason: str
     flops: int
+    result_dtype: str = ""
+    result_reason: str = ""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,7 +64,7 @@ class Explanation(Report):
     rewrites: tuple[str, ...] = ()
 
     def _parts(self) -> list[str | Table]:
-        header = ["#", "name", "scope", "source", "shapes", "dtype", "reason"]
+        header = ["#", "name", "scope", "source", "shapes", "dtype", "reason", "result"]
         cells = [
             [
                 str(number),
@@ -71,6 +74,7 @@ class Explanation(Report):
                 " x ".join(str(list(shape)) for shape in row.shapes),
                 row.dtype,
                 row.reason,
+                ": ".join(filter(None, [row.result_dtype, row.result_reason])),
             ]
             for number, row in enumerate(self.rows)
         ]
@@ -117,7 +121,9 @@ def explain(
         for row in rows:
             flops[row.dtype] += row.flops
         shares = {dtype: count / flops.total() for dtype, count in flops.most_common() if count}
-        opaque = tuple(f"{op(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque)
+        opaque = tuple(
+            f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque
+        )
         steps = all_steps(call.planner.plan(call.survey))
         counts = collections.Counter(filter(None, (step.describe() for step in steps)))
         return Explanation(
@@ -129,6 +135,9 @@ def explain(
 
 def describe(site: Site, choice: Choice) -> MatmulInfo:
     written = max((aval.dtype for aval in site.operands), key=lambda dtype: dtype.itemsize)
+    result = site.eqn.outvars[0].aval.dtype
+    if choice.step and not choice.why_wide:
+        result = choice.step.recipe.result
     return MatmulInfo(
         name=next(filter(None, site.names), f"#{site.number}"),
         scope=site.scope_name,
@@ -138,4 +147,6 @@ def describe(site: Site, choice: Choice) -> MatmulInfo:
         dtype=choice.step.recipe.name if choice.step else written.name,
         reason=choice.reason,
         flops=site.flops,
+        result_dtype=result.name,
+        result_reason=choice.why_wide or "",
     )

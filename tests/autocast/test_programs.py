@@ -106,7 +106,7 @@ def test_composition_in_either_order(name):
     )
     for fn in (
         transform(js.autocast(attention_loss, F16)),
-        js.autocast(transform(attention_loss), F16),
+        js.autocast(transform(attention_loss), F16, rules={"": F16}),  # Even the smallest.
     ):
         assert matmul_dtypes(fn, W) == HALF
         assert 0 < error(jax.jit(fn)(W), expected) < 1e-2
@@ -274,15 +274,15 @@ def test_the_backward_pass_keeps_16_bit_activations(in_scan):
 @pytest.mark.parametrize("recompute, kept", [(False, 3), (True, 0)])
 def test_every_second_sum_of_a_residual_stream_is_kept(recompute, kept):
     def stream(w):
-        x = w[:4]
+        x = X
         for _ in range(6):
-            x = x + jnp.sin(x) @ w
-        return jnp.sin(x)
+            x = x + jnp.tanh(x) @ w
+        return jnp.tanh(x) @ w
 
     model = js.autocast(stream, F16, recompute=recompute)
     value, pullback = jax.vjp(model, W)
     saved = [x for x in jax.tree.leaves(pullback) if x.shape == (4, 8) and x.dtype == jnp.float32]
-    assert len(saved) == kept
+    assert sum(x is not X for x in saved) == kept
     assert np.array_equal(value, model(W))
 
 

@@ -53,8 +53,8 @@ def test_a_fault_that_float32_has_too():
     assert (second.fault.phase, second.fault.source) == ("backward", line_of(backward, 2))
 
 
-def attention(p, mask):
-    q = EYE @ p["q"]
+def attention(p, mask, gain=1):
+    q = EYE @ p["q"] * gain
     return jnp.sum(jax.nn.softmax(mask(q @ q.T)) @ p["v"] * EYE)
 
 
@@ -69,10 +69,11 @@ MASKS = {
 def test_a_mask_is_not_a_fault_and_takes_no_blame(mask):
     diagnosed = js.diagnose(attention, F16)
     assert diagnosed({"q": EYE, "v": EYE}, mask).cause is None
-    report = diagnosed({"q": 300 * EYE, "v": EYE}, mask)
+    report = diagnosed({"q": 300 * EYE, "v": EYE}, mask, gain=300)
     assert (report.cause, report.fault.source) == ("forward_overflow", line_of(attention, 2))
     assert report.rules == {"#1": "float32"}
-    assert js.diagnose(attention, F16, rules=report.rules)({"q": 300 * EYE, "v": EYE}, mask).finite
+    fixed = js.diagnose(attention, F16, rules=report.rules)
+    assert fixed({"q": 300 * EYE, "v": EYE}, mask, gain=300).finite
 
 
 def test_a_fully_masked_row_is_blamed_on_the_softmax():
@@ -121,7 +122,7 @@ def test_a_backward_overflow_at_scale_one():
 
 
 def test_an_overflow_that_ends_finite_is_still_reported():
-    report = js.diagnose(lambda w: jnp.tanh((300 * EYE) @ w / 1e5).sum(), F16)(300 * EYE)
+    report = js.diagnose(lambda w: (jnp.tanh((300 * EYE) @ w / 1e5) @ EYE).sum(), F16)(300 * EYE)
     assert report.finite and report.cause == "forward_overflow"
 
 
@@ -220,7 +221,7 @@ def test_the_safe_range_respects_an_overflow_outside_the_matmuls():
 
 def test_rules_name_the_weight_on_either_side():
     loss = lambda p, x: jax.vmap(lambda row: p["weight"] @ row)(x).mean()
-    assert js.diagnose(loss, F16)({"weight": 300 * EYE}, 300 * EYE).rules == {"^weight$": "float32"}
+    assert js.diagnose(loss, F16)({"weight": 1e5 * EYE}, EYE).rules == {"^weight$": "float32"}
 
 
 def test_the_reference_asks_for_true_float32(monkeypatch):

@@ -73,7 +73,7 @@ def test_the_listed_primitives_exist():
 @pytest.mark.parametrize("name", CONSTRUCTS)
 def test_each_body_is_found_with_its_operands(name):
     for eqn in equations(jax.make_jaxpr(construct(name))(X)):
-        given = [len(body.operands) for body in calls.bodies(eqn)]
+        given = [len(body.positions) for body in calls.bodies(eqn)]
         taken = [len(names.opened(jaxpr).invars) for jaxpr in calls.inner_jaxprs(eqn)]
         assert given == taken, f"The body of {eqn.primitive} is not found: " + FIX.format("calls")
 

@@ -8,13 +8,12 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax import lax
-
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.steps import Placed, Region, Step
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr import calls
+from jmp_scaling._jaxpr import calls, traits
 from jmp_scaling._jaxpr.graph import Node, Value
+from jmp_scaling._jaxpr.markers import KEPT, mark
 from jmp_scaling._jaxpr.names import Op
 
 
@@ -34,7 +33,7 @@ def find(context: Context) -> Iterator[Placed]:
 
 
 def _is_plain_sum(node: Node) -> bool:
-    if node.op != Op.ADD or node.inside:
+    if node.op != Op.ADD or node.inside or traits.has_partial_sums(node.eqn):
         return False
     a, b = node.inputs
     return a.shape == b.shape and a.aval.dtype == FLOAT32
@@ -43,9 +42,7 @@ def _is_plain_sum(node: Node) -> bool:
 @dataclasses.dataclass(frozen=True)
 class KeptSum(Step):
     def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
-        (total,) = calls.bind(region.eqn, args)
-        # This rounding changes nothing, but no checkpoint policy calls it cheap.
-        return [lax.reduce_precision(total, exponent_bits=8, mantissa_bits=23)]
+        return [mark(calls.bind(region.eqn, args)[0], KEPT)]
 
     def describe(self) -> str:
         return "a residual sum is kept"

@@ -16,6 +16,7 @@ from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.steps import Placed, Region, Step
 from jmp_scaling._jaxpr import traits
 from jmp_scaling._jaxpr.graph import Node, Value
+from jmp_scaling._jaxpr.markers import KEPT, mark
 from jmp_scaling._jaxpr.names import Op
 
 
@@ -72,8 +73,7 @@ def find(context: Context) -> Iterator[Placed]:
         return
     graph = context.graph
     for softmax in filter(None, map(match, graph.nodes)):
-        steps = [context.chosen.get(user.index) for user in softmax.result.users]
-        dtypes = {step.recipe.result if isinstance(step, HalfMatmul) else None for step in steps}
+        dtypes = _dtypes_of_readers(softmax.result, context)
         indices = tuple(sorted({node.index for node in softmax.nodes}))
         # A call that does more than this softmax must stay whole.
         is_whole = all(node in softmax.nodes for i in indices for node in graph.nodes_at(i))
@@ -82,22 +82,42 @@ def find(context: Context) -> Iterator[Placed]:
             softmax.scores,
             softmax.result,
         ]
-        if len(dtypes) == 1 and is_whole and not softmax.result.is_output:
-            if (dtype := dtypes.pop()) is not None:
-                yield Placed(indices, NarrowSoftmax(dtype, softmax.axes))
+        if len(dtypes) == 1 and is_whole and (dtype := dtypes.pop()) is not None:
+            direct = all(user.index in context.chosen for user in softmax.result.users)
+            yield Placed(indices, NarrowSoftmax(dtype, softmax.axes, direct))
+
+
+def _dtypes_of_readers(value: Value, context: Context, depth: int = 8) -> set[np.dtype | None]:
+    """The dtypes of the matmuls that the weights go on to, with None for any other use."""
+    found: set[np.dtype | None] = {None} if value.is_output else set()
+    for user in value.users:
+        if isinstance(step := context.chosen.get(user.index), HalfMatmul):
+            found.add(step.recipe.result)
+        elif user.op in traits.WEIGHT_PRESERVING and depth and not _divides_by(user, value):
+            found |= _dtypes_of_readers(user.outputs[0], context, depth - 1)
+        else:
+            found.add(None)
+    return found
+
+
+def _divides_by(node: Node, value: Value) -> bool:
+    return node.op == Op.DIVIDE and node.inputs[1] is value
 
 
 @dataclasses.dataclass(frozen=True)
 class NarrowSoftmax(Step):
+    """A softmax that is rounded to `dtype`. If only matmuls read it `direct`ly, it stays so."""
+
     dtype: np.dtype
     axes: tuple[int, ...]
+    direct: bool
 
     def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
         def softmax(*args: Any) -> jax.Array:
             return lax.convert_element_type(region.as_written(args)[0], self.dtype)
 
         def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-            narrow = softmax(*primals)
+            narrow = mark(softmax(*primals), KEPT)  # It is half the size of the scores.
             y = narrow.astype(tangents[0].dtype)
             # Rounded probabilities do not quite add up to 1, which would give a gradient to a shift
             # of all the scores. Written as two passes like softmax's own, XLA fuses this whole.
@@ -107,7 +127,8 @@ class NarrowSoftmax(Step):
 
         with_rule = jax.custom_jvp(softmax)
         with_rule.defjvp(derivative)
-        return [with_rule(*args)]
+        result = with_rule(*args)
+        return [result if self.direct else result.astype(region.outvars[0].aval.dtype)]
 
     def describe(self) -> str:
         return f"a softmax keeps only its {self.dtype} result"
