@@ -13,6 +13,8 @@ import jmp_scaling
 
 # Otherwise each worker, and each program that a test starts, takes 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A CPU's `jit` would drop roundings to 16 bits that an accelerator makes, and so hide faults.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false"
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

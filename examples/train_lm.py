@@ -7,10 +7,10 @@ import hashlib
 import math
 import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import checkpoints
 import jax
 import numpy as np
 import optax
@@ -65,30 +65,6 @@ def held_out_loss(params: Any, rows: np.ndarray, size: Size = SIZES["small"]) ->
     return float(each(params, rows[:: -(-len(rows) // 2048)]).mean())
 
 
-@contextlib.contextmanager
-def checkpoints(folder: Path, run: dict[str, Any]) -> Iterator[Any]:
-    """An orbax manager, which shows a checkpoint only once all of it is written."""
-    import orbax.checkpoint as ocp
-
-    settings = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SystemExit(
-            f"error: cannot use {folder}: {error.strerror}. Check --checkpoint."
-        ) from None
-    with ocp.CheckpointManager(
-        folder.resolve(), options=settings, item_handlers=ocp.StandardCheckpointHandler()
-    ) as manager:
-        latest = manager.latest_step()
-        if latest is not None and manager.metadata(latest).custom_metadata != run:
-            raise SystemExit(
-                f"error: {folder} holds a run with another text, --steps, --size or --weights. "
-                "Repeat those, or give --checkpoint a new folder."
-            )
-        yield manager
-
-
 def train(
     policy: str, tokens: np.ndarray, options: argparse.Namespace
 ) -> tuple[js.TrainState, float, float]:
@@ -112,11 +88,9 @@ def train(
         manager = None
         if options.checkpoint:
             name = re.sub(r"\W+", "_", str(js.get_policy(policy)))
-            manager = stack.enter_context(checkpoints(options.checkpoint / name, run))
-            if manager.latest_step() is not None:
-                import orbax.checkpoint as ocp
-
-                state = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(state))
+            manager = stack.enter_context(checkpoints.manager_for(options.checkpoint / name))
+            state = checkpoints.resume(manager, state, run, "text, --steps, --size or --weights")
+            if state.step:
                 print(f"{policy}: resuming after step {state.step}")
         start, clock = int(state.step), math.nan
         compiled = step.lower(state, batch(0)).compile()

@@ -22,13 +22,14 @@ _COLUMNS = {
     "applied": "B",
     "consecutive_skips": "i",
 }
+_LARGEST_TO_SQUARE = 2.0**64
 _READ_EVERY_SECONDS = 0.2
 _READ_EVERY_STEPS = 64
 _MOST_UNREAD_STEPS = 4096
 
 
 class Monitor:
-    """Shows a run's progress, keeps its history, and says when it is stuck.
+    """Shows a run's progress, keeps its history, and says when it is stuck or has come to harm.
 
     It reads a step's metrics only once the device has finished them, so a warning can come a few
     steps late. The history takes 17 bytes a step. Use it as a context manager, or call `close`.
@@ -79,6 +80,7 @@ class Monitor:
         self._last_read = -math.inf
         self._epoch_start = self._skips = self._skips_at_floor = self._bad_losses = 0
         self._reported = False
+        self._warned: set[str] = set()
         self._bar: Any = None
         if progress:
             with needs("tqdm", "progress", "Monitor's progress bar (progress=False hides it)"):
@@ -179,8 +181,26 @@ class Monitor:
             shown = {"loss": f"{new['loss'][-1]:.4g}", "scale": f"{new['loss_scale'][-1]:g}"}
             self._bar.set_postfix(shown | {"skips": self._skips}, refresh=False)
             self._bar.update(len(new["loss"]))
+        self._check_applied(start, new)
         if not self._reported:
             self._check(start, new)
+
+    def _check_applied(self, start: int, new: dict[str, Any]) -> None:
+        """Warns once of each kind of harm that a step did without being skipped."""
+        loss, norm, applied = (np.asarray(new[name]) for name in ("loss", "grad_norm", "applied"))
+        harms = {
+            "its loss is not finite, although its gradients are. A masked-out NaN can do that": (
+                ~np.isfinite(loss) & np.isfinite(norm)
+            ),
+            "its gradients are too large to square in float32. Unless they are clipped, Adam's "
+            "second moment may now be inf, which stops those parameters for good": (
+                np.isfinite(norm) & (norm > _LARGEST_TO_SQUARE)
+            ),
+        }
+        for harm, found in harms.items():
+            if len(steps := np.flatnonzero(found & (applied != 0))) and harm not in self._warned:
+                self._warned.add(harm)
+                _warn(f"Step {start + steps[0]} was applied, but {harm}.")
 
     def _check(self, start: int, new: dict[str, Any]) -> None:
         rows = zip(new["loss"], new["loss_scale"], new["consecutive_skips"], strict=True)
@@ -211,9 +231,13 @@ class Monitor:
         self._reported = True
         if self._on_stuck == "raise":
             raise FloatingPointError(message)
-        # `warnings.warn` would drop the same message from a second run in this process.
-        caller = next(f for f in reversed(traceback.extract_stack()) if f.filename != __file__)
-        warnings.warn_explicit(message, RuntimeWarning, caller.filename, caller.lineno or 0)
+        _warn(message)
+
+
+def _warn(message: str) -> None:
+    # `warnings.warn` would drop the same message from a second run in this process.
+    caller = next(f for f in reversed(traceback.extract_stack()) if f.filename != __file__)
+    warnings.warn_explicit(message, RuntimeWarning, caller.filename, caller.lineno or 0)
 
 
 def _is_ready(x: Any) -> bool:

@@ -4,7 +4,7 @@ A region is a named scope. So it needs no global state, and it survives JAX's tr
 """
 
 import contextlib
-from collections.abc import Iterator
+import threading
 from typing import Any, NamedTuple
 
 import jax
@@ -57,13 +57,22 @@ def precision_scope(policy: PolicyLike) -> Any:
         >>> [row.dtype for row in report.rows]
         ['float16', 'float32']
     """
-    return _named(f"{POLICY_SCOPE}{compute_policy(policy)}]")
+    return _NamedScope(f"{POLICY_SCOPE}{compute_policy(policy)}]")
 
 
-@contextlib.contextmanager
-def _named(name: str) -> Iterator[None]:
-    with jax.named_scope(name):
-        yield
+class _NamedScope(contextlib.ContextDecorator, threading.local):
+    """`jax.named_scope`, which can be entered any number of times, also from within itself."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._entered: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(scope := jax.named_scope(self._name))
+        scope.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.pop().__exit__(*exception)
 
 
 def compute_policy(spec: PolicyLike) -> Policy:

@@ -34,6 +34,8 @@ class Place(NamedTuple):
         repeats: The product of the lengths of the scans around it.
         transposed: Whether JAX made it, or a call around it, in a backward pass.
         in_jvp_rule: Whether it belongs to a `custom_jvp` function, and so may yet be transposed.
+        is_differentiated: Whether a backward pass can go through it: not in a custom rule's
+            function, nor in a while loop.
         in_backward_rule: Whether it belongs to the backward rule of a `custom_vjp` function.
         owner_matmuls: In a derivative rule, the matmuls of the function that the rule belongs to.
     """
@@ -42,6 +44,7 @@ class Place(NamedTuple):
     repeats: int = 1
     transposed: bool = False
     in_jvp_rule: bool = False
+    is_differentiated: bool = True
     in_backward_rule: bool = False
     owner_matmuls: tuple[Identity, ...] | None = None
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,6 +37,11 @@ class Region:
         made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
         read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
         return cls(jaxpr, indices, list(read), [v for v in made if v in needed])
+
+    @classmethod
+    def of_equation(cls, eqn: Eqn) -> "Region":
+        """One equation, apart from its jaxpr."""
+        return cls(types.SimpleNamespace(eqns=[eqn]), (0,), eqn.invars, eqn.outvars)
 
     @property
     def eqns(self) -> list[Eqn]:

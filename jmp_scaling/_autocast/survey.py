@@ -121,6 +121,7 @@ class _Walk:
         place = place._replace(
             repeats=place.repeats * calls.repeats(eqn),
             in_jvp_rule=place.in_jvp_rule or op(eqn) == Op.CUSTOM_JVP,
+            is_differentiated=place.is_differentiated and op(eqn) not in (*CUSTOM_RULES, Op.WHILE),
         )
         first, bodies = len(self.sites), []
         for body, outputs in zip(calls.bodies(eqn), of_body_outputs(eqn, after), strict=True):

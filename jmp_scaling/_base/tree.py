@@ -63,15 +63,17 @@ def strongly_typed(x: Any) -> Any:
     return x
 
 
-def floats_to_arrays(tree: T) -> T:
-    """Makes arrays of the Python floats in plain containers.
+def is_equinox_module(x: Any) -> bool:
+    """Equinox keeps settings, such as a dropout rate, among a module's leaves."""
+    return any(kind.__module__.startswith("equinox.") for kind in type(x).__mro__)
 
-    Those are parameters. One inside an object, such as an Equinox dropout rate, is a setting.
-    """
+
+def floats_to_arrays(tree: T, is_opaque: Callable[[Any], bool] = is_equinox_module) -> T:
+    """Makes arrays of the Python floats, but for those inside an opaque node."""
     return jax.tree.map(
         lambda x: strongly_typed(x) if isinstance(x, float | complex) else x,
         tree,
-        is_leaf=lambda x: not isinstance(x, dict | list | tuple),
+        is_leaf=is_opaque,
     )
 
 

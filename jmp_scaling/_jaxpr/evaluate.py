@@ -58,3 +58,17 @@ def evaluate(
         with sources.context_of(eqn):
             values.advance(index, eqn.invars, eqn.outvars, lambda xs, eqn=eqn: apply(eqn, xs))
     return values.read(body.outvars)
+
+
+def only_for_outputs(jaxpr: Jaxpr, also: Callable[[Eqn], bool] = lambda eqn: False) -> Jaxpr:
+    """A closed jaxpr without the equations that no output needs, even if they have effects.
+
+    Those for which `also` is true stay, with all that they need.
+    """
+    body = opened(jaxpr)
+    needed, kept = set(variables(body.outvars)), []
+    for eqn in reversed(body.eqns):
+        if also(eqn) or not needed.isdisjoint(eqn.outvars):
+            kept.append(eqn)
+            needed.update(variables(eqn.invars))
+    return core.ClosedJaxpr(body.replace(eqns=kept[::-1]), jaxpr.consts)

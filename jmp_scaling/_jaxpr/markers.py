@@ -19,10 +19,11 @@ KEPT = "kept"  # For the backward pass. No mark is cheap, so each of our checkpo
 
 
 def _identity(name: str) -> core.Primitive:
+    """A primitive that returns its first operand."""
     primitive = core.Primitive(name)
-    primitive.def_impl(lambda x, **_: x)
-    primitive.def_abstract_eval(lambda x, **_: x)
-    mlir.register_lowering(primitive, lambda _, x, **params: [x])
+    primitive.def_impl(lambda x, *others, **_: x)
+    primitive.def_abstract_eval(lambda x, *others, **_: x)
+    mlir.register_lowering(primitive, lambda _, x, *others, **params: [x])
     batching.defvectorized(primitive)
     return primitive
 
@@ -62,3 +63,15 @@ ad.defjvp(_probe_p, lambda t, x, number, role: _with_suffix(t, number, role, "_t
 ad.primitive_transposes[_probe_p] = lambda ct, x, number, role: [
     _with_suffix(ct, number, role, "_grad")
 ]
+
+
+_tap_p = _identity("tap")
+
+
+def tap(cotangent: Any, *operands: Any, number: int) -> Any:
+    """`cotangent`, by way of an equation that also has its matmul's operands at hand."""
+    return _tap_p.bind(cotangent, *operands, number=number)
+
+
+def tapped(eqn: Eqn) -> int | None:
+    return eqn.params["number"] if eqn.primitive is _tap_p else None

@@ -24,6 +24,7 @@ CHEAP = frozenset(
 EXPONENTIALS = frozenset({"exp", "exp2", "cumlogsumexp"})
 ORDERINGS = frozenset({"sort", "top_k", "approx_top_k", "argmax", "argmin"})
 PERIODIC = frozenset({"sin", "cos", "tan", "rem", "floor", "ceil", "round"})
+MAKE_RANDOM_BITS = frozenset({"random_wrap", "random_seed", "random_fold_in", "threefry2x32"})
 # What may stand between a softmax and the matmul that reads its weights: layout and dropout.
 WEIGHT_PRESERVING = frozenset(
     {

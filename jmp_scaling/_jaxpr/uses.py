@@ -1,9 +1,11 @@
-"""What becomes of each value before the next matmul, through calls, loops and branches."""
+"""What becomes of each value, through calls, loops and branches."""
 
 import enum
 import functools
 import operator
 from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
 
 from jmp_scaling._jaxpr import calls, matmuls, traits
 from jmp_scaling._jaxpr.graph import Node, Value, graph_of
@@ -11,6 +13,8 @@ from jmp_scaling._jaxpr.names import LOGSUMEXP_FUNCTION, MATMULS, Eqn, Jaxpr, Op
 
 
 class Use(enum.Flag):
+    """Where a value goes before it meets a matmul."""
+
     NONE = 0
     EXPONENTIAL = enum.auto()  # As in a softmax, where an absolute error becomes a relative one.
     ORDERING = enum.auto()  # Where values that round alike change places.
@@ -90,3 +94,28 @@ def _of_operands(node: Node, of_results: list[Use]) -> list[Use]:
 def _spread(uses: dict[Value, Use], values: Iterable[Value], more: Iterable[Use]) -> None:
     for value, use in zip(values, more, strict=True):
         uses[value] = uses.get(value, Use.NONE) | use
+
+
+def is_read_as_data(jaxpr: Jaxpr) -> list[bool]:
+    """For each input, whether something reads it and nothing makes a random key of it."""
+    graph = graph_of(jaxpr)
+    inputs = graph.values(opened(jaxpr).invars)
+    return [bool(x.users or x.is_output) and not _becomes_key(x) for x in inputs]
+
+
+def _becomes_key(start: Value) -> bool:
+    seen, pending = {start}, [start]
+    while pending:
+        for user in (value := pending.pop()).users:
+            if user.op in traits.MAKE_RANDOM_BITS:
+                return True
+            for body in calls.bodies(user.eqn):
+                inner = graph_of(body.jaxpr).values(opened(body.jaxpr).invars)
+                given = zip(inner, body.positions, strict=True)
+                if any(_becomes_key(x) for x, i in given if user.inputs[i] is value):
+                    return True
+            # A key's words stay integers until they are one.
+            new = {x for x in user.outputs if jnp.issubdtype(x.aval.dtype, jnp.integer)} - seen
+            seen |= new
+            pending += new
+    return False

@@ -61,7 +61,8 @@ def unclaimed(inner: optax.GradientTransformation, params: PyTree) -> list[bool]
         inner.init(rebuild(leaves))
 
     inputs = Graph(jax.make_jaxpr(init)(*narrow)).inputs[-len(narrow) :]
-    free = (all(label_of(user.eqn) != ROUNDED_BY_WRAPPER for user in x.users) for x in inputs)
+    # A claim inside a jitted `init` does not count: stored states of such optimizers have masters.
+    free = (all(label_of(u.eqn) != ROUNDED_BY_WRAPPER or u.inside for u in x.users) for x in inputs)
     return [is_narrow(p) and next(free) for p in jax.tree.leaves(params)]
 
 

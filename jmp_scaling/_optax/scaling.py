@@ -46,7 +46,8 @@ def with_loss_scaling(
 
     If a gradient is not finite the step is skipped: the updates are zero and the state of `inner`
     stays bit for bit as it was. Put all of the optimizer inside, with its clipping and
-    accumulation. A link ahead of this one sees scaled gradients, and one after it is not skipped.
+    accumulation. Outside a train step, a link ahead of this one sees scaled gradients, and one
+    after it is not skipped.
 
     Args:
         inner: The optimizer. It sees gradients and parameters in at least float32.

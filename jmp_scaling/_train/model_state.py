@@ -40,3 +40,14 @@ def keep_unless(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(
         lambda a, b: a if advances(a) else select(flag, a, b), new, old, is_leaf=advances
     )
+
+
+def is_spoilt(new: PyTree, old: PyTree) -> jax.Array:
+    """Whether `new` holds an inf or a NaN that `old` did not."""
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    flags = [
+        jnp.any(~jnp.isfinite(a) & jnp.isfinite(b) | jnp.isnan(a) & ~jnp.isnan(b))
+        for a, b in pairs
+        if a is not b and is_inexact(a)
+    ]
+    return jnp.stack(flags).any() if flags else jnp.array(False)

@@ -12,17 +12,17 @@ from jmp_scaling._base.tree import is_key
 
 def stack_slices(x: jax.Array, count: int) -> jax.Array:
     """Consecutive rows as slices, each spread over the devices as the whole batch was."""
-    shape, sharding = (count, len(x) // count, *x.shape[1:]), jax.typeof(x).sharding
+    shape, sharding = (count, x.shape[0] // count, *x.shape[1:]), jax.typeof(x).sharding
     mesh = sharding.mesh
     if mesh.explicit_axes:
-        devices = len(x) // sharding.shard_shape(x.shape)[0]
+        devices = x.shape[0] // sharding.shard_shape(x.shape)[0]
         rows = sharding.spec[0] if shape[1] % devices == 0 else None
         target = sharding.update(spec=jax.P(None, rows, *sharding.spec[1:]))
         with jax.sharding.use_abstract_mesh(mesh):
             cut = functools.partial(stack_slices, count=count)
             return jax.sharding.auto_axes(cut, out_sharding=target)(x)
     devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-    if devices == 1 or is_key(x):
+    if devices == 1 or is_key(x) or x.size == 0:
         return x.reshape(shape)
 
     # After a plain reshape each slice would lie on a few devices, and XLA would have all the
@@ -31,13 +31,15 @@ def stack_slices(x: jax.Array, count: int) -> jax.Array:
     def like_batch(y: jax.Array) -> jax.Array:
         return jnp.where(lax.optimization_barrier(True), y.reshape(x.shape), x)
 
-    blocks = math.lcm(count, devices)
-    if x.size % (blocks * devices):  # Too few values to share out evenly, so a gather is cheap.
-        order = jnp.arange(len(x)).reshape(shape[:2]).T.ravel()
+    blocks = count if count % devices == 0 else count * devices
+    # With too few values to share out evenly, a gather is cheap. And XLA makes no all-to-all along
+    # one axis of several, where indexing moves the least.
+    if x.size % (blocks * devices) or devices not in mesh.shape.values():
+        order = jnp.arange(x.shape[0]).reshape(shape[:2]).T.ravel()
         return like_batch(x[order]).reshape(shape[1], count, *shape[2:]).swapaxes(0, 1)
     # XLA makes an all-to-all of a transposition only if each device holds whole blocks, and
     # otherwise gathers. Two such transpositions give the order. They move whole rows if they can.
-    row = x.shape[1:] if len(x) % (blocks * devices) == 0 else ()
+    row = x.shape[1:] if x.shape[0] % (blocks * devices) == 0 else ()
     y = like_batch(x.reshape(blocks, -1, *row).swapaxes(0, 1))
     y = like_batch(y.reshape(-1, blocks // count, *row).swapaxes(0, 1))
     if row:

@@ -2,21 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jmp_scaling._base.axes import AxisName
-from jmp_scaling._base.checks import check_callable
-from jmp_scaling._base.tree import PyTree, float_leaves, floats_to_arrays, is_array, strongly_typed
+from jmp_scaling._base.checks import as_flag, check_callable
+from jmp_scaling._base.tree import (
+    PyTree,
+    float_leaves,
+    floats_to_arrays,
+    is_array,
+    is_equinox_module,
+    path_name,
+    strongly_typed,
+)
 from jmp_scaling._formats.format import needs_scale
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
 from jmp_scaling._policy import Policy, PolicyLike, get_policy
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._train.jit import JittedStep
+from jmp_scaling._train.scale_check import ScaleCheck
 
 # Pickles from version 0.1 look for these two classes in this module.
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
@@ -32,15 +41,18 @@ def make_train_step(
     has_state: bool = False,
     microbatches: int = 1,
     microbatch_weight: Callable[..., Any] | None = None,
+    microbatch_reduction: Literal["mean", "sum"] = "mean",
     batch_argnums: int | Sequence[int] | None = None,
     axis_name: AxisName = None,
     param_specs: PyTree = None,
+    donate: bool = True,
     **options: Any,
 ) -> tuple[Callable[..., TrainState], Callable[..., tuple[TrainState, StepMetrics]]]:
     """Builds a jitted mixed-precision train step for a float32 loss function.
 
-    A step whose gradients are not finite is skipped: parameters, optimizer state and model state
-    stay bit for bit as they were, except that typed random keys in the model state advance.
+    A step is skipped if its gradients are not finite, or if it would put an inf or a NaN into the
+    model state. Parameters, optimizer state and model state then stay bit for bit as they were,
+    except that typed random keys in the model state advance.
 
     Args:
         loss_fn: `loss_fn(params, *args)`, which returns `loss` or `(loss, aux)`. With `has_state`,
@@ -55,18 +67,19 @@ def make_train_step(
             gradients in float32 for one update. Each slice gets its own split of any random key.
         microbatch_weight: A function of a slice's arguments that gives its weight in the average,
             such as its number of tokens. A slice of weight 0 is left out.
+        microbatch_reduction: "sum" adds the slices up, for a loss that is a sum over the batch.
         batch_argnums: Which of the step's arguments after the state, counting from 0, are sliced.
             By default every array with at least one dimension is.
         axis_name: For a step that is called inside `shard_map`, every axis that the batch or the
             parameters are split along. The step minimises the mean of the devices' losses.
         param_specs: With `axis_name` and `check_vma=False`, the `PartitionSpec`s of parameters
             that are not replicated.
+        donate: Whether the step reuses the memory of `state`, which then must not be used again.
         **options: Any of those of `autocast`, such as `rules` and `recompute`.
 
     Returns:
         `(init, step)`. `init(params)`, or `init(params, model_state)`, copies its arguments into a
-        `TrainState`. `step(state, *args)` returns the next state and `StepMetrics`. It donates
-        `state`, which must not be used again.
+        `TrainState`. `step(state, *args)` returns the next state and `StepMetrics`.
 
     Examples:
         >>> loss_fn = lambda w, x: jnp.mean((x @ w) ** 2)
@@ -83,6 +96,7 @@ def make_train_step(
         has_state=has_state,
         microbatches=microbatches,
         microbatch_weight=microbatch_weight,
+        microbatch_reduction=microbatch_reduction,
         batch_argnums=batch_argnums,
         axis_name=axis_name,
         param_specs=param_specs,
@@ -100,7 +114,7 @@ def make_train_step(
             raise TypeError("With has_state=True, call init(params, model_state).")
         if not has_state and model_state is not None:
             raise TypeError("init got a model state. Pass has_state=True to make_train_step.")
-        params = policy.cast_to_param(floats_to_arrays(params))
+        params = policy.cast_to_param(floats_to_arrays(params, is_opaque=_is_object))
         weights = jax.tree.map(strongly_typed, float_leaves(params))
         opt_state = optimizer_for(weights).init(weights)
         get_loss_scale(opt_state)
@@ -109,13 +123,10 @@ def make_train_step(
         return _own_copy(TrainState(jnp.zeros((), jnp.int32), params, opt_state, model_state))
 
     def step(state: TrainState, /, *args: Any, **kwargs: Any) -> tuple[TrainState, StepMetrics]:
-        if not isinstance(state, TrainState):
-            raise TypeError(
-                f"step needs a TrainState, not a {type(state).__name__}. Get one from init(params)."
-            )
+        _check_no_loose_floats(state.params)
         return trainer.step(loss_fn, optimizer_for(float_leaves(state.params)), state, args, kwargs)
 
-    return init, JittedStep(step)
+    return init, JittedStep(step, as_flag(donate, "donate"), ScaleCheck(trainer.scale_config))
 
 
 def storage_policy(spec: PolicyLike) -> Policy:
@@ -129,11 +140,23 @@ def storage_policy(spec: PolicyLike) -> Policy:
     return policy
 
 
+def _is_object(node: Any) -> bool:
+    return not isinstance(node, dict | list | tuple)
+
+
+def _check_no_loose_floats(params: PyTree) -> None:
+    # Training them would add leaves to optimizer states that users have already stored.
+    for path, x in jax.tree.leaves_with_path(params, is_leaf=is_equinox_module):
+        if isinstance(x, float | complex):
+            raise TypeError(
+                f"The parameter {path_name(path)!r} is a Python number inside an object, so it "
+                "would never be trained. Give init an array for it, or mark the field as static."
+            )
+
+
 def _numbers_to_arrays(tree: PyTree) -> PyTree:
     # A counter left as a Python number would be static, and each step would compile anew.
-    return jax.tree.map(
-        strongly_typed, tree, is_leaf=lambda x: not isinstance(x, dict | list | tuple)
-    )
+    return jax.tree.map(strongly_typed, tree, is_leaf=is_equinox_module)
 
 
 def _own_copy(state: TrainState) -> TrainState:

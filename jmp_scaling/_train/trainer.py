@@ -18,7 +18,7 @@ from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._train.gradients import scaled_gradients
 from jmp_scaling._train.microbatch import Microbatches
-from jmp_scaling._train.model_state import keep_unless, like_old_state
+from jmp_scaling._train.model_state import is_spoilt, keep_unless, like_old_state
 from jmp_scaling._train.parallel import DataParallel
 from jmp_scaling._train.update import apply_gradients
 
@@ -80,12 +80,13 @@ class Trainer:
         has_state: bool = False,
         microbatches: int = 1,
         microbatch_weight: Callable[..., Any] | None = None,
+        microbatch_reduction: str = "mean",
         batch_argnums: int | Sequence[int] | None = None,
         axis_name: AxisName = None,
         param_specs: PyTree = None,
         **autocast_options: Any,
     ) -> "Trainer":
-        slicing = Microbatches(microbatches, microbatch_weight, batch_argnums)
+        slicing = Microbatches(microbatches, microbatch_weight, microbatch_reduction, batch_argnums)
         options = Options.create(policy, **autocast_options)
         options = dataclasses.replace(options, accumulates=slicing.count > 1)
         return cls(options, has_aux, has_state, slicing, as_axes(axis_name), param_specs)
@@ -119,11 +120,16 @@ class Trainer:
             )
             return widen(jnp.asarray(loss)), model_state, aux, grads
 
+        def forward(args: Any, kwargs: Any) -> Any:
+            return self._loss(loss_fn, wide, state.model_state, args, kwargs)
+
+        slices = self.slicing.cut((args, kwargs), forward)
         loss, model_state, aux, grads = self.slicing.accumulate(
-            gradient, wide, state.model_state, (args, kwargs), devices
+            gradient, wide, state.model_state, slices, devices
         )
+        spoilt = devices.anywhere(is_spoilt(model_state, state.model_state))
         params, opt_state, grad_norm = apply_gradients(
-            optimizer, devices.total(grads), state.opt_state, state.params, devices
+            optimizer, devices.total(grads), state.opt_state, state.params, devices, spoilt
         )
         after = get_loss_scale(opt_state)
         applied = ~after.found_inf

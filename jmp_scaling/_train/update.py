@@ -9,6 +9,8 @@ import optax
 from jmp_scaling._base.branch import run_if
 from jmp_scaling._base.norms import measure_scaled
 from jmp_scaling._base.tree import PyTree, find_nodes, float_leaves, is_inexact_array, split
+from jmp_scaling._jaxpr.evaluate import evaluate, only_for_outputs
+from jmp_scaling._jaxpr.tracing import trace
 from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
 from jmp_scaling._optax.inner import update_offering
 from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, mixed_precision
@@ -38,14 +40,20 @@ def with_scaler_and_masters(
     return mixed_precision(optimizer, policy, config)
 
 
+# The updates of 16-bit parameters are float32, and optax itself mixes counts with floats.
+@jax.numpy_dtype_promotion("standard")
 def apply_gradients(
     optimizer: optax.GradientTransformationExtraArgs,
     grads: PyTree,
     opt_state: Any,
     params: PyTree,
     devices: DataParallel,
+    veto: jax.Array,
 ) -> tuple[PyTree, optax.OptState, jax.Array]:
-    """The new parameters and optimizer state, and the norm of the unscaled gradients."""
+    """The new parameters and optimizer state, and the norm of the unscaled gradients.
+
+    A `veto` skips the step, as a gradient that is not finite does.
+    """
     before, weights = get_loss_scale(opt_state), float_leaves(params)
     offers: dict[str, Any] = {}
     if devices.axes:
@@ -56,10 +64,16 @@ def apply_gradients(
 
     # The scaler may be anywhere in the optimizer, and what surrounds it does not know to skip. So
     # the step asks it for the next scale alone, and then does the unscaling and skipping itself.
-    doomed = before._replace(skip_next=before.skip_next | ~jnp.isfinite(norm.root))
-    asking = offers | {SCALE_ONLY: True}
-    _, answer = update_offering(optimizer, asking, grads, _with_scale(opt_state, doomed), weights)
-    scale = get_loss_scale(answer)
+    doomed = before._replace(skip_next=before.skip_next | veto | ~jnp.isfinite(norm.root))
+
+    def next_scale() -> LossScaleState:
+        asking, state = offers | {SCALE_ONLY: True}, _with_scale(opt_state, doomed)
+        return get_loss_scale(update_offering(optimizer, asking, grads, state, weights)[1])
+
+    asked = trace(next_scale)  # Pruned, so that the other links' callbacks do not run twice.
+    scale = asked.rebuild(evaluate(only_for_outputs(asked.jaxpr), []))
+    # A wrapper may not have run the scaler in this step. Our verdict must not outlast it.
+    scale = scale._replace(skip_next=scale.skip_next & before.skip_next)
 
     def update(unscaled: PyTree) -> tuple[list[Any], Any]:
         switched_off = _with_scale(opt_state, before._replace(**_SWITCHED_OFF))

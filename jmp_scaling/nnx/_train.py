@@ -1,24 +1,23 @@
 """Training and diagnosing an NNX model through the core functions."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
 
-from jmp_scaling._base.checks import as_pair, check_callable
+from jmp_scaling._base.checks import as_flag, as_pair, check_callable
 from jmp_scaling._base.tree import PyTree, find_nodes
 from jmp_scaling._diagnosis.diagnose import diagnose as _diagnose
 from jmp_scaling._diagnosis.report import Diagnosis
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
-from jmp_scaling._optax.scaling import Scaler
+from jmp_scaling._optax.scaling import LossScalingState
 from jmp_scaling._policy import PolicyLike
-from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.state import LossScaleState
-from jmp_scaling._train.jit import unwrap, wrap_arguments
+from jmp_scaling._train.arguments import Arguments, unwrap
 from jmp_scaling._train.model_state import Advancing
+from jmp_scaling._train.scale_check import ScaleCheck
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
 from jmp_scaling.nnx._graph import (
     boxed,
@@ -65,8 +64,9 @@ def make_train_step(
         given, has_aux=True, has_state=True, param_specs=unboxed(given.param_specs)
     )
 
-    def update(model: Any, optimizer: Any, others: Any, call: Any) -> StepMetrics:
-        _check_optimizer(optimizer, trainer.scale_config == LossScaleConfig())
+    def update(model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> StepMetrics:
+        others, call = take_objects((args, kwargs))
+        check_order(unboxed(optimizer.opt_state))
         objects = (model, *others)
         pure, weights, model_state = _functional(loss_fn, objects, optimizer.wrt, given.has_aux)
         state = TrainState(optimizer.step[...], weights, unboxed(optimizer.opt_state), model_state)
@@ -77,30 +77,38 @@ def make_train_step(
         optimizer.step[...] = state.step
         return metrics
 
-    return _Step(nnx.jit(update, donate_argnums=(0, 1) if donate else ()))
+    jitted = nnx.jit(update, donate_argnums=(0, 1) if as_flag(donate, "donate") else ())
+    return _Step(jitted, ScaleCheck(trainer.scale_config))
 
 
 class _Step:
-    def __init__(self, jitted: Any) -> None:
-        self._jitted = jitted
+    def __init__(self, jitted: Any, scale_check: ScaleCheck) -> None:
+        self._jitted, self._scale_check, self._arguments = jitted, scale_check, Arguments()
         self.__name__ = "step"
 
     def __call__(
         self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        return self._jitted(model, optimizer, *_separate(args, kwargs))
+        metrics = self._apply(self._jitted, model, optimizer, args, kwargs)
+        self._scale_check.trust(optimizer.opt_state)
+        return metrics
 
     def lower(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted.lower(model, optimizer, *_separate(args, kwargs))
+        return self._apply(self._jitted.lower, model, optimizer, args, kwargs)
 
     def trace(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted.trace(model, optimizer, *_separate(args, kwargs))
+        return self._apply(self._jitted.trace, model, optimizer, args, kwargs)
 
+    def _apply(self, fn: Any, model: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        _check_optimizer(optimizer)
+        self._scale_check.check(optimizer.opt_state)
+        others, call = take_objects((args, kwargs))
 
-def _separate(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The NNX objects among the arguments, and the rest of the call made ready for `jit`."""
-    others, call = take_objects((args, kwargs))
-    return others, wrap_arguments(*call)
+        def run(*wrapped: Any) -> Any:
+            args, kwargs = put_objects(others, wrapped)
+            return fn(model, optimizer, *args, **kwargs)
+
+        return self._arguments.call(run, *call)
 
 
 def diagnose(
@@ -165,19 +173,12 @@ def _functional(
     return pure, unboxed(nnx.state(objects[0], wrt)), (Advancing(streams), rest)
 
 
-def _check_optimizer(optimizer: Any, needs_scaling: bool) -> None:
+def _check_optimizer(optimizer: Any) -> None:
     fix = "Build it as nnx.Optimizer(model, jmp_scaling.mixed_precision(tx, policy), wrt=nnx.Param)"
     if not isinstance(optimizer, nnx.Optimizer):
         raise TypeError(
             f"The step needs an nnx.Optimizer, not a {type(optimizer).__name__}. {fix}."
         )
-    if not find_nodes(optimizer.opt_state, LossScaleState):
+    is_outermost = isinstance(optimizer.opt_state, LossScalingState)
+    if not (is_outermost or find_nodes(optimizer.opt_state, LossScaleState)):
         raise ValueError(f"This optimizer has no loss scaler. {fix}.")
-    check_order(unboxed(optimizer.opt_state))
-    scaler, unscaled = optimizer.tx.update, map(LossScaleConfig.for_policy, ("f32", "bf16"))
-    if needs_scaling and isinstance(scaler, Scaler) and scaler.config in unscaled:
-        warnings.warn(
-            "This step computes in float16 but its optimizer does not scale the loss, so small "
-            f"gradients will be lost. {fix}, with the policy 'mixed_float16'.",
-            stacklevel=2,
-        )

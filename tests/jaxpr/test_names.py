@@ -44,13 +44,14 @@ def exported_primitives():
     found = (
         getattr(module, name) for module in modules for name in dir(module) if name[-2:] == "_p"
     )
-    # Nothing exports these two.
+    # Nothing exports these.
     mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Explicit,))
     vary = jax.shard_map(
         lambda x: lax.pcast(x, "d", to="varying"), in_specs=jax.P(), out_specs=jax.P("d")
     )
     with jax.set_mesh(mesh):
         made = ops_in(lambda x: jax.sharding.reshard(vary(x), jax.P()))
+    made |= ops_in(lambda x: jax.random.uniform(jax.random.PRNGKey(0)))
     return {primitive.name for primitive in found} | made
 
 

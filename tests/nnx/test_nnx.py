@@ -225,7 +225,10 @@ def test_float16_with_an_optimizer_made_for_bfloat16():
 def test_the_step_can_be_lowered():
     model = Model()
     step = js.nnx.make_train_step(loss_fn, "c=bf16,fp8=tensor:1")
-    kernels = js.fp8_kernels(step.lower(model, optimizer_for(model), BATCH).compile())
+    optimizer = optimizer_for(model)
+    compiled = step.lower(model, optimizer, BATCH).compile()
+    assert compiled(model, optimizer, BATCH).loss > 0
+    kernels = js.fp8_kernels(compiled)
     assert kernels.cublaslt + kernels.triton + len(kernels.fell_back) == 5
 
 

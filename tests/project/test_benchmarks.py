@@ -93,7 +93,7 @@ def test_a_part_of_the_gpu_run_is_stopped_in_time():
 
 def test_the_gpu_run_writes_one_report(monkeypatch, tmp_path):
     parts = {"good": gpu.Part(["-c", "print(6 * 7)"]), "bad": gpu.Part(["-c", "1 / 0"])}
-    monkeypatch.setattr(gpu, "parts", lambda toy: parts)
+    monkeypatch.setattr(gpu, "parts", lambda *_: parts)
     monkeypatch.setattr(sys, "argv", ["gpu", "--toy", "--report", str(tmp_path / "report")])
     with pytest.raises(SystemExit, match="True"):
         gpu.main()

@@ -154,3 +154,13 @@ def test_distilgpt2(call, distilgpt2, policy, limit):
     before, after = numbers(r"held-out loss \w+: ([\d.]+)", out)
     assert 0 < ours < limit and (whole_model > 50 or policy == "mixed_bfloat16")
     assert after <= before < 5
+
+
+@pytest.mark.slow
+def test_a_truncated_checkpoint_gets_one_line(call, tmp_path):
+    arguments = ["--policy", "f32", "--steps", 2, "--checkpoint", tmp_path]
+    call(train_lm, *arguments)
+    for file in tmp_path.glob("*/2/default/**/d/*"):
+        file.write_bytes(file.read_bytes()[:9])
+    with pytest.raises(SystemExit, match=r"\Aerror: the checkpoint .* is damaged or cut short.*\Z"):
+        call(train_lm, *arguments)

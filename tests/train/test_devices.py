@@ -265,16 +265,24 @@ def test_slices_on_an_explicit_mesh_that_is_not_set():
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     "count, shape",
-    [(2, (32, 3)), (3, (48,)), (8, (64, 2, 3)), (2, (8, 4)), (2, (8, 3)), (4, (8, 2))],
+    [
+        (2, (32, 3)),
+        (3, (48,)),
+        (8, (64, 2, 3)),
+        (2, (8, 4)),
+        (2, (8, 3)),
+        (4, (8, 2)),
+        (2, (16, 0)),
+    ],
 )
 def test_a_sharded_slice_holds_consecutive_rows(mode, count, shape):
     x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     init, step = js.make_train_step(
-        lambda w, x: (w * x.mean(), x), optax.sgd(1.0), "f32", has_aux=True, microbatches=count
+        lambda w, x: (w * x.sum(), x), optax.sgd(1.0), "f32", has_aux=True, microbatches=count
     )
     with jax.set_mesh(make_mesh(mode)):
         _, metrics = step(init(1.0), jax.device_put(x, P("d")))
-    np.testing.assert_array_equal(metrics.aux, x.reshape(count, -1, *shape[1:]))
+    np.testing.assert_array_equal(metrics.aux, np.stack(np.split(x, count)))
 
 
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])

@@ -166,7 +166,7 @@ def test_accelerator_programs_have_16_bit_matmuls_and_no_conditional(
         ]
 
     text = program(platform)
-    dots = re.findall(r"stablehlo.dot_general.* : (.*) loc", text)
+    dots = re.findall(r"stablehlo.dot_general.* : \((.*)\) ->", text)
     assert len(dots) == 5
     assert {t for dot in dots for t in re.findall(r"x([a-z]+\d+)>", dot)} == {dtype}
     assert not conditionals(text)
@@ -230,3 +230,15 @@ def test_a_link_that_takes_no_extra_arguments_gets_none():
         jnp.sum, optax.chain(js.with_loss_scaling(optax.sgd(1.0)), strict), "f32"
     )
     assert step(init(jnp.ones(1)))[0].params == 0
+
+
+def test_a_link_outside_the_scaler_runs_once_a_step():
+    seen = []
+    logging = optax.stateless(
+        lambda updates, _: (jax.debug.callback(seen.append, updates), updates)[1]
+    )
+    tx = optax.chain(js.with_loss_scaling(optax.sgd(0.5)), logging)
+    init, step = js.make_train_step(jnp.sum, tx, "mixed_float16")
+    step(init(jnp.ones(())))
+    jax.effects_barrier()
+    assert seen == [-0.5]

@@ -1,0 +1,55 @@
+"""Saving and resuming an example's run with orbax."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+@contextlib.contextmanager
+def manager_for(folder: Path) -> Iterator[Any]:
+    """An orbax manager, which shows a checkpoint only once all of it is written."""
+    import orbax.checkpoint as ocp
+
+    settings = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SystemExit(
+            f"error: cannot use {folder}: {error.strerror}. Check --checkpoint."
+        ) from None
+    with ocp.CheckpointManager(
+        folder.resolve(), options=settings, item_handlers=ocp.StandardCheckpointHandler()
+    ) as manager:
+        yield manager
+
+
+def resume(manager: Any, state: Any, run: dict[str, Any], flags: str) -> Any:
+    """The latest checkpoint if there is one, and otherwise `state`.
+
+    Args:
+        manager: From `manager_for`.
+        state: A fresh state.
+        run: The settings that a checkpoint must have been saved with.
+        flags: Their names, for the error if it was not.
+    """
+    import orbax.checkpoint as ocp
+
+    if (latest := manager.latest_step()) is None:
+        return state
+    try:
+        logging.disable(logging.ERROR)  # orbax logs a traceback of its own.
+        if manager.metadata(latest).custom_metadata == run:
+            return manager.restore(latest, args=ocp.args.StandardRestore(state))
+    except Exception as error:  # Damage shows as many kinds of error.
+        raise SystemExit(
+            f"error: the checkpoint {manager.directory / str(latest)} is damaged or cut short "
+            f"({type(error).__name__}). Delete it to go back to the one before."
+        ) from None
+    finally:
+        logging.disable(logging.NOTSET)
+    raise SystemExit(
+        f"error: {manager.directory} holds a run with another {flags}. Repeat those, or give "
+        "--checkpoint a new folder."
+    )
