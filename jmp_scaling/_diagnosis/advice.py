@@ -1,9 +1,11 @@
 """Finding the fewest matmuls to keep in float32, and rules that name them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.sites import Site
+from jmp_scaling._autocast.transform import SurveyedCall
 from jmp_scaling._diagnosis.faults import Fault
 
 
@@ -38,13 +40,25 @@ def _search(base: set[int], rest: list[int], fault_with: Callable[..., Fault | N
     return late | _search(base | late, first, fault_with)
 
 
-def rules_for(wide: set[int], sites: Sequence[Site]) -> dict[str, str]:
-    """Rules for exactly these matmuls: by name where a name picks no others, else by number."""
+def open_to_rules(matmuls: Sequence[tuple[Site, Choice]]) -> list[int]:
+    """The numbers of the lowered matmuls that a rule could widen."""
+    return [site.number for site, choice in matmuls if choice.step and not site.place.scope.policy]
 
-    def rule(number: int) -> str:
+
+def widening_rules(wide: Collection[int], call: SurveyedCall) -> dict[str, str]:
+    """Rules that keep these matmuls in float32, followed by those that the call was given."""
+    new = dict.fromkeys(patterns_for(wide, call.survey.sites), "float32")
+    given = call.planner.options.rules
+    return new | {p.pattern: str(policy) for p, policy in given if p.pattern not in new}
+
+
+def patterns_for(chosen: Collection[int], sites: Sequence[Site]) -> list[str]:
+    """Patterns for exactly these matmuls: by name where a name picks no others, else by number."""
+
+    def pattern(number: int) -> str:
         for name in filter(None, [*sites[number].paths[:1], sites[number].scope_name]):
-            if all(i in wide for i, site in enumerate(sites) if name in site.names):
+            if all(i in chosen for i, site in enumerate(sites) if name in site.names):
                 return "^" + re.sub(r"([.^$*+?{}\[\]\\|()])", r"\\\1", name) + "$"
         return f"#{number}"
 
-    return {rule(number): "float32" for number in sorted(wide)}
+    return list(dict.fromkeys(map(pattern, sorted(chosen))))

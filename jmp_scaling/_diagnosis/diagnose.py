@@ -8,24 +8,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.transform import survey_call
 from jmp_scaling._base.checks import as_scale, check_callable
-from jmp_scaling._base.norms import global_norm
-from jmp_scaling._base.tree import floats_to_arrays, is_inexact_array, widen
-from jmp_scaling._diagnosis.advice import fewest_wide, rules_for
+from jmp_scaling._diagnosis import precision
+from jmp_scaling._diagnosis.advice import fewest_wide, open_to_rules, widening_rules
 from jmp_scaling._diagnosis.faults import Fault
-from jmp_scaling._diagnosis.passes import Outcome, Passes
+from jmp_scaling._diagnosis.passes import Outcome, Passes, relative_errors
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.roles import dtype_of, format_of, scale_axes
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
 from jmp_scaling._formats.format import FLOAT32, is_wide
 from jmp_scaling._jaxpr.names import Op, op
-from jmp_scaling._jaxpr.tracing import is_input, trace
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.explain import describe
 
@@ -37,7 +33,7 @@ def diagnose(
     loss_scale: float = 1.0,
     **options: Any,
 ) -> Callable[..., Diagnosis]:
-    """Says where a mixed-precision pass first gives inf or NaN, why, and what to change.
+    """Says why a mixed-precision pass is not finite or is far from float32, and what to change.
 
     It runs the forward and backward pass one operation at a time, under the policy and as written,
     and again to check any rules that it suggests. So call it outside `jit`, and expect callbacks
@@ -55,7 +51,7 @@ def diagnose(
 
     Examples:
         >>> loss_fn = lambda p, x: jnp.mean(x @ p["w"]) / 1000
-        >>> params, x = {"w": jnp.full((2, 2), 300.0)}, 300 * jnp.eye(2)
+        >>> params, x = {"w": jnp.eye(2)}, 1e5 * jnp.eye(2)
         >>> report = js.diagnose(loss_fn, "mixed_float16")(params, x)
         >>> report.cause, report.rules
         ('forward_overflow', {'^w$': 'float32'})
@@ -64,17 +60,7 @@ def diagnose(
     settings, scale = Options.create(policy, **options), as_scale(loss_scale, "loss_scale")
 
     def diagnosed(params: Any, /, *args: Any, **kwargs: Any) -> Diagnosis:
-        args = (jax.tree.map(widen, floats_to_arrays(params)), *args)
-        traced = trace(fn, *args, **kwargs)
-        if not all(map(_is_concrete, [*traced.jaxpr.consts, *traced.inputs])):
-            raise TypeError("diagnose needs real arrays. Call it outside jit, grad and vmap.")
-        leaves = filter(is_input, jax.tree.leaves(args[0]))
-        trained = [i for i, x in enumerate(leaves) if is_inexact_array(x)]
-        if not trained:
-            raise TypeError(
-                "The first argument holds no floating array. Pass the parameters first."
-            )
-        return _diagnose(Passes(survey_call(settings, fn, args, kwargs, traced), trained), scale)
+        return _diagnose(Passes.of(fn, settings, (params, *args), kwargs), scale)
 
     return diagnosed
 
@@ -92,14 +78,15 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
             tensors[role] = tensors[role].merged(stats) if role in tensors else stats
 
     exact, mixed = passes.run(None, 1, record), passes.run(settings, scale)
-    errors, overall = _gradient_errors(passes, mixed, exact, scale)
-    exact, mixed = exact._replace(grads=[]), mixed._replace(grads=[])
+    each, overall = relative_errors(mixed.grads, exact.grads, scale)
+    paths = [(passes.call.origins[i] or ("",))[0] for i in passes.trained]
+    mixed = mixed._replace(grads=[])
 
     fault = mixed.fault if exact.finite else exact.fault
     cause = _cause(exact, fault, lambda: scale > 1 and not passes.run(settings, 1).fault)
-    wide: set[int] = set()
-    if exact.finite and cause in ("forward_overflow", "backward_overflow"):
-        wide = _fewest_wide(passes, settings, min(scale, 1), matmuls, rows) or set()
+    wide: list[int] = []
+    if exact.finite and cause in ("forward_overflow", "backward_overflow", "rounding"):
+        wide = sorted(_fewest_wide(passes, settings, min(scale, 1), matmuls, rows) or ())
     gradients = [
         (stats, FLOAT32 if number in wide else dtype_of(*matmuls[number], role))
         for number, row in enumerate(rows)
@@ -116,6 +103,8 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
             paths=info.paths,
         )
     low, high = safe_scales(gradients)
+    if cause is None and overall > (limit := precision.usual_error(matmuls)):
+        cause, wide = precision.explain_error(passes, exact.grads, scale, min(low, high), limit)
     if cause == "loss_scale" and high >= scale:  # What overflows is not a matmul's gradient.
         powers = range(math.ceil(math.log2(scale)))
         high = 2.0 ** (
@@ -125,14 +114,15 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
         finite=mixed.finite,
         cause=cause,
         fault=fault,
-        rules=_rules(wide, matmuls, settings) if wide else {},
+        rules=widening_rules(wide, passes.call) if wide else {},
         loss=mixed.loss,
         float32_loss=exact.loss,
         loss_scale=scale,
         safe_scales=(low, high) if exact.finite else None,
         matmuls=rows,
-        gradient_errors=errors,
+        gradient_errors=dict(zip(paths, each, strict=True)),
         gradient_error=overall,
+        blamed=tuple(wide),
     )
 
 
@@ -143,9 +133,12 @@ def _cause(exact: Outcome, fault: Fault | None, fine_unscaled: Callable[[], bool
         return "input"
     if exact.fault and is_wide(jnp.dtype(fault.dtype)):
         return "float32"
-    if fault.phase == "forward":
-        return "forward_overflow"
-    return "loss_scale" if fine_unscaled() else "backward_overflow"
+    if fault.phase == "backward" and fine_unscaled():
+        return "loss_scale"
+    is_outside_matmuls = fault.matmul is None and fault.operation != Op.SHARD_MAP
+    if is_outside_matmuls and is_wide(jnp.dtype(fault.dtype)):  # No narrow value is out of range.
+        return "rounding"
+    return "forward_overflow" if fault.phase == "forward" else "backward_overflow"
 
 
 def _fewest_wide(
@@ -160,42 +153,8 @@ def _fewest_wide(
         return stats.largest * factor >= overflow_at(dtype_of(*matmuls[number], role))
 
     def fault_with(wide: set[int]) -> Fault | None:
-        return passes.run(settings.with_rules(_rules(wide, matmuls, settings)), scale).fault
+        return passes.run(settings.with_rules(widening_rules(wide, passes.call)), scale).fault
 
-    candidates = [
-        i for i, (site, choice) in enumerate(matmuls) if choice.step and not site.place.scope.policy
-    ]
+    candidates = open_to_rules(matmuls)
     needed = {i for i in candidates if any(too_large(i, *x) for x in rows[i].tensors.items())}
     return fewest_wide(needed, candidates, fault_with)
-
-
-def _rules(
-    wide: set[int], matmuls: Sequence[tuple[Site, Choice]], settings: Options
-) -> dict[str, str]:
-    new = rules_for(wide, [site for site, _ in matmuls])
-    return new | {p.pattern: str(policy) for p, policy in settings.rules if p.pattern not in new}
-
-
-def _gradient_errors(
-    passes: Passes, mixed: Outcome, exact: Outcome, scale: float
-) -> tuple[dict[str, float], float]:
-    origins = passes.call.origins[len(passes.call.traced.jaxpr.consts) :]
-    paths = [(origins[i] or ("",))[0] for i in passes.trained]
-    pairs = zip(mixed.grads, exact.grads, strict=True)
-    norms = np.array([_norms(ours, true, 1 / scale) for ours, true in pairs], np.float64)
-
-    def ratio(difference: float, size: float) -> float:
-        return float(difference / size) if size else 0.0 if difference == 0 else math.inf
-
-    with np.errstate(all="ignore"):
-        errors = {path: ratio(*pair) for path, pair in zip(paths, norms, strict=True)}
-        return errors, ratio(*np.linalg.norm(norms, axis=0))
-
-
-@jax.jit
-def _norms(ours: jax.Array, true: jax.Array, factor: float) -> tuple[jax.Array, jax.Array]:
-    return global_norm(ours * factor - true), global_norm(true)
-
-
-def _is_concrete(x: Any) -> bool:
-    return not isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)

@@ -5,7 +5,6 @@ So a mask's -inf, which a softmax absorbs, never reaches the end.
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -18,10 +17,10 @@ from jmp_scaling._autocast.sites import Origin, Place
 from jmp_scaling._autocast.survey import origin_of
 from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._diagnosis.probes import split_marks
-from jmp_scaling._jaxpr import calls, sources
-from jmp_scaling._jaxpr.evaluate import Values
+from jmp_scaling._jaxpr import sources
 from jmp_scaling._jaxpr.markers import probed
-from jmp_scaling._jaxpr.names import JAX_SCOPES, MATMULS, Eqn, Jaxpr, Op, op, opened
+from jmp_scaling._jaxpr.names import JAX_SCOPES, MATMULS, Eqn, Jaxpr, op
+from jmp_scaling._jaxpr.stepping import Stepper
 
 # How much blame a non-finite value takes when it meets another.
 _WRITTEN = 0  # A constant in the program, or an input of nothing but 0 and -inf.
@@ -70,8 +69,8 @@ def first_blame(values: Sequence[Watched]) -> Blame | None:
     return min(blames, key=lambda blame: (-blame.weight, blame.time), default=None)
 
 
-class Watcher:
-    """Runs jaxprs eagerly, with their loops and branches in Python.
+class Watcher(Stepper):
+    """Runs jaxprs on `Watched` values.
 
     Attributes:
         overflow: The first forward matmul that made finite operands non-finite.
@@ -82,8 +81,9 @@ class Watcher:
         self._on_probe = on_probe
         self._clock = itertools.count()
         self._open: list[Eqn] = []  # The equation being run, after the calls around it.
+        self._places = [Place()]  # Where each of them stands.
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Any], origins: Sequence[Origin]) -> list[Watched]:
+    def watch(self, jaxpr: Jaxpr, args: Sequence[Any], origins: Sequence[Origin]) -> list[Watched]:
         inputs = []
         for x, origin in zip(args, origins, strict=True):
             blame = None
@@ -94,20 +94,10 @@ class Watcher:
                 is_mask = jnp.all((x == 0) | (x == -jnp.inf))
                 blame = Blame(_WRITTEN if is_mask else _FAULT, -1, fault)
             inputs.append(Watched(x, origin, blame))
-        return self._jaxpr(jaxpr, inputs, Place())
+        return list(map(_watched, self.run(jaxpr, inputs)))
 
-    def _jaxpr(self, jaxpr: Jaxpr, args: Sequence[Watched], place: Place) -> list[Watched]:
-        body, values = opened(jaxpr), Values.of(jaxpr, args)
-        for index, eqn in enumerate(body.eqns):
-            self._open.append(eqn)
-            values.advance(index, eqn.invars, eqn.outvars, functools.partial(self._eqn, eqn, place))
-            self._open.pop()
-        return [_watched(x) for x in values.read(body.outvars)]
-
-    def _eqn(self, eqn: Eqn, place: Place, operands: Sequence[Any]) -> list[Watched]:
-        name, args = op(eqn), [_watched(x) for x in operands]
-        place = place.enter(eqn)
-        bodies = [body.jaxpr for body in calls.bodies(eqn)]
+    def equation(self, eqn: Eqn, args: list[Any]) -> list[Watched]:
+        args, place = list(map(_watched, args)), self._places[-1].enter(eqn)
         if marked := probed(eqn):
             number, role = marked
             if place.transposed and not role.endswith("_grad"):
@@ -117,47 +107,27 @@ class Watcher:
             if self._on_probe:
                 self._on_probe(args[0].value, number, role)
             return args
-        if not bodies or name == Op.SHARD_MAP:
-            return self._operation(eqn, args, place)
-        if name == Op.COND:
-            return self._jaxpr(bodies[int(args[0].value)], args[1:], place)
-        if name == Op.SCAN:
-            return self._scan(eqn, bodies[0], args, place)
-        if name == Op.WHILE:
-            first, last = calls.while_layout(eqn)
-            carry = args[last:]
-            while self._jaxpr(bodies[0], args[:first] + carry, place)[0].value:
-                carry = self._jaxpr(bodies[1], args[first:last] + carry, place)
-            return carry
-        return self._jaxpr(bodies[0], args, place)
+        self._open.append(eqn)
+        self._places.append(place)
+        results = super().equation(eqn, args)
+        del self._open[-1], self._places[-1]
+        return list(map(_watched, results))
 
-    def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Watched], place: Place) -> list[Watched]:
-        consts, carried = calls.scan_layout(eqn)
-        carry, xs = args[consts : consts + carried], args[consts + carried :]
-        rows = {}
-        for i in calls.iterations(eqn):
-            slices = [(x, x.value[i]) for x in xs]
-            row = [
-                Watched(v, x.origin, x.blame if x.blame and _worst(v) else None) for x, v in slices
-            ]
-            out = self._jaxpr(body, args[:consts] + carry + row, place)
-            carry = out[:carried]
-            rows[i] = out[carried:]
-        if not rows:
-            return self._operation(eqn, args, place)
-        columns = zip(*(rows[i] for i in sorted(rows)), strict=True)
-        return carry + [
-            Watched(jnp.stack([x.value for x in column]), column[0].origin, first_blame(column))
-            for column in columns
-        ]
+    def operation(self, eqn: Eqn, args: list[Watched]) -> list[Watched]:
+        results = super().operation(eqn, [x.value for x in args])
+        origin = None if op(eqn) in MATMULS else origin_of(eqn, [x.origin for x in args])
+        return [Watched(x, origin, self._blame(x, eqn, args, self._places[-1])) for x in results]
 
-    def _operation(self, eqn: Eqn, args: list[Watched], place: Place) -> list[Watched]:
-        apply = functools.partial(calls.bind, eqn)
-        with eqn.ctx.manager:
-            results = (jax.jit(apply) if calls.bodies(eqn) else apply)([x.value for x in args])
-        origins = [x.origin for x in args]
-        origin = None if op(eqn) in MATMULS else origin_of(eqn, origins)
-        return [Watched(x, origin, self._blame(x, eqn, args, place)) for x in results]
+    def array(self, x: Any) -> Any:
+        return _watched(x).value
+
+    def row(self, x: Watched, index: int) -> Watched:
+        value = x.value[index]
+        return Watched(value, x.origin, x.blame if x.blame and _worst(value) else None)
+
+    def stack(self, rows: Sequence[Any]) -> Watched:
+        rows = list(map(_watched, rows))
+        return Watched(jnp.stack([x.value for x in rows]), rows[0].origin, first_blame(rows))
 
     def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: Place) -> Blame | None:
         worst, inherited = _worst(result), first_blame(args)

@@ -1,20 +1,26 @@
 """One forward and backward pass of a traced loss, under any choice of precisions."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jmp_scaling._autocast import rewrite
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.transform import SurveyedCall
-from jmp_scaling._base.tree import widen
+from jmp_scaling._autocast.plan import Watch
+from jmp_scaling._autocast.transform import SurveyedCall, survey_call
+from jmp_scaling._base.norms import global_norm
+from jmp_scaling._base.tree import floats_to_arrays, is_inexact_array, widen
 from jmp_scaling._diagnosis.faults import Fault, Watcher, first_blame
 from jmp_scaling._diagnosis.probes import numbered, probed_in_float32
+from jmp_scaling._jaxpr.stepping import Stepper
+from jmp_scaling._jaxpr.tracing import is_input, trace
 from jmp_scaling._scale.state import check_loss
 
-_AS_WRITTEN = Options.create("float32", enabled=False)
+AS_WRITTEN = Options.create("float32", enabled=False)
 
 
 class Outcome(NamedTuple):
@@ -30,41 +36,71 @@ class Passes:
 
     Attributes:
         call: The call. Its result is the loss, or a tuple that starts with it.
-        trained: The indices of the inputs to differentiate.
+        trained: The indices, among its constants and inputs, of those to differentiate.
     """
 
     call: SurveyedCall
     trained: Sequence[int]
 
+    @classmethod
+    def of(
+        cls, fn: Callable[..., Any], options: Options, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> "Passes":
+        """Traces `fn`, whose first argument holds the parameters."""
+        args = (jax.tree.map(widen, floats_to_arrays(args[0])), *args[1:])
+        traced = trace(fn, *args, **kwargs)
+        values = [*traced.jaxpr.consts, *traced.inputs]
+        if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in values):
+            raise TypeError("This needs real arrays. Call it outside jit, grad and vmap.")
+        leaves = enumerate(filter(is_input, jax.tree.leaves(args[0])), len(traced.jaxpr.consts))
+        trained = [i for i, x in leaves if is_inexact_array(x)]
+        if not trained:
+            raise TypeError(
+                "The first argument holds no floating array. Pass the parameters first."
+            )
+        return cls(survey_call(options, fn, args, kwargs, traced), trained)
+
+    @property
+    def values(self) -> list[Any]:
+        """Its constants and inputs."""
+        return [*self.call.traced.jaxpr.consts, *self.call.traced.inputs]
+
+    def function(self, options: Options, watch: Watch | None = None) -> Callable[..., Any]:
+        """The call as `autocast` plans it with these options, as a function of its `values`."""
+        traced = self.call.traced
+        plan = dataclasses.replace(self.call.planner, options=options, watch=watch).plan(
+            self.call.survey
+        )
+        return lambda *values: traced.rebuild(rewrite.run(traced.jaxpr, plan, None, *values))
+
+    def _gradient_jaxpr(self, options: Options | None, scale: float) -> Any:
+        fn = (
+            self.function(options, numbered)
+            if options
+            else self.function(AS_WRITTEN, probed_in_float32)
+        )
+
+        def loss_and_grads(*values: Any) -> list[jax.Array]:
+            def scaled(weights: list[Any]) -> tuple[jax.Array, jax.Array]:
+                changed = dict(zip(self.trained, weights, strict=True))
+                loss = loss_of(fn(*(dict(enumerate(values)) | changed).values()))
+                return widen(loss) * scale, loss
+
+            grads, loss = jax.grad(scaled, has_aux=True)([values[i] for i in self.trained])
+            return [loss, *grads]
+
+        return jax.make_jaxpr(loss_and_grads)(*self.values)
+
+    def gradients(self, options: Options | None, scale: float) -> list[jax.Array]:
+        """The scaled gradients with these options, or with None in true float32."""
+        return Stepper().run(self._gradient_jaxpr(options, scale), self.values)[1:]
+
     def run(
         self, options: Options | None, scale: float, on_probe: Callable[..., None] | None = None
     ) -> Outcome:
-        """The pass as `autocast` plans it with these options, or with None in true float32."""
-        traced, watch = self.call.traced, numbered if options else probed_in_float32
-        planner = dataclasses.replace(
-            self.call.planner, options=options or _AS_WRITTEN, watch=watch
-        )
-        plan = planner.plan(self.call.survey)
-        count = len(traced.jaxpr.consts)
-
-        def whole(*values: Any) -> list[jax.Array]:
-            def scaled(weights: list[Any]) -> tuple[jax.Array, jax.Array]:
-                inputs = dict(enumerate(values[count:])) | dict(
-                    zip(self.trained, weights, strict=True)
-                )
-                out = traced.rebuild(
-                    rewrite.run(traced.jaxpr, plan, None, *values[:count], *inputs.values())
-                )
-                loss = out[0] if isinstance(out, tuple) else out
-                check_loss(loss)
-                return widen(loss) * scale, loss
-
-            grads, loss = jax.grad(scaled, has_aux=True)([values[count + i] for i in self.trained])
-            return [loss, *grads]
-
-        values = [*traced.jaxpr.consts, *traced.inputs]
-        watcher = Watcher(on_probe)
-        loss, *grads = watcher.run(jax.make_jaxpr(whole)(*values), values, self.call.origins)
+        """The same pass, with each inf and NaN traced to where it began."""
+        watcher, jaxpr = Watcher(on_probe), self._gradient_jaxpr(options, scale)
+        loss, *grads = watcher.watch(jaxpr, self.values, self.call.origins)
         blame = loss.blame or first_blame(grads)
         fault = blame.fault if blame else None
         if fault and not loss.blame and fault.phase == "forward" and fault.matmul is None:
@@ -73,3 +109,29 @@ class Passes:
         if fault is None or (fault.phase == "backward" and fault.matmul is not None):
             fault = watcher.overflow or fault  # It is wrong even if a tanh then makes it finite.
         return Outcome(float(loss.value), [g.value for g in grads], blame is None, fault)
+
+
+def loss_of(result: Any) -> Any:
+    loss = result[0] if isinstance(result, tuple) else result
+    check_loss(loss)
+    return loss
+
+
+def relative_errors(
+    ours: Sequence[Any], exact: Sequence[Any], scale: float = 1.0
+) -> tuple[list[float], float]:
+    """The relative L2 error of each of `ours / scale`, and of all together."""
+    norms = np.array(
+        [_norms(a, b, 1 / scale) for a, b in zip(ours, exact, strict=True)], np.float64
+    )
+
+    def ratio(difference: float, size: float) -> float:
+        return float(difference / size) if size else 0.0 if difference == 0 else math.inf
+
+    with np.errstate(all="ignore"):
+        return [ratio(*pair) for pair in norms], ratio(*np.linalg.norm(norms, axis=0))
+
+
+@jax.jit
+def _norms(ours: jax.Array, true: jax.Array, factor: float) -> tuple[jax.Array, jax.Array]:
+    return global_norm(ours * factor - true), global_norm(true)

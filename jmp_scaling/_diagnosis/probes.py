@@ -45,9 +45,17 @@ class _Probed(Step):
             return probe(x, self.number, role) if is_floating(x) else x
 
         operands = [marked(args[0], "lhs"), marked(args[1], "rhs"), *args[2:]]
+        return [marked(Exact().apply(region, operands)[0], "result")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Exact(Step):
+    """A matmul as written, and in true float32 if its operands are float32."""
+
+    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
         if all(x.dtype == FLOAT32 for x in args[:2]):
-            return [marked(matmuls.bind_exactly(region.eqn, operands), "result")]
-        return [marked(calls.bind(region.eqn, operands)[0], "result")]
+            return [matmuls.bind_exactly(region.eqn, args)]
+        return calls.bind(region.eqn, args)
 
 
 def split_marks(names: Sequence[str]) -> tuple[int | None, list[str]]:

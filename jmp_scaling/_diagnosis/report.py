@@ -11,7 +11,14 @@ from jmp_scaling._reports.explain import MatmulInfo
 from jmp_scaling._reports.table import Report, Table, readable_source, short_source
 
 Cause: TypeAlias = Literal[
-    "input", "float32", "forward_overflow", "backward_overflow", "loss_scale"
+    "input",
+    "float32",
+    "forward_overflow",
+    "backward_overflow",
+    "loss_scale",
+    "rounding",
+    "underflow",
+    "backward_rule",
 ]
 VALUES = ("lhs", "rhs", "result")
 GRADIENTS = ("lhs_grad", "rhs_grad", "result_grad")
@@ -23,6 +30,12 @@ _HEADLINES = {
     "forward_overflow": "The forward pass leaves the range of its dtype. No loss scale cures that.",
     "backward_overflow": "The backward pass overflows even at a loss scale of 1.",
     "loss_scale": "The loss scale is too high.",
+    "rounding": "Rounding is the cause. No value is out of range, and no loss scale cures it.",
+    "underflow": "Gradients underflow.",
+    "backward_rule": (
+        "A backward rule is not linear, as when it clips its cotangent. It sees values that are "
+        "multiplied by the loss scale."
+    ),
 }
 
 
@@ -47,11 +60,12 @@ class Diagnosis(Report):
     Attributes:
         finite: Whether the loss and the gradients are.
         cause: None if nothing went wrong. Otherwise "input" (bad data or weights), "float32" (it
-            fails there too), "forward_overflow", "loss_scale" (too high), or "backward_overflow"
-            (even a scale of 1 is).
+            fails there too), "forward_overflow", "loss_scale" (too high), "backward_overflow"
+            (even a scale of 1 is), "underflow" (the scale is too low), "rounding" (of values that
+            are in range), or "backward_rule" (a custom rule depends on the scale).
         fault: The first operation to give inf or NaN. A forward matmul that overflows counts even
             if the pass ends finite.
-        rules: Rules for `autocast` that keep the fewest matmuls in float32 and remove an overflow,
+        rules: Rules for `autocast` that keep the fewest matmuls in float32 and remove the cause,
             followed by those that `diagnose` was given. Empty if none are needed or none help.
         loss: The loss under the policy.
         float32_loss: The loss as written.
@@ -62,6 +76,7 @@ class Diagnosis(Report):
         matmuls: The ranges of each matmul's tensors.
         gradient_errors: Each parameter's relative L2 error against float32, by path.
         gradient_error: The same over all parameters together.
+        blamed: The indices in `matmuls` of those that `rules` keeps in float32, worst first.
     """
 
     finite: bool
@@ -75,9 +90,16 @@ class Diagnosis(Report):
     matmuls: tuple[MatmulStats, ...]
     gradient_errors: dict[str, float]
     gradient_error: float
+    blamed: tuple[int, ...] = ()
 
     def _parts(self) -> list[str | Table]:
-        verdict = "\n".join(filter(None, [_HEADLINES[self.cause], self._where(), self._fix()]))
+        lead = ""
+        if self.finite and self.cause and not self.fault:
+            lead = (
+                f"The gradient is {self.gradient_error:.0%} away from float32's, although finite."
+            )
+        lines = [lead, _HEADLINES[self.cause], self._where(), self._blame(), self._fix()]
+        verdict = "\n".join(filter(None, lines))
         if self.safe_scales is None:
             return [verdict]
         low, high = (f"2**{math.log2(scale):.0f}" for scale in self.safe_scales)
@@ -100,6 +122,16 @@ class Diagnosis(Report):
         fed = f", fed by {paths}" if paths else ""
         return f"Where: {fault.operation}, {fault.phase}, at {source}{scope}{fed}."
 
+    def _blame(self) -> str:
+        if self.cause != "rounding" or not self.blamed:
+            return ""
+        worst = (self.matmuls[number].info for number in self.blamed[:5])
+        return (
+            "Most to blame: "
+            + ", ".join(f"{m.name} ({short_source(m.source)})" for m in worst)
+            + "."
+        )
+
     def _fix(self) -> str:
         if self.fault and self.fault.operation == Op.GATHER:
             return "Fix: an index, such as a token or a label, is out of range. Check the data."
@@ -109,15 +141,16 @@ class Diagnosis(Report):
             return "Fix: guard that operation in the model, with an epsilon or a stable form."
         if self.rules:
             return f"Fix: pass rules={self.rules!r}."
-        if self.cause is not None and self.cause != "loss_scale":
+        if self.cause == "backward_rule":
+            return "Fix: multiply the rule's threshold by the loss scale, or use mixed_bfloat16."
+        if self.cause not in (None, "loss_scale", "underflow"):
             return "Fix: no rule helps, as the model itself sets this dtype. Widen it there."
         low, high = self.safe_scales or (0, math.inf)
         if self.cause == "loss_scale":
             return f"Fix: use a scale of at most {high:g}. A dynamic scale gets there by itself."
         if self.loss_scale < min(low, high):
-            return (
-                f"Gradients underflow, though. Fix: use a loss scale of {min(low, high):g} or more."
-            )
+            fix = f"Fix: use a loss scale of {min(low, high):g} or more."
+            return fix if self.cause else f"Gradients underflow, though. {fix}"
         return ""
 
     def _ranges(self) -> list[str | Table]:

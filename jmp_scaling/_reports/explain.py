@@ -83,7 +83,7 @@ class Explanation(Report):
         shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
         parts: list[str | Table] = [Table(header, cells), f"FLOPs: {shares or 'none'}"]
         if not cells:
-            parts = ["No matmuls or convolutions."]
+            parts = [] if self.opaque else ["No matmuls or convolutions."]
         if self.rewrites:
             parts.append("For the backward pass: " + "; ".join(self.rewrites))
         if self.opaque:

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -253,3 +255,39 @@ def test_it_runs_the_plan_that_training_runs():
     expected = error(jax.grad(js.autocast(loss, "mixed_bfloat16"))(params)["a"], exact["a"])
     report = js.diagnose(loss, "mixed_bfloat16")(params)
     assert report.gradient_errors["a"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_nan_that_rounding_caused():
+    def spread(p, x):
+        mean = x @ p["average"]
+        return jnp.sqrt((x * x).mean(-1, keepdims=True) - mean * mean + 1e-2).sum()
+
+    args = {"average": jnp.full((2, 1), 0.5)}, jnp.full((4, 2), 19.95)
+    report = js.diagnose(spread, "mixed_bfloat16")(*args)
+    assert (report.cause, report.rules) == ("rounding", {"^average$": "float32"})
+    assert js.diagnose(spread, "mixed_bfloat16", rules=report.rules)(*args).finite
+
+
+def test_a_finite_pass_far_from_float32_names_the_matmul_to_blame():
+    def loss(p, x):
+        healthy = sum(jnp.tanh(x @ p[name]).mean() for name in "abd")
+        return healthy + jnp.mean(((x + 300) @ p["c"] - 300 * p["c"].sum(0)) ** 2)
+
+    params = dict.fromkeys("abcd", W)
+    report = js.diagnose(loss, "mixed_bfloat16")(params, X)
+    assert (report.cause, report.rules, report.blamed) == ("rounding", {"^c$": "float32"}, (3,))
+    assert re.match(r"The gradient is \d+% away.*\n.*\nMost to blame: c ", str(report))
+    assert js.diagnose(loss, "mixed_bfloat16", rules=report.rules)(params, X).gradient_error < 0.01
+
+
+def test_a_backward_rule_that_clips_its_cotangent():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    report = js.diagnose(lambda w: clip(X @ w).mean(), F16, loss_scale=65536)(W)
+    assert report.cause == "backward_rule"
+    assert re.match(r"The gradient is 100% away.*\n.*multiplied by the loss scale", str(report))
+
+
+def test_underflow_is_told_from_rounding():
+    report = js.diagnose(lambda w: 1e-9 * (X @ w).sum(), F16)(W)
+    assert (report.cause, report.rules) == ("underflow", {})
