@@ -4,6 +4,7 @@ nav:
   - loss-scaling.md
   - train-step.md
   - autocast.md
+  - delicate.md
   - fp8.md
   - frameworks.md
   - devices.md

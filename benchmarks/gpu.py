@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,7 +22,9 @@ SECONDS = 470
 _DESCRIBE = """
 import jax
 first = jax.devices()[0]
-print(f"{first.platform}: {jax.device_count()} x {first.device_kind}, jax {jax.__version__}")
+gib = (first.memory_stats() or {}).get("bytes_limit", 0) >> 30
+kind = f"{first.device_kind} ({gib} GiB)"
+print(f"{first.platform}: {jax.device_count()} x {kind}, jax {jax.__version__}")
 """
 
 
@@ -30,7 +33,7 @@ class Part(NamedTuple):
     needs: tuple[str, ...] = ()
 
 
-def parts(toy: bool) -> dict[str, Part]:
+def parts(toy: bool, card: str = "") -> dict[str, Part]:
     def tests(*paths: str) -> Part:
         options = ["-q", "--tb=short", "--skip-missing", "-m", "not slow"]
         if importlib.util.find_spec("xdist"):
@@ -41,7 +44,9 @@ def parts(toy: bool) -> dict[str, Part]:
     def benchmark(script: str, *arguments: str) -> Part:
         return Part([f"benchmarks/{script}.py", *arguments, *(["--toy"] if toy else [])])
 
-    job = ["--steps", "3"] if toy else ["--size", "large", "--steps", "40"]
+    gib = int(found[1]) if (found := re.search(r"(\d+) GiB", card)) else 0
+    size = "large" if gib >= 70 else "medium"
+    job = ["--steps", "3"] if toy else ["--size", size, "--steps", "40"]
     job += ["--policy", "float32", "mixed_bfloat16", "mixed_float16", "mixed_float8"]
     return {
         "tests-autocast": tests("tests/autocast"),
@@ -64,6 +69,7 @@ def run(part: Part, seconds: float = SECONDS) -> tuple[str, str]:
         return f"skipped, as {missing[0]} is not installed", ""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     start = time.monotonic()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         command = [sys.executable, *part.arguments]
@@ -90,16 +96,15 @@ def main() -> None:
     add("--report", type=Path, default=Path("gpu-report.md"), metavar="FILE")
     add("--toy", action="store_true", help="rehearse on a CPU, at tiny sizes")
     options = parser.parse_args()
-    known = parts(options.toy)
-    if unknown := set(options.part) - set(known):
-        parser.error(f"unknown part {sorted(unknown)}: choose from {list(known)}")
+    if unknown := set(options.part) - set(parts(options.toy)):
+        parser.error(f"unknown part {sorted(unknown)}: choose from {list(parts(options.toy))}")
     # Asked of another process, since this one would hold GPU memory to the end.
     machine = run(Part(["-c", _DESCRIBE]))[1].strip()
     if not options.toy and not machine.startswith("gpu"):
         raise SystemExit(
             f"error: JAX sees no GPU ({machine}). Use `make gpu`, or rehearse with --toy."
         )
-    outcomes = []
+    known, outcomes = parts(options.toy, machine), []
     with options.report.open("w", encoding="utf-8", buffering=1) as report:
         report.write(f"# jmp_scaling on {machine}\n")
         for name in options.part or known:

@@ -26,8 +26,10 @@ Rows = list[dict[str, Any]]
 
 
 def ways_to_cast(loss: Callable[..., Any]) -> dict[str, Any]:
+    careful = models.cast_by_hand(functools.partial(loss, attention=models.wide_attention))
     return {
         "by hand": models.cast_by_hand(loss),
+        **({"by hand, float32 scores": careful} if loss is models.gpt_loss else {}),
         "float32": loss,
         "autocast": js.autocast(loss, POLICY),
         "recompute=True": js.autocast(loss, POLICY, recompute=True),

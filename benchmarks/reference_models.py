@@ -41,6 +41,11 @@ def plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
 
 
+def wide_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Causal, with float32 scores whatever the dtype of `q`."""
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="xla")
+
+
 def fused_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """cuDNN's kernel on a GPU. Elsewhere its stand-in, so that the benchmark can be rehearsed."""
     kernel = "cudnn" if jax.default_backend() == "gpu" else "xla"
