@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from jmp_scaling._base.checks import as_count, as_scale
+from jmp_scaling._base.checks import as_choice, as_count, as_scale
 from jmp_scaling._base.extras import needs
 from jmp_scaling._train.trainer import StepMetrics
 
@@ -68,8 +68,7 @@ class Monitor:
         min_scale: float = 1.0,
         on_stuck: Literal["warn", "raise"] = "warn",
     ) -> None:
-        if on_stuck not in ("warn", "raise"):
-            raise ValueError(f"on_stuck must be 'warn' or 'raise', not {on_stuck!r}.")
+        as_choice(on_stuck, "on_stuck", "warn", "raise")
         self.epochs: list[dict[str, float]] = []
         self._max_skips = as_count(max_skips, "max_skips", least=1)
         self._max_skips_at_floor = as_count(max_skips_at_floor, "max_skips_at_floor", least=1)

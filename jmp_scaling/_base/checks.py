@@ -39,6 +39,13 @@ def as_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def as_choice(value: Any, name: str, *choices: str) -> str:
+    if not (isinstance(value, str) and value in choices):
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise ValueError(f"{name} must be {listed} or {choices[-1]!r}, not {value!r}.")
+    return value
+
+
 def as_floating_dtype(dtype: Any, name: str) -> np.dtype:
     try:
         if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):

@@ -31,7 +31,8 @@ def checkpoint(
         fn: A pure function of arrays.
         args: Its arguments.
         keep: A policy for `jax.checkpoint`.
-        spared: The shapes of the weights, whose narrow copies stay outside the barrier.
+        spared: The shapes of the narrow values, such as copies of weights, that stay outside the
+            barrier.
     """
     inner = jax.checkpoint(fn, policy=keep, prevent_cse=False)
     outer = jax.custom_jvp(inner)

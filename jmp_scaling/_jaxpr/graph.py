@@ -12,8 +12,16 @@ from typing import Any
 
 from jax.extend import core
 
-from jmp_scaling._jaxpr import calls, matmuls
-from jmp_scaling._jaxpr.names import SOFTMAX_FUNCTION, Eqn, Jaxpr, Op, op, opened
+from jmp_scaling._jaxpr import calls, matmuls, traits
+from jmp_scaling._jaxpr.names import (
+    LOGSUMEXP_FUNCTION,
+    SOFTMAX_FUNCTION,
+    Eqn,
+    Jaxpr,
+    Op,
+    op,
+    opened,
+)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -37,6 +45,10 @@ class Value:
     @property
     def shape(self) -> tuple[Any, ...]:
         return self.aval.shape
+
+    @property
+    def size(self) -> int:
+        return traits.rough_size(self.shape)
 
     def made_by(self, *ops: str) -> "Node | None":
         return self.maker if self.maker and self.maker.op in ops else None
@@ -103,6 +115,8 @@ class Graph:
             return
         node = Node(eqn, len(self.nodes), index, inside, inputs)
         node.outputs = [Value(v.aval, node) for v in eqn.outvars]
+        if node.op in traits.PLACEMENTS:  # As `shard_map` does to every literal.
+            node.outputs[0].literal = inputs[0].literal
         for value in dict.fromkeys(inputs):
             value.users.append(node)
         self.nodes.append(node)
@@ -128,7 +142,13 @@ def _read(known: dict[Any, Value], atoms: Iterable[Any]) -> list[Value]:
 
 def _is_transparent(eqn: Eqn) -> bool:
     """Whether a call does just what its body does, in the backward pass too."""
-    if op(eqn) != Op.JIT and calls.plain_rule_name(eqn) != SOFTMAX_FUNCTION:
+    if op(eqn) != Op.JIT and calls.plain_rule_name(eqn) not in (
+        SOFTMAX_FUNCTION,
+        LOGSUMEXP_FUNCTION,
+    ):
+        return False
+    # With `where`, a row may be empty, and then only JAX's own rule avoids a NaN.
+    if op(eqn) != Op.JIT and any(v.aval.dtype == bool for v in eqn.invars):
         return False
     body = calls.bodies(eqn)[0].jaxpr
     return not (opened(body).constvars or eqn.effects or matmuls.contains_matmul(eqn))

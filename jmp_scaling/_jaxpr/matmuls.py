@@ -79,6 +79,11 @@ class Product(NamedTuple):
     def of(cls, eqn: Eqn) -> "Product":
         return cls(eqn.primitive, tuple(eqn.params.items()))
 
+    @classmethod
+    def dot(cls, dimension_numbers: Any) -> "Product":
+        params = {"dimension_numbers": dimension_numbers, "precision": None, "out_sharding": None}
+        return cls(lax.dot_general_p, tuple(params.items()))
+
     @property
     def is_convolution(self) -> bool:
         return self.primitive.name == Op.CONVOLUTION

@@ -27,6 +27,13 @@ def context_of(eqn: Eqn) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def line_of(eqn: Eqn) -> Iterator[None]:
+    """Gives new operations the equation's traceback alone."""
+    with source_info_util.user_context(eqn.source_info.traceback):
+        yield
+
+
 def scope_names(eqn: Eqn) -> tuple[str, ...]:
     """The named scopes around an equation within its jaxpr, outermost first."""
     stack = eqn.source_info.name_stack.stack

@@ -20,11 +20,26 @@ class Target(NamedTuple):
         platform: "cpu", "cuda", "rocm" or "tpu". Empty for an export, which must run anywhere.
         device: One of its devices, or None if this host has no compiler for it.
         partitioned: Whether XLA will split the program over several devices.
+        mesh: The mesh that the operation's arguments are on, if that is known.
     """
 
     platform: str
     device: Any
     partitioned: bool = False
+    mesh: Any = None
+
+    @classmethod
+    def default(cls, mesh: Any) -> "Target":
+        """Where a program runs unless it is told otherwise."""
+        device = jax.devices()[0]
+        is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+        is_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        return cls("cuda" if is_cuda else device.platform, device, is_split, mesh)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether this host can run programs on such a device, and does so by default."""
+        return self.device is not None and self.device.client is jax.devices()[0].client
 
     @property
     def capability(self) -> tuple[int, ...]:
@@ -49,23 +64,31 @@ def by_target(default: Arrays, choose: Chooser, *args: Any) -> list[Any]:
 
 
 def _lower(ctx: Any, *args: Any, call: Any, choose: Chooser) -> Any:
-    return mlir.lower_fun(choose(_target(ctx.module_context)) or core.jaxpr_as_fun(call))(
-        ctx, *args
-    )
+    module = ctx.module_context
+    mesh = next((a.sharding.mesh for a in ctx.avals_in if not a.sharding.mesh.empty), None)
+    chosen = choose(_target(module, mesh))
+    if chosen and isinstance(axes := module.axis_context, mlir.ShardingContext):
+        # `custom_partitioning`, which cuDNN's calls use too, asks for devices. JAX provides them
+        # only if it sees that primitive in the jaxpr, and it reads no more than their number.
+        devices = tuple(
+            (module.backend.devices() if module.backend else jax.devices())[: axes.num_devices]
+        )
+        axes = mlir.ShardingContext(axes.num_devices, devices, axes.abstract_mesh or mesh)
+        ctx = ctx.replace(module_context=module.replace(axis_context=axes))
+    return mlir.lower_fun(chosen or core.jaxpr_as_fun(call))(ctx, *args)
 
 
-def _target(module: Any) -> Target:
+def _target(module: Any, mesh: Any) -> Target:
     if module.lowering_parameters.for_export or len(module.platforms) > 1:
         return Target("", None)
-    (platform,), backend = module.platforms, module.backend
+    (platform,), backend, axes = module.platforms, module.backend, module.axis_context
     names = (platform, "gpu") if platform in ("cuda", "rocm") else (platform,)
     device = backend.devices()[0] if backend and backend.platform in names else None
-    axes = module.axis_context
-    if not isinstance(axes, mlir.SPMDAxisContext):
-        return Target(platform, device, axes.num_devices > 1)
-    # Inside `shard_map`, only the axes that it leaves to XLA count.
-    sizes = [n for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes]
-    return Target(platform, device, any(n > 1 for n in sizes))
+    if isinstance(axes, mlir.SPMDAxisContext):  # In `shard_map`, the axes that it leaves to XLA.
+        sizes = [n for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes]
+        return Target(platform, device, any(n > 1 for n in sizes))
+    is_whole = mesh is not None and mesh.size == axes.num_devices and not mesh.explicit_axes
+    return Target(platform, device, axes.num_devices > 1, mesh if is_whole else None)
 
 
 mlir.register_lowering(_by_target_p, _lower)

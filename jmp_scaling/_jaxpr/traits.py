@@ -21,6 +21,19 @@ CHEAP = frozenset(
     """.split()
 )
 
+# These only say where a value lies.
+PLACEMENTS = frozenset({"sharding_constraint", "reshard", "pvary", "copy"})
+ELEMENTWISE = PLACEMENTS | frozenset(
+    """
+    abs add add_any and atan clamp convert_element_type cos div eq erf erfc exp exp2 expm1 floor ge
+    gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow reduce_precision
+    rem round rsqrt select_n sign sin sqrt square stop_gradient sub tanh xor
+    """.split()
+)
+REDUCTIONS = frozenset(
+    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
+)
+ALONG_ONE_AXIS = frozenset("cumlogsumexp cummax cummin cumprod cumsum sort top_k".split())
 EXPONENTIALS = frozenset({"exp", "exp2", "cumlogsumexp"})
 ORDERINGS = frozenset({"sort", "top_k", "approx_top_k", "argmax", "argmin"})
 PERIODIC = frozenset({"sin", "cos", "tan", "rem", "floor", "ceil", "round"})

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jmp_scaling._formats.format import Format
 from jmp_scaling._formats.quantize import Quantized, round_with_scale, scale_for, to_format
 from jmp_scaling._formats.recipe import Recipe
+from jmp_scaling._jaxpr.cuts import dot_labels
 from jmp_scaling._jaxpr.linear import linear
 from jmp_scaling._jaxpr.markers import QUANTIZED_SCOPE
 from jmp_scaling._jaxpr.target import Target, by_target
@@ -129,11 +130,7 @@ def _via_bfloat16(x: jax.Array) -> jax.Array:
 def _label(
     lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, out_sharding: Any
 ) -> tuple[_Side, _Side, _Side]:
-    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimension_numbers
-    paired = dict(zip([*rhs_sum, *rhs_batch], [*lhs_sum, *lhs_batch], strict=True))
-    left = tuple(range(lhs.ndim))
-    right = tuple(paired.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
-    out = (*lhs_batch, *(label for label in left + right if label not in paired.values()))
+    (left, right), out = dot_labels(lhs.ndim, rhs.ndim, dimension_numbers)
     shardings = (jax.typeof(x).sharding for x in (lhs, rhs))
     first, second = (s if s.mesh.explicit_axes else None for s in shardings)
     return _Side(left, first), _Side(right, second), _Side(out, out_sharding)

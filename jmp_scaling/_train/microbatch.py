@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scaling._base.checks import as_count
+from jmp_scaling._base.checks import as_choice, as_count
 from jmp_scaling._base.tree import PyTree, float_leaves, split
 from jmp_scaling._train.batch import Call, Slices, cut_call
 from jmp_scaling._train.model_state import keep_unless
@@ -33,10 +33,7 @@ class Microbatches:
                 "microbatch_weight must be a function of a slice's arguments, such as "
                 f"lambda batch: batch['mask'].sum(), not {self.weight!r}."
             )
-        if self.reduction not in ("mean", "sum"):
-            raise ValueError(
-                f"microbatch_reduction must be 'mean' or 'sum', not {self.reduction!r}."
-            )
+        as_choice(self.reduction, "microbatch_reduction", "mean", "sum")
         if self.reduction == "sum" and self.weight is not None:
             raise ValueError(
                 "microbatch_weight weights a mean, and microbatch_reduction='sum' takes none. "

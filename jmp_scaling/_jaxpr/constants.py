@@ -1,0 +1,108 @@
+"""Values that are fixed when a function is traced, such as a causal mask."""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jmp_scaling._base.eager import run_now
+from jmp_scaling._base.tree import is_key
+from jmp_scaling._jaxpr import calls, cuts, traits
+from jmp_scaling._jaxpr.blocks import Block, Window
+from jmp_scaling._jaxpr.graph import Graph, Value, graph_of
+from jmp_scaling._jaxpr.names import Eqn, Jaxpr, Op, op, opened
+
+_CAPACITY = 64
+_results: collections.OrderedDict[str, Any] = collections.OrderedDict()
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """What is known of one jaxpr's inputs.
+
+    Attributes:
+        arrays: The constants that it or a jaxpr around it closes over.
+        aliases: For an input, the value in the jaxpr around it that it always is.
+    """
+
+    arrays: Mapping[Value, Any] = dataclasses.field(default_factory=dict)
+    aliases: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
+
+    def with_closure_of(self, jaxpr: Jaxpr) -> "Constants":
+        pairs = zip(graph_of(jaxpr).inputs, getattr(jaxpr, "consts", ()), strict=False)
+        arrays = {v: x for v, x in pairs if _is_at_hand(x)}
+        return Constants({**self.arrays, **arrays}, self.aliases) if arrays else self
+
+    def inside(self, graph: Graph, eqn: Eqn, body: calls.Body) -> "Constants":
+        """The same for a body of one of the graph's equations."""
+        if op(eqn) == Op.SCAN:
+            fixed = calls.scan_layout(eqn)[0]
+        elif op(eqn) == Op.WHILE:
+            fixed = calls.while_layout(eqn)[1]
+        else:
+            fixed = len(eqn.invars)
+        outer, inner = (
+            graph.values(eqn.invars),
+            graph_of(body.jaxpr).values(opened(body.jaxpr).invars),
+        )
+        pairs = zip(inner, body.positions, strict=True)
+        # A `shard_map` gives its body only a part of a value that it splits.
+        new = {x: outer[i] for x, i in pairs if i < fixed and x.shape == outer[i].shape}
+        return Constants(self.arrays, collections.ChainMap(new, self.aliases))  # type: ignore[arg-type]
+
+    def resolved(self, value: Value) -> Value:
+        while value in self.aliases:
+            value = self.aliases[value]
+        return value
+
+    def is_fixed(self, value: Value) -> bool:
+        """Whether a value depends on no argument."""
+        seen, pending = set(), [value]
+        while pending:
+            value = self.resolved(pending.pop())
+            if value in seen or value in self.arrays or value.literal is not None:
+                continue
+            node = value.maker
+            if node is None or node.op == Op.DOT or not cuts.is_understood(node.eqn):
+                return False
+            seen.add(value)
+            pending += node.inputs
+        return True
+
+    def number(self, value: Value) -> float | None:
+        """The one number that all of a value's elements are fixed to be, if there is one."""
+        value = self.resolved(value)
+        while (node := value.maker) and node.op in (Op.BROADCAST, Op.TRANSPOSE, *traits.PLACEMENTS):
+            value = self.resolved(node.inputs[0])
+        if value.size != 1 or not self.is_fixed(value):
+            return None
+        if value.literal is not None:
+            return float(np.asarray(value.literal).item())
+        return float(self.compute(lambda: self.block({}).get(value)).item())
+
+    def block(self, windows: Mapping[Any, Window]) -> Block:
+        return Block(self.arrays, windows, aliases=self.aliases)
+
+    @staticmethod
+    def compute(fn: Callable[[], Any]) -> Any:
+        """`fn()` as a NumPy array, now. Each layer's copy of one mask is computed only once."""
+        jaxpr = run_now(lambda: jax.make_jaxpr(fn)())
+        digest = hashlib.sha256(str(jaxpr).encode())
+        for const in jaxpr.consts:
+            digest.update(np.asarray(const).tobytes())
+        if (key := digest.hexdigest()) not in _results:
+            _results[key] = run_now(lambda: np.asarray(jax.jit(core.jaxpr_as_fun(jaxpr))()[0]))
+            if len(_results) > _CAPACITY:
+                _results.popitem(last=False)
+        return _results[key]
+
+
+def _is_at_hand(x: Any) -> bool:
+    if isinstance(x, jax.Array):
+        return not (isinstance(x, jax.core.Tracer) or is_key(x)) and len(x.devices()) == 1
+    return isinstance(x, np.ndarray)
