@@ -65,3 +65,33 @@ def run(request):
 def strict():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
+
+
+@pytest.fixture
+def twin(monkeypatch):
+    """Makes cuDNN's "xla" twin, which takes the same arguments, the only attention kernel.
+
+    Returns the forms that it has been called with.
+    """
+    from jmp_scaling._ops import attention_kernels, kernel_check
+
+    forms = []
+
+    class Twin(attention_kernels.Cudnn):
+        name, implementation = "twin", "xla"
+
+        def runs_on(self, target, form):
+            return target.is_live
+
+        def is_installed(self):
+            return True
+
+        def __call__(self, form, *arrays):
+            forms.append(form)
+            # A CPU lacks its float16 algorithm.
+            wide = [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in arrays]
+            return super().__call__(form, *wide).astype(form.dtype)
+
+    monkeypatch.setattr(attention_kernels, "KERNELS", [Twin()])
+    monkeypatch.setattr(kernel_check, "_verdicts", {})
+    return forms

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import types as _types
 
+from jmp_scaling._autocast.kernels import cast_inputs
 from jmp_scaling._autocast.scopes import precision_scope
 from jmp_scaling._autocast.transform import autocast
 from jmp_scaling._base.norms import all_finite, global_norm
@@ -33,6 +34,7 @@ from jmp_scaling._optax.weights import (
 from jmp_scaling._policy import Fp8Recipe, Policy, get_policy
 from jmp_scaling._reports.explain import Explanation, MatmulInfo, explain
 from jmp_scaling._reports.kernels import Fp8Kernels, fp8_kernels
+from jmp_scaling._reports.regions import AttentionInfo
 from jmp_scaling._scale.access import get_loss_scale, set_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.saving import load_state_dict, state_dict
@@ -50,6 +52,7 @@ from jmp_scaling._train.trainer import StepMetrics, TrainState
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionInfo",
     "ClipByGlobalNormState",
     "ClipByValueState",
     "Diagnosis",
@@ -74,6 +77,7 @@ __all__ = [
     "all_finite",
     "autocast",
     "cast_floating",
+    "cast_inputs",
     "clip_by_global_norm",
     "clip_by_value",
     "clip_grad_norm",

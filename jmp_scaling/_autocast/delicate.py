@@ -62,8 +62,14 @@ def small_matmuls(sites: Sequence[Site]) -> frozenset[int]:
         budget -= costs[shape]
         if budget <= 0:
             break
-        small += [site.number for site in groups[shape]]
+        small += [site.number for site in groups[shape] if not _may_be_attention(site)]
     return frozenset(small)
+
+
+def _may_be_attention(site: Site) -> bool:
+    """Attention is lowered at any size: a fused kernel needs that, and saves all its scores."""
+    is_first = Use.EXPONENTIAL | Use.MATMUL in site.uses and not site.has_weight
+    return site.sizes.batch != 1 and (site.averages or is_first)
 
 
 def cost(site: Site) -> int:

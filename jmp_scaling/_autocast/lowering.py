@@ -25,7 +25,8 @@ class Matmul(Step):
     recipe: Recipe
     weights: tuple[int, ...]
 
-    def weight_shapes(self, region: Region) -> list[tuple[int, ...]]:
+    def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
+        # Then a sharded weight is gathered only once.
         return [region.invars[side].aval.shape for side in self.weights]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from jmp_scaling._autocast.scopes import compute_policy
-from jmp_scaling._base.checks import as_flag
+from jmp_scaling._base.checks import as_choice, as_flag
 from jmp_scaling._policy import Policy, PolicyLike
 
 Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLike]
@@ -24,6 +24,8 @@ class Options:
     rules: tuple[tuple[re.Pattern[str], Policy], ...]
     recompute: bool
     enabled: bool
+    attention: str
+    logits: str
     accumulates: bool = False
 
     @classmethod
@@ -34,6 +36,8 @@ class Options:
         rules: Rules | None = None,
         recompute: bool = False,
         enabled: bool = True,
+        attention: str = "auto",
+        logits: str = "whole",
         **unknown: Any,
     ) -> "Options":
         if unknown:
@@ -46,6 +50,8 @@ class Options:
             _compile_rules(rules),
             as_flag(recompute, "recompute"),
             as_flag(enabled, "enabled"),
+            as_choice(attention, "attention", "auto", "blockwise", "plain"),
+            as_choice(logits, "logits", "whole", "blockwise"),
         )
 
     def with_rules(self, rules: Rules) -> "Options":

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from jmp_scaling._autocast import patterns, rewrite
 from jmp_scaling._autocast.choice import Choice, choose
+from jmp_scaling._autocast.kernels import computing_in
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.sites import Site
@@ -40,21 +41,26 @@ class Planner:
 
     def plan(self, found: Survey, saves_memory: bool = True) -> Plan:
         """The plan for a jaxpr. With `saves_memory`, we decide what its backward pass keeps."""
+        if not any(isinstance(item, Site | CallSite) for item in found.found.values()):
+            return ()
+        return patterns.apply(self.context(found, saves_memory))
+
+    def context(self, found: Survey, saves_memory: bool = True) -> Context:
+        """What the patterns are given."""
         chosen, steps = {}, {}
         for index, item in found.found.items():
+            step: Step | None = None
             if isinstance(item, Site):
-                step: Step | None = self.choose(item).step
-                chosen[index] = step
+                step = chosen[index] = self.choose(item).step
                 step = self.watch(item, step) if self.watch else step
             elif isinstance(item, CallSite):
                 step = self._call(item, op(opened(found.jaxpr).eqns[index]), saves_memory)
-            else:
-                continue
             if step is not None:
                 steps[index] = step
-        if not steps:
-            return ()
-        return patterns.apply(Context(found, self.options, chosen, steps, saves_memory))
+        options = self.options
+        if self.watch or not options.enabled:  # A watched matmul stays whole and in view.
+            options = dataclasses.replace(options, attention="plain", logits="whole")
+        return Context(found, options, chosen, steps, saves_memory)
 
     def _call(self, call: CallSite, kind: str, saves_memory: bool) -> "Call | None":
         # In a checkpoint or a custom rule the user has said what to keep. A while loop has no
@@ -115,7 +121,8 @@ class CallWithRules(Call):
         return calls.bind_with_rules(region.eqn, args, primal, self._run_rule)
 
     def _run_rule(self, rule: Callable[..., Any], positions: list[int] | None, *args: Any) -> Any:
-        traced = trace(rule, *args)
+        with computing_in(self.planner.options.policy, self.planner.options.enabled):
+            traced = trace(rule, *args)
         pairs = zip(positions, args, strict=True) if positions else ()
         origins = [self.site.origins[i] for i, x in pairs if is_input(x)]
         place = self.site.place if positions else self.site.place._replace(in_backward_rule=True)
@@ -127,7 +134,7 @@ class CallWithRules(Call):
 
 def all_steps(plan: Plan) -> Iterator[Step]:
     """The steps of a plan at any depth."""
-    for _, step in plan:
+    for _, step, _ in plan:
         yield step
         if isinstance(step, Call):
             yield from (inner for body in step.plans for inner in all_steps(body))

@@ -45,6 +45,8 @@ def run(jaxpr: Jaxpr, plan: Plan, keep: Keep, *args: Any) -> list[Any]:
     values = Values.of(jaxpr, args, [task.region for task in tasks])
 
     def can_checkpoint(task: _Task) -> bool:
+        if task.step is not None and not task.step.can_checkpoint:
+            return False
         return keep is not None and all(map(traits.can_checkpoint, task.region.eqns))
 
     for eligible, group in itertools.groupby(tasks, can_checkpoint):
@@ -61,11 +63,13 @@ def _schedule(jaxpr: Jaxpr, plan: Plan) -> list[_Task]:
     body = opened(jaxpr)
     last = {placed.indices[-1]: placed for placed in plan}
     replaced = {index for placed in plan for index in placed.indices}
+    borrowed = {index for placed in plan for index in placed.borrowed}
     needed, found = set(variables(body.outvars)), []
     for index in reversed(range(len(body.eqns))):
-        if index in last or index not in replaced:
-            indices, step = last.get(index, ((index,), None))
-            found.append((region := Region.of(jaxpr, indices, needed), step))
+        is_spare = index in borrowed and needed.isdisjoint(body.eqns[index].outvars)
+        if index in last or not (index in replaced or is_spare):
+            indices, step, also = last.get(index, ((index,), None, ()))
+            found.append((region := Region.of(jaxpr, indices, needed, also), step))
             needed.update(variables(region.invars))
     return [_Task(i, *pair) for i, pair in enumerate(reversed(found))]
 
@@ -93,5 +97,5 @@ def _run_checkpointed(stretch: list[_Task], values: Values, keep: Callable[..., 
         _run_stretch(stretch, inner, checkpoints=False)
         return inner.read(outputs)
 
-    weights = {shape for _, r, step in stretch if step for shape in step.weight_shapes(r)}
+    weights = {shape for _, r, step in stretch if step for shape in step.shared_shapes(r)}
     values.advance(end, inputs, outputs, lambda args: checkpoint(autocast, args, keep, weights))

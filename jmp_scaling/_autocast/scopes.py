@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jmp_scaling._autocast.kernels import within_scope
 from jmp_scaling._formats.format import needs_scale
 from jmp_scaling._jaxpr.markers import POLICY_SCOPE, SETTLED_SCOPE
 from jmp_scaling._policy import Policy, PolicyLike, get_policy
@@ -57,22 +58,23 @@ def precision_scope(policy: PolicyLike) -> Any:
         >>> [row.dtype for row in report.rows]
         ['float16', 'float32']
     """
-    return _NamedScope(f"{POLICY_SCOPE}{compute_policy(policy)}]")
+    return _PolicyScope(compute_policy(policy))
 
 
-class _NamedScope(contextlib.ContextDecorator, threading.local):
-    """`jax.named_scope`, which can be entered any number of times, also from within itself."""
+class _PolicyScope(contextlib.ContextDecorator, threading.local):
+    """Can be entered any number of times, also from within itself."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._entered: list[Any] = []
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
-        self._entered.append(scope := jax.named_scope(self._name))
-        scope.__enter__()
+        self._entered.append(stack := contextlib.ExitStack())
+        stack.enter_context(jax.named_scope(f"{POLICY_SCOPE}{self._policy}]"))
+        stack.enter_context(within_scope(self._policy))
 
     def __exit__(self, *exception: Any) -> None:
-        self._entered.pop().__exit__(*exception)
+        self._entered.pop().close()
 
 
 def compute_policy(spec: PolicyLike) -> Policy:

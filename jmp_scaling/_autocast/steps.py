@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import types
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from jmp_scaling._jaxpr import calls
 from jmp_scaling._jaxpr.evaluate import Values, variables
@@ -29,14 +29,22 @@ class Region:
     outvars: Sequence[Any]
 
     @classmethod
-    def of(cls, jaxpr: Jaxpr, indices: tuple[int, ...], needed: set[Any]) -> "Region":
+    def of(
+        cls,
+        jaxpr: Jaxpr,
+        indices: tuple[int, ...],
+        needed: set[Any],
+        borrowed: tuple[int, ...] = (),
+    ) -> "Region":
         """The region of some equations, given the variables that are needed after it."""
-        eqns = [opened(jaxpr).eqns[i] for i in indices]
+        every = tuple(sorted((*indices, *borrowed)))
+        eqns = [opened(jaxpr).eqns[i] for i in every]
         if len(eqns) == 1:
             return cls(jaxpr, indices, eqns[0].invars, eqns[0].outvars)
-        made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
+        made = {v for eqn in eqns for v in eqn.outvars}
         read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
-        return cls(jaxpr, indices, list(read), [v for v in made if v in needed])
+        own = (v for i in indices for v in opened(jaxpr).eqns[i].outvars)
+        return cls(jaxpr, every, list(read), [v for v in own if v in needed])
 
     @classmethod
     def of_equation(cls, eqn: Eqn) -> "Region":
@@ -74,6 +82,9 @@ class Step(abc.ABC):
     plans, and a jitted layer that is called forty times is rewritten once.
     """
 
+    # Whether a checkpoint of ours may go around it. That would override any checkpoint inside it.
+    can_checkpoint: ClassVar[bool] = True
+
     @abc.abstractmethod
     def apply(self, region: Region, args: Sequence[Any]) -> Sequence[Any]:
         """The values of `region.outvars`, from those of `region.invars`."""
@@ -86,16 +97,24 @@ class Step(abc.ABC):
         """A few words for `explain`, unless its table of matmuls says it all."""
         return None
 
-    def weight_shapes(self, region: Region) -> list[tuple[int, ...]]:
-        """The shapes of the weights that it makes narrow copies of."""
+    def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
+        """The shapes of the narrow copies that XLA must know to be the same in both passes."""
         return []
 
 
 class Placed(NamedTuple):
-    """A step, and the indices of the equations that it replaces. It runs in place of the last."""
+    """A step in a plan.
+
+    Attributes:
+        indices: Those of the equations that it replaces. It runs in place of the last.
+        step: The step.
+        borrowed: Those of earlier ones that it computes for itself, such as a mask's. They run as
+            written too, if anything else needs them.
+    """
 
     indices: tuple[int, ...]
     step: Step
+    borrowed: tuple[int, ...] = ()
 
 
 Plan: TypeAlias = tuple[Placed, ...]

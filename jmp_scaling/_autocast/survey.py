@@ -11,6 +11,7 @@ from jax.extend import core
 from jmp_scaling._autocast.scopes import Scope
 from jmp_scaling._autocast.sites import Origin, Place, Site
 from jmp_scaling._jaxpr import calls, matmuls, traits
+from jmp_scaling._jaxpr.constants import Constants
 from jmp_scaling._jaxpr.graph import Value, graph_of
 from jmp_scaling._jaxpr.names import CUSTOM_RULES, MATMULS, Eqn, Jaxpr, Op, op, opened
 from jmp_scaling._jaxpr.uses import Use, of_body_outputs, uses_in
@@ -45,12 +46,14 @@ class Survey:
     Attributes:
         jaxpr: The jaxpr.
         place: Where it stands.
+        constants: What is known of its inputs.
         found: Its matmuls and calls, by the index of their equations.
         results: The origins of its outputs.
     """
 
     jaxpr: Jaxpr
     place: Place
+    constants: Constants
     found: dict[int, Site | CallSite | Opaque] = dataclasses.field(default_factory=dict)
     results: list[Origin] = dataclasses.field(default_factory=list)
 
@@ -60,6 +63,13 @@ class Survey:
                 yield from (leaf for body in item.bodies for leaf in body._leaves())
             else:
                 yield item
+
+    def bodies(self) -> Iterator["Survey"]:
+        """Itself, and the surveys of the bodies in it at any depth."""
+        yield self
+        for item in self.found.values():
+            if isinstance(item, CallSite):
+                yield from (inner for body in item.bodies for inner in body.bodies())
 
     @property
     def sites(self) -> list[Site]:
@@ -82,7 +92,9 @@ def survey(
         place: Where it stands.
         use: What becomes of its outputs.
     """
-    return _Walk().body(jaxpr, origins, place or Place(), [use] * len(opened(jaxpr).outvars))
+    return _Walk().body(
+        jaxpr, origins, place or Place(), [use] * len(opened(jaxpr).outvars), Constants()
+    )
 
 
 class _Walk:
@@ -90,9 +102,14 @@ class _Walk:
         self.sites: list[Site] = []
 
     def body(
-        self, jaxpr: Jaxpr, given: Sequence[Origin], place: Place, outputs: list[Use]
+        self,
+        jaxpr: Jaxpr,
+        given: Sequence[Origin],
+        place: Place,
+        outputs: list[Use],
+        constants: Constants,
     ) -> Survey:
-        body, result = opened(jaxpr), Survey(jaxpr, place)
+        body, result = opened(jaxpr), Survey(jaxpr, place, constants.with_closure_of(jaxpr))
         graph, uses = graph_of(jaxpr), uses_in(jaxpr, outputs)
         known = dict(zip([*body.constvars, *body.invars][::-1], given[::-1], strict=False))
         for index, eqn in enumerate(body.eqns):
@@ -107,7 +124,7 @@ class _Walk:
                 result.found[index] = site
                 self.sites.append(site)
             elif calls.bodies(eqn) or op(eqn) == Op.CUSTOM_VJP_TANGENT:
-                result.found[index] = call = self._call(eqn, origins, place.enter(eqn), after)
+                result.found[index] = call = self._call(eqn, origins, after, result)
                 results = call.bodies[-1].results if call.bodies else results
             elif matmuls.may_hold_matmul(eqn):
                 result.found[index] = Opaque(eqn, place.enter(eqn).scope)
@@ -117,7 +134,8 @@ class _Walk:
         result.results = _read(known, body.outvars)
         return result
 
-    def _call(self, eqn: Eqn, origins: list[Origin], place: Place, after: list[Use]) -> CallSite:
+    def _call(self, eqn: Eqn, origins: list[Origin], after: list[Use], around: Survey) -> CallSite:
+        place = around.place.enter(eqn)
         place = place._replace(
             repeats=place.repeats * calls.repeats(eqn),
             in_jvp_rule=place.in_jvp_rule or op(eqn) == Op.CUSTOM_JVP,
@@ -129,7 +147,8 @@ class _Walk:
             if op(eqn) == Op.SCAN:  # A carry that starts as a constant is an activation too.
                 consts, carry = calls.scan_layout(eqn)
                 given[consts : consts + carry] = [o or None for o in given[consts : consts + carry]]
-            bodies.append(self.body(body.jaxpr, given, place, outputs))
+            constants = around.constants.inside(graph_of(around.jaxpr), eqn, body)
+            bodies.append(self.body(body.jaxpr, given, place, outputs, constants))
         # A user's rule may hold matmuls even if the function has none.
         if op(eqn) not in CUSTOM_RULES or calls.plain_rule_name(eqn) or place.scope.settled:
             return CallSite(tuple(bodies), None)

@@ -3,15 +3,17 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
 from jmp_scaling._autocast import rewrite
 from jmp_scaling._autocast.choice import Choice, check_rules
 from jmp_scaling._autocast.delicate import small_matmuls
+from jmp_scaling._autocast.kernels import computing_in
 from jmp_scaling._autocast.options import Options, Rules
-from jmp_scaling._autocast.plan import Planner
+from jmp_scaling._autocast.patterns.logits import is_output_layer
+from jmp_scaling._autocast.plan import Planner, all_steps
 from jmp_scaling._autocast.sites import Origin, Site
 from jmp_scaling._autocast.survey import Survey, survey
 from jmp_scaling._autocast.tracing import input_paths, trace_pure
@@ -19,7 +21,7 @@ from jmp_scaling._base.checks import check_callable
 from jmp_scaling._formats.format import is_wide
 from jmp_scaling._jaxpr import matmuls
 from jmp_scaling._jaxpr.markers import SETTLED_SCOPE
-from jmp_scaling._jaxpr.tracing import Traced
+from jmp_scaling._jaxpr.tracing import Traced, trace
 from jmp_scaling._policy import PolicyLike, recipe_of
 
 P = ParamSpec("P")
@@ -31,6 +33,8 @@ def autocast(
     policy: PolicyLike,
     *,
     rules: Rules | None = None,
+    attention: Literal["auto", "blockwise", "plain"] = "auto",
+    logits: Literal["whole", "blockwise"] = "whole",
     recompute: bool = False,
     enabled: bool = True,
 ) -> Callable[P, R]:
@@ -49,6 +53,11 @@ def autocast(
         rules: Policies by regular expression. Each is searched in a matmul's named scope and in
             the paths of the parameters that feed it, and the first to match wins. The rule "#3"
             means the matmul that `explain` numbers 3. A rule that matches nothing is an error.
+        attention: "auto" runs attention as a fused kernel where the device has one that fits.
+            "blockwise" does too, and otherwise takes a block of queries at a time, so that no
+            device holds all the scores. "plain" leaves it as written.
+        logits: "blockwise" evaluates a wide output layer and its loss a block of rows at a time. It
+            saves memory and costs time.
         recompute: Saves memory in the backward pass by recomputing the matmuls' operands, at the
             cost of more memory traffic. No matmul is computed twice either way.
         enabled: False leaves `fn` as written, also inside another `autocast`.
@@ -61,7 +70,14 @@ def autocast(
         >>> print(js.autocast(jnp.matmul, "mixed_float16")(x, jnp.ones((2, 1))))
         [[2.]]
     """
-    options = Options.create(policy, rules=rules, recompute=recompute, enabled=enabled)
+    options = Options.create(
+        policy,
+        rules=rules,
+        attention=attention,
+        logits=logits,
+        recompute=recompute,
+        enabled=enabled,
+    )
     return autocast_with(fn, options)
 
 
@@ -71,18 +87,23 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         if not options.enabled:
-            with jax.named_scope(SETTLED_SCOPE):
+            with jax.named_scope(SETTLED_SCOPE), computing_in(options.policy, enabled=False):
                 return fn(*args, **kwargs)
-        traced = trace_pure(fn, args, kwargs)
-        call = survey_call(options, fn, args, kwargs, traced)
+        call = survey_call(options, fn, args, kwargs, pure=True)
+        traced = call.traced
         _warn_if_useless(call)
         inputs = [*traced.jaxpr.consts, *traced.inputs]
         differentiable = any(isinstance(x, jax.core.Tracer) for x in inputs)
         keep = rewrite.what_to_keep(options) if differentiable else None
-        with jax.named_scope(SETTLED_SCOPE):
-            outputs = rewrite.run(
-                traced.jaxpr, call.planner.plan(call.survey), keep, *traced.inputs
+        plan = call.planner.plan(call.survey)
+        if options.logits == "blockwise" and not any(map(is_output_layer, all_steps(plan))):
+            warnings.warn(
+                "logits='blockwise' found no output layer and loss that it could divide, so the "
+                "logits stay whole. explain(fn, policy, logits='blockwise')(*args) says why.",
+                stacklevel=2,
             )
+        with jax.named_scope(SETTLED_SCOPE):
+            outputs = rewrite.run(traced.jaxpr, plan, keep, *traced.inputs)
         return traced.rebuild(outputs)
 
     return wrapped
@@ -106,9 +127,14 @@ def survey_call(
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    traced: Traced,
+    pure: bool = False,
 ) -> SurveyedCall:
-    """Surveys a traced call, and checks that every rule has a use."""
+    """Traces and surveys a call, and checks that every rule has a use.
+
+    With `pure`, it is an error for `fn` to change an argument.
+    """
+    with computing_in(options.policy, options.enabled):
+        traced = trace_pure(fn, args, kwargs) if pure else trace(fn, *args, **kwargs)
     origins: list[Origin] = [(p,) if p else () for p in input_paths(fn, args, kwargs, traced)]
     found = survey(traced.jaxpr, origins)
     check_rules(found.sites, options)

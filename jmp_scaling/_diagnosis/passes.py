@@ -17,7 +17,7 @@ from jmp_scaling._base.tree import floats_to_arrays, is_inexact_array, widen
 from jmp_scaling._diagnosis.faults import Fault, Watcher, first_blame
 from jmp_scaling._diagnosis.probes import numbered, probed_in_float32
 from jmp_scaling._jaxpr.stepping import Stepper
-from jmp_scaling._jaxpr.tracing import is_input, trace
+from jmp_scaling._jaxpr.tracing import is_input
 from jmp_scaling._scale.state import check_loss
 
 AS_WRITTEN = Options.create("float32", enabled=False)
@@ -48,7 +48,7 @@ class Passes:
     ) -> "Passes":
         """Traces `fn`, whose first argument holds the parameters."""
         args = (jax.tree.map(widen, floats_to_arrays(args[0])), *args[1:])
-        traced = trace(fn, *args, **kwargs)
+        traced = (call := survey_call(options, fn, args, kwargs)).traced
         values = [*traced.jaxpr.consts, *traced.inputs]
         if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in values):
             raise TypeError("This needs real arrays. Call it outside jit, grad and vmap.")
@@ -58,7 +58,7 @@ class Passes:
             raise TypeError(
                 "The first argument holds no floating array. Pass the parameters first."
             )
-        return cls(survey_call(options, fn, args, kwargs, traced), trained)
+        return cls(call, trained)
 
     @property
     def values(self) -> list[Any]:

@@ -12,8 +12,8 @@ from jmp_scaling._autocast.sites import Site
 from jmp_scaling._autocast.transform import survey_call
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._jaxpr import matmuls, sources
-from jmp_scaling._jaxpr.tracing import trace
 from jmp_scaling._policy import PolicyLike
+from jmp_scaling._reports.regions import AttentionInfo, attentions_in, whole_logits_in
 from jmp_scaling._reports.table import Report, Table, short_source
 
 
@@ -56,12 +56,16 @@ class Explanation(Report):
         flop_shares: The share of their FLOPs in each dtype, by the dtype's name.
         opaque: The calls that `autocast` does not look into, as "primitive at file:line".
         rewrites: What else it changes, with how often it does.
+        attentions: Each attention, and how it runs.
+        whole_logits: The output layers that `logits="blockwise"` could not divide, and why.
     """
 
     rows: tuple[MatmulInfo, ...]
     flop_shares: dict[str, float]
     opaque: tuple[str, ...]
     rewrites: tuple[str, ...] = ()
+    attentions: tuple[AttentionInfo, ...] = ()
+    whole_logits: tuple[str, ...] = ()
 
     def _parts(self) -> list[str | Table]:
         header = ["#", "name", "scope", "source", "shapes", "dtype", "reason", "result"]
@@ -84,8 +88,33 @@ class Explanation(Report):
         parts: list[str | Table] = [Table(header, cells), f"FLOPs: {shares or 'none'}"]
         if not cells:
             parts = [] if self.opaque else ["No matmuls or convolutions."]
+        if self.attentions:
+            header = [
+                "attention",
+                "source",
+                "queries x keys",
+                "runs as",
+                "why not fused",
+                "form",
+                "kernels that fit",
+            ]
+            cells = [
+                [
+                    f"#{a.matmul}",
+                    short_source(a.source),
+                    "{} x {}".format(*a.lengths),
+                    a.way,
+                    a.reason,
+                    a.form,
+                    ", ".join(a.kernels),
+                ]
+                for a in self.attentions
+            ]
+            parts.append(Table(header, cells))
+        if self.whole_logits:
+            parts.append("Logits that stay whole: " + "; ".join(self.whole_logits))
         if self.rewrites:
-            parts.append("For the backward pass: " + "; ".join(self.rewrites))
+            parts.append("To save memory: " + "; ".join(self.rewrites))
         if self.opaque:
             parts.append("Not looked into: " + "; ".join(self.opaque))
         return parts
@@ -115,7 +144,7 @@ def explain(
     settings = Options.create(policy, **options)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        call = survey_call(settings, fn, args, kwargs, trace(fn, *args, **kwargs))
+        call = survey_call(settings, fn, args, kwargs)
         rows = tuple(describe(site, choice) for site, choice in call.choices)
         flops: collections.Counter[str] = collections.Counter()
         for row in rows:
@@ -126,9 +155,9 @@ def explain(
         )
         steps = all_steps(call.planner.plan(call.survey))
         counts = collections.Counter(filter(None, (step.describe() for step in steps)))
-        return Explanation(
-            rows, shares, opaque, tuple(f"{n} x {text}" for text, n in counts.items())
-        )
+        rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
+        regions = tuple(attentions_in(call)), tuple(whole_logits_in(call))
+        return Explanation(rows, shares, opaque, rewrites, *regions)
 
     return explained
 

@@ -1,11 +1,11 @@
 """Patterns: regions of a jaxpr that are worth running in another way than as written."""
 
-from jmp_scaling._autocast.patterns import residual, softmax
+from jmp_scaling._autocast.patterns import attention, logits, residual, softmax
 from jmp_scaling._autocast.patterns.pattern import Context, Pattern
 from jmp_scaling._autocast.steps import Placed, Plan
 
 # Where two find the same equation, the earlier one gets it.
-PATTERNS: tuple[Pattern, ...] = (softmax.find, residual.find)
+PATTERNS: tuple[Pattern, ...] = (attention.find, logits.find, softmax.find, residual.find)
 
 
 def apply(context: Context) -> Plan:

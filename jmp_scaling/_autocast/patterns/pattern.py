@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.sites import Site
 from jmp_scaling._autocast.steps import Placed, Step
 from jmp_scaling._autocast.survey import Survey
 from jmp_scaling._jaxpr.graph import Graph, graph_of
@@ -31,6 +32,15 @@ class Context:
     @property
     def graph(self) -> Graph:
         return graph_of(self.survey.jaxpr)
+
+    @property
+    def sites(self) -> dict[int, Site]:
+        """Its own matmuls, but for those that an inner autocast has settled."""
+        found = self.survey.found.items()
+        return {i: x for i, x in found if isinstance(x, Site) and not x.place.scope.settled}
+
+    def steps_of(self, indices: Iterable[int]) -> tuple[tuple[int, Step], ...]:
+        return tuple((index, self.steps[index]) for index in indices if index in self.steps)
 
 
 # Finds regions and gives a step for each. No result of a region may be read before its last

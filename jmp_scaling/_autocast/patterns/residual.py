@@ -18,7 +18,7 @@ from jmp_scaling._jaxpr.names import Op
 
 
 def find(context: Context) -> Iterator[Placed]:
-    if not context.saves_memory or context.options.recompute:
+    if not context.saves_memory or context.options.recompute or not context.steps:
         return
     last_matmul = -1
     recomputed: dict[Value, int] = {}

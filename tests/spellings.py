@@ -1,0 +1,90 @@
+"""Ways to write attention. Each takes `q`, `k`, `v` as batch, length, heads and features."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests.helpers import normal
+
+
+def qkv(rows=32, keys=None, heads=2, kv_heads=None, features=8, batch=2):
+    kv = (batch, keys or rows, kv_heads or heads, features)
+    return normal(0, batch, rows, heads, features), normal(1, *kv), normal(2, *kv)
+
+
+def _repeated(x, heads):
+    return jnp.repeat(x, heads // x.shape[2], 2)
+
+
+def by_einsum(q, k, v, treat, softmax=jax.nn.softmax):
+    k, v = _repeated(k, q.shape[2]), _repeated(v, q.shape[2])
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / jnp.sqrt(q.shape[-1])
+    return jnp.einsum("bhqk,bkhd->bqhd", softmax(treat(scores)), v)
+
+
+def by_matmul(q, k, v, treat, softmax=jax.nn.softmax):
+    q, k, v = (_repeated(x, q.shape[2]).swapaxes(1, 2) for x in (q, k, v))
+    return (softmax(treat(q @ k.mT * 0.25)) @ v).swapaxes(1, 2)
+
+
+def keys_first(q, k, v, treat, softmax=jax.nn.softmax):
+    q, k, v = (_repeated(x, q.shape[2]).swapaxes(1, 2) for x in (q, k, v))
+    scores = treat((k @ (q / 3).mT).mT).mT
+    return (v.mT @ softmax(scores, axis=-2)).transpose(0, 3, 1, 2)
+
+
+def grouped(q, k, v, treat, softmax=jax.nn.softmax):
+    split = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[-1])
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", split, k) * 0.3
+    weights = softmax(treat(scores.reshape(len(q), -1, *scores.shape[3:]))).reshape(scores.shape)
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape)
+
+
+def by_hand(x, axis=-1):
+    exp = jnp.exp(x - jax.lax.stop_gradient(x.max(axis, keepdims=True)))
+    return exp / exp.sum(axis, keepdims=True)
+
+
+PRODUCTS = {f.__name__: f for f in (by_einsum, by_matmul, keys_first, grouped)}
+SOFTMAXES = {"jax": jax.nn.softmax, "by hand": by_hand}
+
+
+def distance(s):
+    return jnp.arange(s.shape[-2])[:, None] - jnp.arange(s.shape[-1])
+
+
+def padding(s, lengths):
+    return (jnp.arange(s.shape[-1]) < lengths[:, None])[:, None, None]
+
+
+def documents(s, lengths):
+    of_query, of_key = (jnp.arange(n) < lengths[:, None] for n in s.shape[-2:])
+    return (of_query[:, :, None] == of_key[:, None])[:, None]
+
+
+# Each takes the scores, and a dict with each example's length and a trained bias.
+TREATMENTS = {
+    "none": lambda s, e: s,
+    "causal": lambda s, e: jnp.where(jnp.tril(jnp.ones(s.shape[-2:], bool)), s, -jnp.inf),
+    "causal, inverted": lambda s, e: jnp.where(distance(s) < 0, jnp.finfo(s.dtype).min, s),
+    "causal, added": lambda s, e: s + np.triu(np.full(s.shape[-2:], -1e9, np.float32), 1),
+    "causal, subtracted": lambda s, e: s - 1e9 * (1 - jnp.tri(*s.shape[-2:])),
+    "window": lambda s, e: jnp.where((distance(s) >= 0) & (distance(s) < 9), s, -1e30),
+    "two-sided window": lambda s, e: jnp.where(jnp.abs(distance(s)) < 9, s, -1e30),
+    "strided": lambda s, e: jnp.where((distance(s) >= 0) & (distance(s) % 2 == 0), s, -1e9),
+    "padding": lambda s, e: jnp.where(padding(s, e["lengths"]), s, -1e9),
+    "padding, added": lambda s, e: s + (1 - padding(s, e["lengths"])) * -1e9,
+    "documents": lambda s, e: jnp.where(documents(s, e["lengths"]) & (distance(s) >= 0), s, -1e9),
+    # Its first rows are all masked.
+    "left padding": lambda s, e: jnp.where(
+        ~padding(s, e["lengths"] // 2) & (distance(s) >= 0), s, -1e9
+    ),
+    "bias": lambda s, e: s + e["bias"],
+    "bias, then causal": lambda s, e: jnp.where(distance(s) >= 0, s + 2 * e["bias"], -1e9) / 2,
+    "alibi": lambda s, e: s + jnp.arange(s.shape[-1]) * 4.1,
+}
+
+
+def extras(q, k):
+    lengths = jnp.array([k.shape[1] - 3, k.shape[1] // 2] * (len(q) // 2))
+    return {"lengths": lengths, "bias": normal(3, 1, q.shape[2], q.shape[1], k.shape[1])}
