@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jmp_scaling._base.axes import may_be_split
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._jaxpr import old_cpu
 from jmp_scaling._jaxpr.linear import bilinear, linear
 from jmp_scaling._jaxpr.matmuls import Product
 from jmp_scaling._jaxpr.target import by_target
@@ -50,8 +51,10 @@ class HalfDot:
 
     def plain(self, lhs: Any, rhs: Any, *rest: Any) -> jax.Array:
         """The product, with JAX's own derivative."""
-        dtype = FLOAT32 if self.wide_result else self.dtype
-        return self.product(self._narrow(lhs), self._narrow(rhs), *rest, dtype=dtype)
+        args = self._narrow(lhs), self._narrow(rhs), *rest
+        if self.wide_result:
+            return old_cpu.wide_dot(lambda *xs: self.product(*xs, dtype=FLOAT32), *args)
+        return self.product(*args, dtype=self.dtype)
 
     def _derivative(self, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         operands = [*map(self._narrow, primals[:2]), *primals[2:]]

@@ -262,3 +262,12 @@ def test_explain_is_never_silent_about_a_call_with_matmuls(fn):
     report = js.explain(fn, F16)(W)
     assert report.opaque or report.rows
     assert "No matmuls or convolutions." not in str(report)
+
+
+@pytest.mark.parametrize("layout", ["btk,kn->btn", "btk,nk->btn", "kbt,kn->nbt", "btk,bkn->bnt"])
+def test_wide_results_and_gradients_run_in_any_layout(layout):
+    sizes = {"b": 2, "t": 300, "k": 64, "n": 32}
+    x, w = (normal(i, *map(sizes.get, term)) / 4 for i, term in enumerate(layout[:-5].split(",")))
+    loss = lambda x, w: jnp.sin(jnp.einsum(layout, x, w).T).sum()
+    ours = jax.jit(jax.grad(js.autocast(loss, "mixed_bfloat16"), (0, 1)))(x, w)
+    assert error(ours, jax.grad(loss, (0, 1))(x, w)) < 1e-2
