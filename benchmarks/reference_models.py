@@ -26,11 +26,11 @@ def gpt_args(
     return params, jax.ShapeDtypeStruct((batch, length), jnp.int32)
 
 
-def scanned_gpt_args() -> Any:
-    """The same, with the layers' parameters stacked, which makes `gpt_loss` scan over them."""
-    params, tokens = gpt_args()
-    stacked = jax.tree.map(lambda *xs: f32(len(xs), *xs[0].shape), *params["h"])
-    return params | {"h": stacked}, tokens
+def scanned(args: Any, layers: str = "h") -> Any:
+    """The same arguments with the layers' parameters stacked, which makes the loss scan."""
+    params, tokens = args
+    stacked = jax.tree.map(lambda *xs: f32(len(xs), *xs[0].shape), *params[layers])
+    return params | {layers: stacked}, tokens
 
 
 def plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -81,6 +81,65 @@ def gpt_loss(params: Any, tokens: jax.Array, attention: Any = plain_attention) -
     return (
         jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0]
     ).mean()
+
+
+def llama_args(
+    layers: int = 2,
+    width: int = 2048,
+    hidden: int = 8192,
+    vocab: int = 128256,
+    batch: int = 2,
+    length: int = 4096,
+    kv_heads: int = 8,
+) -> Any:
+    """The sizes of Llama 3.2 1B, with fewer layers."""
+    square, kv, wide = f32(width, width), f32(width, 64 * kv_heads), f32(width, hidden)
+    block = dict(ln1=f32(width), q=square, k=kv, v=kv, o=square)
+    block |= dict(ln2=f32(width), gate=wide, up=wide, down=f32(hidden, width))
+    params = dict(embed=f32(vocab, width), norm=f32(width), layers=[block] * layers)
+    return params, jax.ShapeDtypeStruct((batch, length), jnp.int32)
+
+
+def grouped_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Causal, with the keys and values repeated for each group of heads."""
+    k, v = (jnp.repeat(z, q.shape[2] // z.shape[2], 2) for z in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) / 8
+    scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -1e30)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+
+def llama_loss(
+    params: Any, tokens: jax.Array, attention: Any = grouped_attention, dot: Any = jnp.matmul
+) -> jax.Array:
+    """Stacked layers run under `scan` and `checkpoint`. `dot(x, weight)` is a layer's matmul."""
+    batch, length = tokens.shape
+    angles = jnp.arange(length)[:, None, None] * 1e4 ** (-jnp.arange(32) / 32)
+
+    def norm(gain: jax.Array, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        return (y * jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + 1e-6) * gain).astype(x.dtype)
+
+    def rotate(x: jax.Array) -> jax.Array:
+        a, b = jnp.split(x, 2, -1)
+        cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
+
+    def block(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
+        h = norm(p["ln1"], x)
+        q, k, v = (dot(h, p[name]).reshape(batch, length, -1, 64) for name in "qkv")
+        x += dot(attention(rotate(q), rotate(k), v).reshape(x.shape), p["o"])
+        h = norm(p["ln2"], x)
+        return x + dot(jax.nn.silu(dot(h, p["gate"])) * dot(h, p["up"]), p["down"]), None
+
+    x = params["embed"][tokens]
+    if isinstance(params["layers"], list):
+        for p in params["layers"]:
+            x, _ = block(x, p)
+    else:
+        x, _ = jax.lax.scan(jax.checkpoint(block), x, params["layers"])
+    logits = (norm(params["norm"], x) @ params["embed"].T).astype(jnp.float32)
+    targets = jnp.take_along_axis(logits, jnp.roll(tokens, -1, 1)[..., None], -1)[..., 0]
+    return (jax.nn.logsumexp(logits, -1) - targets).mean()
 
 
 def mlp_args(layers: int = 2, width: int = 4096, hidden: int = 14336, tokens: int = 8192) -> Any:

@@ -61,7 +61,8 @@ def computing_in(policy: Policy, enabled: bool) -> Iterator[None]:
         with _compute_dtype(dtype):
             yield
     except (TypeError, ValueError, NotImplementedError) as error:
-        if not is_wide(dtype) and _REFUSAL.match(str(error)) and not hasattr(error, "__notes__"):
+        is_noted = "cast_inputs" in "".join(getattr(error, "__notes__", ()))
+        if not is_wide(dtype) and _REFUSAL.match(str(error)) and not is_noted:
             error.add_note(
                 "autocast traces this function in float32. If this is a kernel that needs 16-bit "
                 "arguments, wrap it: jmp_scaling.cast_inputs(kernel). For cuDNN attention, just "
