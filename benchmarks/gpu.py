@@ -55,6 +55,7 @@ def parts(toy: bool, card: str = "") -> dict[str, Part]:
             *(f"--ignore=tests/{name}" for name in ("autocast", "train", "nnx", "project", "plans"))
         ),
         "transformer": benchmark("run", "--gpu", "--work", "transformer"),
+        "llama": benchmark("run", "--gpu", "--work", "llama"),
         "convnet": benchmark("run", "--gpu", "--work", "convnet"),
         "updates": benchmark("run", "--gpu", "--work", "small batch", "update"),
         "compiling": benchmark("run", "--gpu", "--cold", "--work", "transformer"),

@@ -8,6 +8,7 @@ from typing import Any
 
 import compilers
 import jax
+import jax.numpy as jnp
 import optax
 import reference_models as models
 from measuring import example, interleaved, peak_mib, plan_columns, report, write_json
@@ -17,7 +18,7 @@ import jmp_scaling as js
 POLICY = "mixed_bfloat16"
 MODELS = {
     "GPT": (models.gpt_loss, models.gpt_args()),
-    "GPT under scan": (models.gpt_loss, models.scanned_gpt_args()),
+    "GPT under scan": (models.gpt_loss, models.scanned(models.gpt_args())),
     "MLP": (models.mlp_loss, models.mlp_args()),
     "convnet": (models.convnet_loss, models.convnet_args()),
 }
@@ -76,6 +77,33 @@ def tpu() -> Rows:
         del ways["recompute=True"]  # With no barrier, XLA itself decides what a TPU keeps.
         rows += compare(name, ways, args, chip)
     return rows
+
+
+def attention() -> Rows:
+    """The Llama at 4096 tokens. An H100's plan has no cuDNN call, which needs a driver."""
+    cast = functools.partial(js.autocast, models.llama_loss, POLICY)
+    ways = {
+        "by hand": models.cast_by_hand(models.llama_loss),
+        "attention='plain'": cast(attention="plain"),
+        "default": cast(),
+        "attention='blockwise'": cast(attention="blockwise"),
+        "both blockwise": cast(attention="blockwise", logits="blockwise"),
+    }
+    rows = compare("Llama", ways, models.llama_args())
+    # One sequence and a smaller vocabulary, so that the hand cast fits a v5e.
+    return rows + compare("Llama, small", ways, models.llama_args(vocab=32000, batch=1), "v5e")
+
+
+def lengths() -> Rows:
+    """An attention alone, in blocks."""
+    loss = js.autocast(
+        lambda *xs: jnp.sin(models.grouped_attention(*xs)).sum(), POLICY, attention="blockwise"
+    )
+    plans = {
+        n: compilers.plan(jax.grad(loss, (0, 1, 2)), *(models.f32(2, n, h, 64) for h in (32, 8, 8)))
+        for n in (1024, 4096, 16384)
+    }
+    return [{"length": n, "plan temp MiB": plan.temp_mib} for n, plan in plans.items()]
 
 
 def devices() -> Rows:
@@ -148,6 +176,8 @@ TABLES = {
     table.__name__: (table, chip)
     for table, chip in [
         (memory, "H100"),
+        (attention, "v5e"),
+        (lengths, "H100"),
         (devices, "H100"),
         (microbatches, "H100"),
         (compile_time, "H100"),

@@ -19,6 +19,7 @@ import reference_models as models
 from measuring import interleaved, peak_mib, report
 
 HALVES = ("float16", "bfloat16")
+FUSED = "by hand, cuDNN attention"
 
 
 class Work(NamedTuple):
@@ -47,16 +48,16 @@ def works(gpu: bool, toy: bool) -> dict[str, Work]:
         "update": update(2, 16) if toy else update(20, 1024),
     }
     rivals = ("ours, make_train_step", contenders.BASELINE)
-    return (
-        main
-        if gpu or toy
-        else main
-        | {
-            "update, 10x": update(20, 3238, rivals),
-            "100 leaves": update(100, 64, rivals),
-            "1000 leaves": update(1000, 64, rivals),
-        }
-    )
+    if gpu:
+        llama = sized(models.llama_args, (1, 128, 64, 256, 2, 32, 1), ())
+        experts = (*rivals, FUSED, "PyTorch, eager", "PyTorch, compiled")
+        return main | {"llama": Work(models.llama_loss, llama, ("bfloat16",), experts)}
+    larger = {
+        "update, 10x": update(20, 3238, rivals),
+        "100 leaves": update(100, 64, rivals),
+        "1000 leaves": update(1000, 64, rivals),
+    }
+    return main if toy else main | larger
 
 
 class Entrant(NamedTuple):
@@ -73,10 +74,8 @@ def entrants(work: Work, gpu: bool) -> list[Entrant]:
         if dtype != "float8" or name == "ours, make_train_step"
     ]
     for dtype in (d for d in work.dtypes if gpu and d in HALVES):
-        if work.loss is models.gpt_loss:
-            found.append(
-                Entrant("by hand, cuDNN attention", dtype, contenders.with_fused_attention)
-            )
+        if work.loss in (models.gpt_loss, models.llama_loss):
+            found.append(Entrant(FUSED, dtype, contenders.with_fused_attention))
         if torch_device():
             found += [Entrant(f"PyTorch, {mode}", dtype, None) for mode in ("eager", "compiled")]
     # If time runs out, the main comparison has been made.
@@ -176,6 +175,8 @@ def measure(
         for dtype in (None, "bfloat16", key[1]):  # The baseline in the same dtype, if there is one.
             if baseline := times.get((contenders.BASELINE, dtype)):
                 rows[key]["over by hand"] = median / baseline[0]
+        if fused := times.get((FUSED, key[1])):
+            rows[key]["over cuDNN by hand"] = median / fused[0]
     return list(rows.values())
 
 

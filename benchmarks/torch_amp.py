@@ -30,6 +30,31 @@ def gpt_loss(params: Any, tokens: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1), tokens.long().flatten())
 
 
+def llama_loss(params: Any, tokens: torch.Tensor) -> torch.Tensor:
+    positions = torch.arange(tokens.shape[1], device=tokens.device)
+    angles = positions[:, None] * 1e4 ** (-torch.arange(32, device=tokens.device) / 32)
+
+    def norm(gain: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return F.rms_norm(x, x.shape[-1:], gain, 1e-6)
+
+    def rotate(x: torch.Tensor) -> torch.Tensor:
+        (a, b), cos, sin = x.chunk(2, -1), angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+
+    x = F.embedding(tokens, params["embed"])
+    for p in params["layers"]:
+        h = norm(p["ln1"], x)
+        q, k, v = ((h @ p[name]).unflatten(-1, (-1, 64)).transpose(1, 2) for name in "qkv")
+        out = F.scaled_dot_product_attention(
+            rotate(q), rotate(k), v, is_causal=True, enable_gqa=True
+        )
+        x = x + out.transpose(1, 2).flatten(2) @ p["o"]
+        h = norm(p["ln2"], x)
+        x = x + (F.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]
+    logits = norm(params["norm"], x) @ params["embed"].T
+    return F.cross_entropy(logits.flatten(0, 1), tokens.long().roll(-1, 1).flatten())
+
+
 def convnet_loss(params: Any, x: torch.Tensor) -> torch.Tensor:
     def layer(p: Any, x: torch.Tensor) -> torch.Tensor:
         y = F.conv2d(x, p["w"].permute(3, 2, 0, 1), padding=1)
