@@ -5,6 +5,7 @@ nav:
   - train-step.md
   - autocast.md
   - delicate.md
+  - attention.md
   - fp8.md
   - frameworks.md
   - devices.md
