@@ -64,7 +64,7 @@ def choose(site: Site, options: Options, small: Container[int | None]) -> Choice
     if FLOAT32 not in dtypes:
         return Choice(None, "already 16-bit", missed=recipe.result not in dtypes)
     why_wide = delicate.why_wide_result(site)
-    wide = why_wide is not None, delicate.wide_gradients(site)
+    wide = why_wide is not None, delicate.wide_gradients(site, recipe.result)
     step = HalfMatmul(recipe, site.weights, *wide, site.place.in_jvp_rule)
     return Choice(step, reason, why_wide=why_wide)
 
@@ -90,8 +90,9 @@ def check_rules(sites: Sequence[Site], options: Options) -> None:
             names = dict.fromkeys(name for site in sites for name in site.names)
             listing = "".join(f"\n  {name}" for name in names if name) or " none."
             raise ValueError(
-                f"The rule {pattern.pattern!r} matches no matmul or convolution. Correct it or "
-                f"remove it. The scopes and parameter paths here are:{listing}"
+                f"The rule {pattern.pattern!r} matches no matmul or convolution. Correct it, "
+                f"remove it, or pass strict_rules=False. The scopes and parameter paths here "
+                f"are:{listing}"
             )
 
 

@@ -3,6 +3,8 @@
 import collections
 from collections.abc import Sequence
 
+import numpy as np
+
 from jmp_scaling._autocast.sites import Site
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._jaxpr.names import Op, op
@@ -37,14 +39,14 @@ def why_wide_result(site: Site) -> str | None:
     return None
 
 
-def wide_gradients(site: Site) -> tuple[int, ...]:
-    """The operands whose gradients may be sums over a whole batch."""
+def wide_gradients(site: Site, dtype: np.dtype) -> tuple[int, ...]:
+    """The operands that are not of `dtype`, and whose gradients may be sums over a whole batch."""
     # A weight that the model computes, such as one with an adapter merged in, has no origin.
     may_be_computed = site.origins == (None, None) and site.sizes.batch == 1
     return tuple(
         side
         for side, (aval, origin) in enumerate(zip(site.operands, site.origins, strict=True))
-        if aval.dtype == FLOAT32 and (origin or may_be_computed)
+        if aval.dtype != dtype and (origin or may_be_computed)
     )
 
 

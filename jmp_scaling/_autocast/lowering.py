@@ -7,6 +7,7 @@ from typing import Any
 from jax import lax
 
 from jmp_scaling._autocast.steps import Region, Step
+from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._jaxpr import matmuls, traits
 from jmp_scaling._ops.fp8_dot import fp8_dot_general
@@ -26,8 +27,10 @@ class Matmul(Step):
     weights: tuple[int, ...]
 
     def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
-        # Then a sharded weight is gathered only once.
-        return [region.invars[side].aval.shape for side in self.weights]
+        # Then a sharded weight is gathered only once. One that is stored in another narrow type is
+        # cast again instead, or it would be in memory twice.
+        weights = (region.invars[side].aval for side in self.weights)
+        return [x.shape for x in weights if x.dtype in (FLOAT32, self.recipe.result)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from jmp_scaling._autocast.scopes import compute_policy
-from jmp_scaling._base.checks import as_choice, as_flag
+from jmp_scaling._base.checks import as_choice, as_flag, as_pattern
 from jmp_scaling._policy import Policy, PolicyLike
 
 Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLike]
@@ -18,6 +18,7 @@ class Options:
 
     Attributes:
         accumulates: Whether a train step adds the gradients up over micro-batches.
+        frozen: The indices of the first argument's leaves that are never differentiated.
     """
 
     policy: Policy
@@ -26,7 +27,10 @@ class Options:
     enabled: bool
     attention: str
     logits: str
+    strict_rules: bool
+    widen_params: bool
     accumulates: bool = False
+    frozen: frozenset[int] = frozenset()
 
     @classmethod
     def create(
@@ -38,6 +42,8 @@ class Options:
         enabled: bool = True,
         attention: str = "auto",
         logits: str = "whole",
+        strict_rules: bool = True,
+        widen_params: bool = False,
         **unknown: Any,
     ) -> "Options":
         if unknown:
@@ -52,6 +58,8 @@ class Options:
             as_flag(enabled, "enabled"),
             as_choice(attention, "attention", "auto", "blockwise", "plain"),
             as_choice(logits, "logits", "whole", "blockwise"),
+            as_flag(strict_rules, "strict_rules"),
+            as_flag(widen_params, "widen_params"),
         )
 
     def with_rules(self, rules: Rules) -> "Options":
@@ -64,14 +72,6 @@ def _compile_rules(rules: Rules | None) -> tuple[tuple[re.Pattern[str], Policy],
             "rules must be a dict from regular expressions to policies, such as "
             f"{{'head': 'float32'}}, not {rules!r}."
         )
-    return tuple((_compile(text), compute_policy(spec)) for text, spec in (rules or {}).items())
-
-
-def _compile(pattern: Any) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, TypeError) as error:
-        raise ValueError(
-            f"The rule {pattern!r} is not a regular expression ({error}). To match text as it "
-            "stands, use re.escape."
-        ) from None
+    return tuple(
+        (as_pattern(text, "The rule"), compute_policy(spec)) for text, spec in (rules or {}).items()
+    )

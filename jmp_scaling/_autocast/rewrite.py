@@ -36,7 +36,9 @@ def _keep_results(primitive: Any, *avals: Any, **params: Any) -> bool:
 
 
 def _keep_operands_and_results(primitive: Any, *avals: Any, **params: Any) -> bool:
-    return traits.is_narrowing(primitive, params) or not traits.is_cheap(primitive, avals, params)
+    return traits.is_narrowing(primitive, avals, params) or not traits.is_cheap(
+        primitive, avals, params
+    )
 
 
 def run(jaxpr: Jaxpr, plan: Plan, keep: Keep, *args: Any) -> list[Any]:

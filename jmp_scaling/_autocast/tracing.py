@@ -2,13 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jmp_scaling._base.tree import path_name, structure
+from jmp_scaling._base.tree import is_narrow, path_name, structure, widen
+from jmp_scaling._formats.quantize import Quantized
 from jmp_scaling._jaxpr.tracing import Traced, is_input, trace
+from jmp_scaling._jaxpr.widening import Stored, run_widened
 
 _MUTATION_FIX = (
     "For a Flax NNX model use jmp_scaling.nnx.autocast or jmp_scaling.nnx.make_train_step, and "
@@ -43,6 +46,39 @@ def trace_pure(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
         if type(error).__name__ == "TraceContextError":  # NNX's refusal to mutate a closure.
             error.add_note(_MUTATION_FIX)
         raise
+
+
+def trace_widened(
+    tracer: Callable[[Sequence[Any]], Traced], args: Sequence[Any], frozen: Container[int]
+) -> Traced:
+    """`tracer(args)` with the first argument in float32, as a jaxpr that takes it as it is stored.
+
+    `frozen` holds the indices of its leaves that will not be differentiated.
+    """
+    leaves = jax.tree.leaves(args[:1])
+    shown = with_wide_params(args, lambda x: jax.typeof(x).update(dtype=jnp.float32))
+    pairs = enumerate(zip(leaves, jax.tree.leaves(shown[:1]), strict=True))
+    params = [(x, None if x is y else i in frozen) for i, (x, y) in pairs if is_input(x)]
+    traced = tracer(shown)
+    if all(is_frozen is None for _, is_frozen in params):
+        return traced
+
+    def run(*xs: Any) -> list[Any]:
+        own = (x if f is None else Stored(x, f) for x, (_, f) in zip(xs, params, strict=False))
+        return run_widened(traced.jaxpr, [*own, *xs[len(params) :]])
+
+    inputs = [*(x for x, _ in params), *traced.inputs[len(params) :]]
+    return Traced(jax.make_jaxpr(run)(*inputs), inputs, traced.rebuild)
+
+
+def with_wide_params(args: Sequence[Any], widen: Callable[[Any], Any] = widen) -> tuple[Any, ...]:
+    """The arguments with the first one's narrow arrays widened, but for quantized ones."""
+    params = jax.tree.map(
+        lambda x: widen(x) if is_narrow(x) else x,
+        tuple(args[:1]),
+        is_leaf=lambda x: isinstance(x, Quantized),
+    )
+    return (*params, *args[1:])
 
 
 def _contents(item: Any) -> tuple[list[int], Any] | None:

@@ -16,7 +16,7 @@ from jmp_scaling._autocast.patterns.logits import is_output_layer
 from jmp_scaling._autocast.plan import Planner, all_steps
 from jmp_scaling._autocast.sites import Origin, Site
 from jmp_scaling._autocast.survey import Survey, survey
-from jmp_scaling._autocast.tracing import input_paths, trace_pure
+from jmp_scaling._autocast.tracing import input_paths, trace_pure, trace_widened, with_wide_params
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._formats.format import is_wide
 from jmp_scaling._jaxpr import matmuls
@@ -33,6 +33,8 @@ def autocast(
     policy: PolicyLike,
     *,
     rules: Rules | None = None,
+    strict_rules: bool = True,
+    widen_params: bool = False,
     attention: Literal["auto", "blockwise", "plain"] = "auto",
     logits: Literal["whole", "blockwise"] = "whole",
     recompute: bool = False,
@@ -53,6 +55,9 @@ def autocast(
         rules: Policies by regular expression. Each is searched in a matmul's named scope and in
             the paths of the parameters that feed it, and the first to match wins. The rule "#3"
             means the matmul that `explain` numbers 3. A rule that matches nothing is an error.
+        strict_rules: False lets a rule match nothing, to reuse a model's rules on a part of it.
+        widen_params: Shows `fn` the 16-bit arrays of its first argument as float32, as the train
+            steps do. Each is widened where it is used, so no float32 copy of them all is made.
         attention: "auto" runs attention as a fused kernel where the device has one that fits.
             "blockwise" does too, and otherwise takes a block of queries at a time, so that no
             device holds all the scores. "plain" leaves it as written.
@@ -73,6 +78,8 @@ def autocast(
     options = Options.create(
         policy,
         rules=rules,
+        strict_rules=strict_rules,
+        widen_params=widen_params,
         attention=attention,
         logits=logits,
         recompute=recompute,
@@ -88,7 +95,8 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         if not options.enabled:
             with jax.named_scope(SETTLED_SCOPE), computing_in(options.policy, enabled=False):
-                return fn(*args, **kwargs)
+                given: Any = with_wide_params(args) if options.widen_params else args
+                return fn(*given, **kwargs)
         call = survey_call(options, fn, args, kwargs, pure=True)
         traced = call.traced
         _warn_if_useless(call)
@@ -133,11 +141,16 @@ def survey_call(
 
     With `pure`, it is an error for `fn` to change an argument.
     """
-    with computing_in(options.policy, options.enabled):
-        traced = trace_pure(fn, args, kwargs) if pure else trace(fn, *args, **kwargs)
+
+    def tracer(args: Sequence[Any]) -> Traced:
+        with computing_in(options.policy, options.enabled):
+            return trace_pure(fn, args, kwargs) if pure else trace(fn, *args, **kwargs)
+
+    traced = trace_widened(tracer, args, options.frozen) if options.widen_params else tracer(args)
     origins: list[Origin] = [(p,) if p else () for p in input_paths(fn, args, kwargs, traced)]
     found = survey(traced.jaxpr, origins)
-    check_rules(found.sites, options)
+    if options.strict_rules:
+        check_rules(found.sites, options)
     return SurveyedCall(traced, origins, found, Planner(options, small_matmuls(found.sites)))
 
 

@@ -1,5 +1,6 @@
 """Checking arguments. Each `as_` function returns the value in its plain form, or raises."""
 
+import re
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,6 +45,16 @@ def as_choice(value: Any, name: str, *choices: str) -> str:
         listed = ", ".join(map(repr, choices[:-1]))
         raise ValueError(f"{name} must be {listed} or {choices[-1]!r}, not {value!r}.")
     return value
+
+
+def as_pattern(value: Any, name: str) -> re.Pattern[str]:
+    try:
+        return re.compile(value)
+    except (re.error, TypeError) as error:
+        raise ValueError(
+            f"{name} {value!r} is not a regular expression ({error}). To match text as it "
+            "stands, use re.escape."
+        ) from None
 
 
 def as_floating_dtype(dtype: Any, name: str) -> np.dtype:

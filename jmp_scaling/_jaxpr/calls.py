@@ -1,5 +1,6 @@
 """Equations that hold jaxprs: calls, loops, branches and custom rules, and binding them again."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,9 +55,12 @@ def with_bodies(eqn: Eqn, new: Sequence[Jaxpr]) -> dict[str, Any]:
     return {**eqn.params, **dict(zip(keys, new, strict=True))}
 
 
-def retrace(fn: Callable[..., Sequence[Any]], like: Jaxpr) -> Jaxpr:
-    """`fn` as a jaxpr that can stand where `like` does."""
-    closed = jax.make_jaxpr(fn)(*(v.aval for v in opened(like).invars))
+def retrace(fn: Callable[..., Sequence[Any]], like: Jaxpr, dtypes: Sequence[Any] = ()) -> Jaxpr:
+    """`fn` as a jaxpr that can stand where `like` does, with any other `dtypes` for its inputs."""
+    pairs = itertools.zip_longest((v.aval for v in opened(like).invars), dtypes)
+    closed = jax.make_jaxpr(fn)(
+        *(x if dtype is None else x.update(dtype=dtype) for x, dtype in pairs)
+    )
     jaxpr = closed.jaxpr.replace(debug_info=opened(like).debug_info)
     # jax 0.10 holds the body of a checkpoint open, and the others closed.
     return core.ClosedJaxpr(jaxpr, closed.consts) if isinstance(like, core.ClosedJaxpr) else jaxpr

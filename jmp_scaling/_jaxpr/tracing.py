@@ -27,7 +27,7 @@ class Traced(NamedTuple):
 
 def is_input(x: Any) -> bool:
     """Whether a leaf is traced. Numbers stay as they are, so that they can be shapes and counts."""
-    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct | jax.core.ShapedArray):
         return True
     return is_array(x) and not isinstance(x, np.generic)
 

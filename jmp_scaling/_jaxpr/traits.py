@@ -23,6 +23,12 @@ CHEAP = frozenset(
 
 # These only say where a value lies.
 PLACEMENTS = frozenset({"sharding_constraint", "reshard", "pvary", "copy"})
+# These move the values of their first operand, and use none of them twice.
+REARRANGEMENTS = PLACEMENTS | frozenset(
+    """
+    all_gather dynamic_slice reshape rev slice split squeeze stop_gradient transpose unstack
+    """.split()
+)
 ELEMENTWISE = PLACEMENTS | frozenset(
     """
     abs add add_any and atan clamp convert_element_type cos div eq erf erfc exp exp2 expm1 floor ge
@@ -62,9 +68,10 @@ def is_cheap(primitive: Any, avals: Sequence[Any], params: dict[str, Any]) -> bo
     return primitive.name in CHEAP
 
 
-def is_narrowing(primitive: Any, params: dict[str, Any]) -> bool:
-    """Whether it is a cast to fewer than 32 bits."""
-    return primitive.name == Op.CONVERT and params["new_dtype"].itemsize < 4
+def is_narrowing(primitive: Any, avals: Sequence[Any], params: dict[str, Any]) -> bool:
+    """Whether it is a cast to fewer bits, and to fewer than 32."""
+    limit = min(avals[0].dtype.itemsize, 4) if primitive.name == Op.CONVERT else 0
+    return bool(limit) and params["new_dtype"].itemsize < limit
 
 
 def is_checkpoint_name(primitive: Any) -> bool:

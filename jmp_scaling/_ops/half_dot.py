@@ -94,13 +94,11 @@ class HalfDot:
         for side, tangent in enumerate(tangents[:2]):
             if isinstance(tangent, SymbolicZero):
                 continue
-            wide = side in self.wide_gradients and tangent.dtype == FLOAT32
+            wide = side in self.wide_gradients and tangent.dtype != self.dtype
             backward = functools.partial(self._backward, side, jax.typeof(operands[side]), wide)
             forward = functools.partial(self._forward, side)
-            moved, fixed = (
-                tangent if wide else self._narrow(tangent),
-                [operands[1 - side], *operands[2:]],
-            )
+            moved = lax.convert_element_type(tangent, FLOAT32 if wide else self.dtype)
+            fixed = [operands[1 - side], *operands[2:]]
             terms.append(linear(forward, backward, [moved], fixed, like=result))
         return functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 

@@ -8,10 +8,12 @@ import heapq
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jmp_scaling._autocast.steps import Placed, Region, Step
+from jmp_scaling._base.tree import is_narrow, widen
 from jmp_scaling._jaxpr import calls, cuts
 from jmp_scaling._jaxpr.blocks import Block, Window, without_explicit_axes
 from jmp_scaling._jaxpr.cuts import Cut
@@ -218,8 +220,17 @@ class Blockwise(Step):
 
         def run(*args: Any) -> list[Any]:
             known = dict(zip(graph.values(region.invars), args, strict=True))
+            wide = {value: widen(x) for value, x in known.items() if is_narrow(x)}
+
+            def block(own: Window, keys: Window | None) -> list[Any]:
+                tied = {
+                    value: _with_gradient_to(lax.stop_gradient(known[value]), x)
+                    for value, x in wide.items()
+                }
+                return self._block(graph, reach, rows, known | tied, own, keys)
+
             results = map_rows(
-                lambda own, keys: self._block(graph, reach, rows, known, own, keys),
+                block,
                 rows.rows,
                 self.size,
                 list(rows.exits.values()),
@@ -255,6 +266,15 @@ class Blockwise(Step):
 
     def describe(self) -> str:
         return f"{self.name} in blocks of {self.size} rows"
+
+
+@jax.custom_jvp
+def _with_gradient_to(narrow: Any, wide: Any) -> Any:
+    """`narrow`. Its gradient goes to its float32 copy, in which the blocks' parts are added up."""
+    return narrow
+
+
+_with_gradient_to.defjvps(None, lambda tangent, result, *_: tangent.astype(result.dtype))
 
 
 def free_axes(dot: Node, side: int) -> list[int]:
