@@ -6,6 +6,7 @@ import math
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 
 from jmp_scaling._base.checks import as_choice, as_count, as_scale
 from jmp_scaling._base.extras import needs
+from jmp_scaling._base.tree import is_array, is_key, path_name
 from jmp_scaling._train.trainer import StepMetrics
 
 _COLUMNS = {
@@ -32,7 +34,8 @@ class Monitor:
     """Shows a run's progress, keeps its history, and says when it is stuck or has come to harm.
 
     It reads a step's metrics only once the device has finished them, so a warning can come a few
-    steps late. The history takes 17 bytes a step. Use it as a context manager, or call `close`.
+    steps late. The history takes 17 bytes a step, and 8 for each scalar in `aux`. Use it as a
+    context manager, or call `close`.
 
     Args:
         total: The number of steps, for the progress bar.
@@ -42,6 +45,8 @@ class Monitor:
         max_skips_at_floor: It is also stuck after this many in a row with the scale at its floor.
         min_scale: That floor, as in `LossScaleConfig`.
         on_stuck: "warn" once, or "raise" a `FloatingPointError`.
+        log: Called for each step, once it has been read, with its row of `history` as a dict of
+            plain numbers.
 
     Attributes:
         epochs: The summaries that `end_epoch` has returned.
@@ -67,7 +72,12 @@ class Monitor:
         max_skips_at_floor: int = 3,
         min_scale: float = 1.0,
         on_stuck: Literal["warn", "raise"] = "warn",
+        log: Callable[[dict[str, float]], Any] | None = None,
     ) -> None:
+        if not (log is None or callable(log)):
+            raise TypeError(f"log must be a function of a dict, such as wandb.log, not {log!r}.")
+        self._log = log
+        self._aux: dict[str, array.array[float]] = {}
         as_choice(on_stuck, "on_stuck", "warn", "raise")
         self.epochs: list[dict[str, float]] = []
         self._max_skips = as_count(max_skips, "max_skips", least=1)
@@ -75,7 +85,7 @@ class Monitor:
         self._floor = float(np.float32(as_scale(min_scale, "min_scale")))
         self._on_stuck = on_stuck
         self._columns: dict[str, Any] = {name: array.array(code) for name, code in _COLUMNS.items()}
-        self._unread: collections.deque[list[Any]] = collections.deque()
+        self._unread: collections.deque[dict[str, Any]] = collections.deque()
         self._last_read = -math.inf
         self._epoch_start = self._skips = self._skips_at_floor = self._bad_losses = 0
         self._reported = False
@@ -87,7 +97,7 @@ class Monitor:
             self._bar = tqdm(total=total, desc=description, unit="step")
 
     def update(self, metrics: StepMetrics) -> None:
-        """Records a step, or a stack of steps from `lax.scan`. Its `aux` is not kept."""
+        """Records a step, or a stack of steps from `lax.scan`. Of `aux` it keeps the scalars."""
         if not isinstance(metrics, StepMetrics):
             raise TypeError(
                 f"update needs StepMetrics, not a {type(metrics).__name__}. Pass the second result "
@@ -101,7 +111,7 @@ class Monitor:
         shapes = dict(zip(_COLUMNS, map(np.shape, values), strict=True))
         if len(set(shapes.values())) > 1:
             raise ValueError(f"The metrics differ in shape: {shapes}. Give each one value a step.")
-        self._unread.append(values)
+        self._unread.append(dict(zip(_COLUMNS, values, strict=True)) | _scalars(metrics))
         overdue = time.monotonic() - self._last_read > _READ_EVERY_SECONDS
         if overdue or len(self._unread) % _READ_EVERY_STEPS == 0:
             self._read(leave=_MOST_UNREAD_STEPS)
@@ -110,7 +120,9 @@ class Monitor:
     def history(self) -> dict[str, np.ndarray]:
         """An array per metric with an entry per step, as `pandas.DataFrame` takes them.
 
-        The keys are "step", "loss", "loss_scale", "grad_norm", "applied" and "consecutive_skips".
+        The keys are "step", "loss", "loss_scale", "grad_norm", "applied" and "consecutive_skips",
+        then the path of each scalar in `aux`. It gets "aux/" in front if it is one of those, or a
+        number. A step that lacks it has NaN.
         """
         return self._since(0)
 
@@ -158,7 +170,10 @@ class Monitor:
 
     def _since(self, start: int) -> dict[str, np.ndarray]:
         self._read(leave=0)
-        columns = {name: np.array(values[start:]) for name, values in self._columns.items()}
+        return self._rows(start)
+
+    def _rows(self, start: int) -> dict[str, np.ndarray]:
+        columns = {name: np.array(x[start:]) for name, x in (self._columns | self._aux).items()}
         columns["applied"] = columns["applied"].astype(bool)
         return {"step": start + np.arange(len(columns["loss"])), **columns}
 
@@ -166,23 +181,34 @@ class Monitor:
         """Reads the steps that are ready, and waits for others until at most `leave` are left."""
         self._last_read = time.monotonic()
         ready = []
-        while self._unread and (len(self._unread) > leave or all(map(_is_ready, self._unread[0]))):
+        while self._unread and (len(self._unread) > leave or _is_ready(self._unread[0])):
             ready.append(self._unread.popleft())
         if not ready:
             return
         start = len(self._columns["loss"])
-        by_column = zip(*jax.device_get(ready), strict=True)
-        for column, values in zip(self._columns.values(), by_column, strict=True):
-            column.frombytes(np.concatenate(values, axis=None).astype(column.typecode).tobytes())
+        self._store(jax.device_get(ready))
         new = {name: column[start:] for name, column in self._columns.items()}
         self._skips += new["applied"].count(0)
         if self._bar is not None:
             shown = {"loss": f"{new['loss'][-1]:.4g}", "scale": f"{new['loss_scale'][-1]:g}"}
             self._bar.set_postfix(shown | {"skips": self._skips}, refresh=False)
             self._bar.update(len(new["loss"]))
+        if self._log is not None:
+            rows = self._rows(start)
+            for row in zip(*(column.tolist() for column in rows.values()), strict=True):
+                self._log(dict(zip(rows, row, strict=True)))
         self._check_applied(start, new)
         if not self._reported:
             self._check(start, new)
+
+    def _store(self, steps: list[dict[str, Any]]) -> None:
+        for name in (name for step in steps for name in step):
+            if name not in self._columns and name not in self._aux:
+                self._aux[name] = array.array("d", [math.nan]) * len(self._columns["loss"])
+        for name, column in (self._columns | self._aux).items():
+            parts = [s[name] if name in s else np.full(np.size(s["loss"]), np.nan) for s in steps]
+            flat = [np.ravel(x).astype(column.typecode) for x in parts]
+            column.frombytes(np.concatenate(flat).tobytes())
 
     def _check_applied(self, start: int, new: dict[str, Any]) -> None:
         """Warns once of each kind of harm that a step did without being skipped."""
@@ -239,5 +265,17 @@ def _warn(message: str) -> None:
     warnings.warn_explicit(message, RuntimeWarning, caller.filename, caller.lineno or 0)
 
 
-def _is_ready(x: Any) -> bool:
-    return not hasattr(x, "is_ready") or x.is_ready()
+def _scalars(metrics: StepMetrics) -> dict[str, Any]:
+    """The real numbers in `aux` that have one value a step, by name."""
+    found = {}
+    for path, x in jax.tree.leaves_with_path(metrics.aux):
+        is_number = isinstance(x, int | float) or (is_array(x) and not is_key(x))
+        if is_number and np.shape(x) == np.shape(metrics.loss) and not np.iscomplexobj(x):
+            name = path_name(path)
+            is_free = name and name not in (*_COLUMNS, "step") and not name[0].isdigit()
+            found[name if is_free else f"aux/{name}".rstrip("/")] = x
+    return found
+
+
+def _is_ready(step: dict[str, Any]) -> bool:
+    return all(not hasattr(x, "is_ready") or x.is_ready() for x in step.values())

@@ -90,3 +90,29 @@ def test_a_run_that_skips_nothing_can_be_stuck_too():
 def test_metrics_of_unequal_shapes():
     with pytest.raises(ValueError, match="one value a step"):
         js.Monitor(progress=False).update(metrics(np.ones(4)))
+
+
+def with_aux(aux, shape=()):
+    one = np.ones(shape, np.float32)
+    return js.StepMetrics(one, aux, one > 0, one, one, np.zeros(shape, np.int32))
+
+
+def test_scalars_in_aux_join_the_history():
+    monitor = js.Monitor(progress=False)
+    monitor.update(with_aux({"tokens": 2**24 + 1, "logits": jnp.ones(3), "name": "x"}))
+    monitor.update(with_aux({"loss": jnp.bfloat16(0.5), "parts": {"z": jnp.array(True)}}))
+    monitor.update(with_aux({"tokens": jnp.array([3, 4])}, shape=(2,)))
+    extra = {k: v for k, v in monitor.history.items() if k in ("tokens", "aux/loss", "parts/z")}
+    assert len(monitor.history) == 9
+    np.testing.assert_equal(extra["tokens"], [2**24 + 1, np.nan, 3, 4])
+    np.testing.assert_equal(extra["aux/loss"], [np.nan, 0.5, np.nan, np.nan])
+    np.testing.assert_equal(extra["parts/z"], [np.nan, 1, np.nan, np.nan])
+
+
+def test_log_gets_each_step_once_as_plain_numbers():
+    rows = []
+    with js.Monitor(progress=False, log=rows.append) as monitor:
+        for i in range(3):
+            monitor.update(with_aux(jnp.float32(i)))
+    assert [(row["step"], row["aux"]) for row in rows] == [(0, 0), (1, 1), (2, 2)]
+    assert {type(x) for x in rows[0].values()} == {int, float, bool}
