@@ -23,6 +23,7 @@ from jmp_scaling._optax.clipping import (
     clip_grad_value,
 )
 from jmp_scaling._optax.scaling import LossScalingState, mixed_precision, with_loss_scaling
+from jmp_scaling._optax.unwrap import inner_state
 from jmp_scaling._optax.weights import (
     KahanSummationState,
     MasterWeightsState,
@@ -90,6 +91,7 @@ __all__ = [
     "get_policy",
     "global_norm",
     "init_loss_scale",
+    "inner_state",
     "load_state_dict",
     "make_train_step",
     "mixed_precision",
