@@ -24,6 +24,7 @@ from jmp_scaling._formats.format import FLOAT32, is_wide
 from jmp_scaling._jaxpr.names import Op, op
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.explain import describe
+from jmp_scaling._train.frozen import Filter, Trainable
 
 
 def diagnose(
@@ -31,6 +32,7 @@ def diagnose(
     policy: PolicyLike,
     *,
     loss_scale: float = 1.0,
+    trainable: Trainable = None,
     **options: Any,
 ) -> Callable[..., Diagnosis]:
     """Says why a mixed-precision pass is not finite or is far from float32, and what to change.
@@ -44,6 +46,7 @@ def diagnose(
             that starts with one. Its first argument is differentiated.
         policy: As for `autocast`.
         loss_scale: The loss scale to try.
+        trainable: As for `make_train_step`.
         **options: Any of those of `autocast`, such as `rules`.
 
     Returns:
@@ -59,8 +62,10 @@ def diagnose(
     check_callable(fn)
     settings, scale = Options.create(policy, **options), as_scale(loss_scale, "loss_scale")
 
+    find_frozen = Filter(trainable)
+
     def diagnosed(params: Any, /, *args: Any, **kwargs: Any) -> Diagnosis:
-        return _diagnose(Passes.of(fn, settings, (params, *args), kwargs), scale)
+        return _diagnose(Passes.of(fn, settings, find_frozen, (params, *args), kwargs), scale)
 
     return diagnosed
 

@@ -19,6 +19,7 @@ from jmp_scaling._diagnosis.probes import numbered, probed_in_float32
 from jmp_scaling._jaxpr.stepping import Stepper
 from jmp_scaling._jaxpr.tracing import is_input
 from jmp_scaling._scale.state import check_loss
+from jmp_scaling._train.frozen import Filter, partition
 
 AS_WRITTEN = Options.create("float32", enabled=False)
 
@@ -44,16 +45,25 @@ class Passes:
 
     @classmethod
     def of(
-        cls, fn: Callable[..., Any], options: Options, args: Sequence[Any], kwargs: dict[str, Any]
+        cls,
+        fn: Callable[..., Any],
+        options: Options,
+        find_frozen: Filter,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> "Passes":
         """Traces `fn`, whose first argument holds the parameters."""
-        args = (jax.tree.map(widen, floats_to_arrays(args[0])), *args[1:])
+        params = floats_to_arrays(args[0])
+        own, frozen = partition(params, find_frozen(params))
+        args = (frozen.merged(jax.tree.map(widen, own)), *args[1:])
+        options = dataclasses.replace(options, widen_params=True, frozen=frozenset(frozen.leaves))
         traced = (call := survey_call(options, fn, args, kwargs)).traced
         values = [*traced.jaxpr.consts, *traced.inputs]
         if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in values):
             raise TypeError("This needs real arrays. Call it outside jit, grad and vmap.")
-        leaves = enumerate(filter(is_input, jax.tree.leaves(args[0])), len(traced.jaxpr.consts))
-        trained = [i for i, x in leaves if is_inexact_array(x)]
+        inputs = [(i, x) for i, x in enumerate(jax.tree.leaves(args[0])) if is_input(x)]
+        places = enumerate(inputs, len(traced.jaxpr.consts))
+        trained = [n for n, (i, x) in places if is_inexact_array(x) and i not in frozen.leaves]
         if not trained:
             raise TypeError(
                 "The first argument holds no floating array. Pass the parameters first."

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmp_scaling._base.checks import as_choice, as_count
-from jmp_scaling._base.tree import PyTree, float_leaves, split
+from jmp_scaling._base.tree import PyTree, float_leaves, split, widen
 from jmp_scaling._train.batch import Call, Slices, cut_call
 from jmp_scaling._train.model_state import keep_unless
 from jmp_scaling._train.parallel import DataParallel
@@ -70,7 +70,7 @@ class Microbatches:
             (totals, arrays), (share, pieces) = carry, this
             before = rebuild_state(arrays)
             loss, after, aux, grads = gradient(before, share, *rebuild_call(pieces))
-            loss, new = share.astype(loss.dtype) * loss, jax.tree.map(jnp.add, totals, grads)
+            loss, new = share.astype(loss.dtype) * loss, jax.tree.map(_add, totals, grads)
             if self.weight is not None:  # A mean over no tokens is NaN, and 0 * NaN is too.
                 loss, new = jnp.where(share != 0, loss, 0), devices.select(share != 0, new, totals)
                 after = keep_unless(devices.anywhere(share != 0), after, before)
@@ -78,7 +78,7 @@ class Microbatches:
             rebuilds.append(rebuild)
             return (new, split(after)[0]), (loss, aux)
 
-        zeros = jax.tree.map(jnp.zeros_like, float_leaves(params))
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(widen(x)), float_leaves(params))
         (grads, arrays), (losses, aux) = lax.scan(body, (zeros, arrays), (shares, slices))
         if self.count == 1:
             aux = [x[0] for x in aux]
@@ -100,3 +100,7 @@ class Microbatches:
         weights = lax.map(weigh, slices)
         total = devices.mean(weights.sum())
         return weights / jnp.where(total == 0, 1, total)
+
+
+def _add(total: jax.Array, grad: jax.Array) -> jax.Array:
+    return total + widen(grad)

@@ -12,6 +12,7 @@ from jmp_scaling._base.axes import AxisName
 from jmp_scaling._base.checks import as_flag, check_callable
 from jmp_scaling._base.tree import (
     PyTree,
+    find_nodes,
     float_leaves,
     floats_to_arrays,
     is_array,
@@ -24,6 +25,7 @@ from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
 from jmp_scaling._policy import Policy, PolicyLike, get_policy
 from jmp_scaling._scale.access import get_loss_scale
+from jmp_scaling._train.frozen import Filter, Frozen, Trainable, partition, warn_if_frozen_by_optax
 from jmp_scaling._train.jit import JittedStep
 from jmp_scaling._train.scale_check import ScaleCheck
 
@@ -37,6 +39,7 @@ def make_train_step(
     optimizer: optax.GradientTransformation,
     policy: PolicyLike,
     *,
+    trainable: Trainable = None,
     has_aux: bool = False,
     has_state: bool = False,
     microbatches: int = 1,
@@ -61,6 +64,9 @@ def make_train_step(
         optimizer: Any optax transformation. If it has no loss scaler it gets the policy's, and it
             gets master weights for 16-bit parameters that it does not look after.
         policy: Anything that `get_policy` takes.
+        trainable: Which parameters to train: a regular expression that is searched in each path,
+            such as "layers/0/lora_a", a function of that path and the leaf, or a pytree prefix of
+            booleans. The others keep their dtypes and buffers, and the optimizer never sees them.
         has_aux: Whether `loss_fn` also returns values to report.
         has_state: Whether `loss_fn` takes and returns a model state.
         microbatches: Cuts the batch into this many slices of consecutive rows, and averages their
@@ -78,8 +84,10 @@ def make_train_step(
         **options: Any of those of `autocast`, such as `rules` and `recompute`.
 
     Returns:
-        `(init, step)`. `init(params)`, or `init(params, model_state)`, copies its arguments into a
-        `TrainState`. `step(state, *args)` returns the next state and `StepMetrics`.
+        `(init, step)`. `init(params)`, or `init(params, model_state)`, copies all but the frozen
+        parameters into a `TrainState`. `step(state, *args)` returns the next state and
+        `StepMetrics`. It offers the optimizer `value`, `grad` and `value_fn`, all unscaled, and
+        whatever is in the dict of its keyword argument `optimizer_args`.
 
     Examples:
         >>> loss_fn = lambda w, x: jnp.mean((x @ w) ** 2)
@@ -102,11 +110,9 @@ def make_train_step(
         param_specs=param_specs,
         **options,
     )
+    optimizer, find_frozen = as_transformation(optimizer, "optimizer"), Filter(trainable)
     optimizer_for = functools.partial(
-        with_scaler_and_masters,
-        as_transformation(optimizer, "optimizer"),
-        policy,
-        trainer.scale_config,
+        with_scaler_and_masters, optimizer, policy, trainer.scale_config
     )
 
     def init(params: PyTree, model_state: PyTree = None) -> TrainState:
@@ -114,19 +120,34 @@ def make_train_step(
             raise TypeError("With has_state=True, call init(params, model_state).")
         if not has_state and model_state is not None:
             raise TypeError("init got a model state. Pass has_state=True to make_train_step.")
-        params = policy.cast_to_param(floats_to_arrays(params, is_opaque=_is_object))
-        weights = jax.tree.map(strongly_typed, float_leaves(params))
+        params = floats_to_arrays(params, is_opaque=_is_object)
+        trained, frozen = partition(params, find_frozen(params))
+        trained = policy.cast_to_param(trained)
+        weights = jax.tree.map(strongly_typed, float_leaves(trained))
         opt_state = optimizer_for(weights).init(weights)
+        _check_no_lookahead(opt_state)
         get_loss_scale(opt_state)
         check_order(opt_state)
-        model_state = _numbers_to_arrays(model_state)
-        return _own_copy(TrainState(jnp.zeros((), jnp.int32), params, opt_state, model_state))
+        warn_if_frozen_by_optax(optimizer, weights, opt_state)
+        state = TrainState(
+            jnp.zeros((), jnp.int32), trained, opt_state, _numbers_to_arrays(model_state)
+        )
+        state = jax.tree.map(lambda x: jnp.copy(strongly_typed(x)) if is_array(x) else x, state)
+        state = _placed(state._replace(params=frozen.merged(state.params)))
+        if find_frozen(state.params) != tuple(frozen.leaves):
+            raise ValueError(
+                f"trainable selects other leaves once they are cast to {policy.param_dtype}. Let "
+                "it go by their paths or their shapes."
+            )
+        return state
 
-    def step(state: TrainState, /, *args: Any, **kwargs: Any) -> tuple[TrainState, StepMetrics]:
+    def step(state: TrainState, frozen: Frozen, args: Any, kwargs: Any) -> Any:
         _check_no_loose_floats(state.params)
-        return trainer.step(loss_fn, optimizer_for(float_leaves(state.params)), state, args, kwargs)
+        tx = optimizer_for(float_leaves(state.params))
+        return trainer.step(loss_fn, tx, state, frozen, args, kwargs)
 
-    return init, JittedStep(step, as_flag(donate, "donate"), ScaleCheck(trainer.scale_config))
+    scale_check = ScaleCheck(trainer.scale_config)
+    return init, JittedStep(step, find_frozen, as_flag(donate, "donate"), scale_check)
 
 
 def storage_policy(spec: PolicyLike) -> Policy:
@@ -144,6 +165,15 @@ def _is_object(node: Any) -> bool:
     return not isinstance(node, dict | list | tuple)
 
 
+def _check_no_lookahead(opt_state: PyTree) -> None:
+    if find_nodes(opt_state, optax.LookaheadState):
+        raise TypeError(
+            "optax.lookahead keeps two sets of parameters and takes the gradient of one, which a "
+            "train step cannot follow. Write your own step with scaled_value_and_grad, and "
+            "optax.lookahead(mixed_precision(fast, policy), ...)."
+        )
+
+
 def _check_no_loose_floats(params: PyTree) -> None:
     # Training them would add leaves to optimizer states that users have already stored.
     for path, x in jax.tree.leaves_with_path(params, is_leaf=is_equinox_module):
@@ -159,8 +189,8 @@ def _numbers_to_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(strongly_typed, tree, is_leaf=is_equinox_module)
 
 
-def _own_copy(state: TrainState) -> TrainState:
-    """A state that shares no buffer, with each array placed where the step will leave it."""
+def _placed(state: TrainState) -> TrainState:
+    """The state with each array placed where the step will leave it."""
     shardings = [
         x.sharding
         for x in jax.tree.leaves(state.params)
@@ -170,14 +200,14 @@ def _own_copy(state: TrainState) -> TrainState:
     if isinstance(home, jax.NamedSharding):
         home = jax.NamedSharding(home.mesh, jax.P())
 
-    def copy(x: Any) -> Any:
+    def place(x: Any) -> Any:
         if not is_array(x):
             return x
-        x = jnp.copy(strongly_typed(x))
+        x = jnp.asarray(strongly_typed(x))
         return (
             x
             if isinstance(x, jax.core.Tracer) or x.committed or not home
             else jax.device_put(x, home)
         )
 
-    return jax.tree.map(copy, state)
+    return jax.tree.map(place, state)

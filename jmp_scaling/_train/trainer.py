@@ -1,7 +1,7 @@
 """The work of a train step, before `jit`. The core step and the NNX step are both built on it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.tracing import with_wide_params
 from jmp_scaling._autocast.transform import autocast_with
 from jmp_scaling._base.axes import Axes, AxisName, as_axes
 from jmp_scaling._base.checks import as_pair
-from jmp_scaling._base.tree import PyTree, widen
+from jmp_scaling._base.tree import PyTree, is_inexact_array, is_narrow, split, widen
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
+from jmp_scaling._scale.state import LossScaleState, unscale
+from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.gradients import scaled_gradients
 from jmp_scaling._train.microbatch import Microbatches
 from jmp_scaling._train.model_state import is_spoilt, keep_unless, like_old_state
@@ -28,7 +31,7 @@ class TrainState(NamedTuple):
 
     Attributes:
         step: How many times the step has been called, skips included.
-        params: The parameters, in the policy's `param_dtype`.
+        params: The parameters, in the policy's `param_dtype`. Frozen ones are as they were given.
         opt_state: The optimizer's state, with the loss scale in it.
         model_state: The model's own state, or None.
     """
@@ -88,7 +91,7 @@ class Trainer:
     ) -> "Trainer":
         slicing = Microbatches(microbatches, microbatch_weight, microbatch_reduction, batch_argnums)
         options = Options.create(policy, **autocast_options)
-        options = dataclasses.replace(options, accumulates=slicing.count > 1)
+        options = dataclasses.replace(options, accumulates=slicing.count > 1, widen_params=True)
         return cls(options, has_aux, has_state, slicing, as_axes(axis_name), param_specs)
 
     @property
@@ -103,42 +106,53 @@ class Trainer:
         loss_fn: Callable[..., Any],
         optimizer: optax.GradientTransformationExtraArgs,
         state: TrainState,
+        frozen: Frozen,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[TrainState, StepMetrics]:
-        cast_fn = autocast_with(loss_fn, self.options)
-        scale = get_loss_scale(state.opt_state)
+        """A step on a state whose parameters lack the `frozen` ones."""
+        kwargs = dict(kwargs)
+        given = _as_extra_args(kwargs.pop("optimizer_args", None))
+        options = dataclasses.replace(self.options, frozen=frozenset(frozen.leaves))
+        cast_fn, scale = autocast_with(loss_fn, options), get_loss_scale(state.opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
-        wide = devices.local(jax.tree.map(widen, state.params))
-
-        def gradient(model_state: PyTree, share: Any, args: Any, kwargs: Any) -> Any:
-            loss, (model_state, aux), grads = scaled_gradients(
-                lambda params: self._loss(cast_fn, params, model_state, args, kwargs),
-                wide,
-                scale,
-                lambda loss: devices.objective(loss) * jnp.asarray(share, jnp.result_type(loss)),
-            )
-            return widen(jnp.asarray(loss)), model_state, aux, grads
 
         def forward(args: Any, kwargs: Any) -> Any:
-            return self._loss(loss_fn, wide, state.model_state, args, kwargs)
+            (wide,) = with_wide_params([frozen.merged(state.params)])
+            return self._loss(loss_fn, devices.local(wide), state.model_state, args, kwargs)
 
         slices = self.slicing.cut((args, kwargs), forward)
-        loss, model_state, aux, grads = self.slicing.accumulate(
-            gradient, wide, state.model_state, slices, devices
-        )
+
+        def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
+            """The whole batch's loss, the model state, aux and the scaled gradients."""
+            params = devices.local(jax.tree.map(_to_differentiate, params))
+
+            def gradient(model_state: PyTree, share: Any, args: Any, kwargs: Any) -> Any:
+                loss, (model_state, aux), grads = scaled_gradients(
+                    lambda own: self._loss(cast_fn, frozen.merged(own), model_state, args, kwargs),
+                    params,
+                    scale,
+                    lambda x: devices.objective(x) * jnp.asarray(share, jnp.result_type(x)),
+                )
+                return widen(jnp.asarray(loss)), model_state, aux, grads
+
+            loss, model_state, aux, grads = self.slicing.accumulate(
+                gradient, params, state.model_state, slices, devices
+            )
+            return devices.mean(loss), model_state, aux, devices.total(grads)
+
+        loss, model_state, aux, grads = evaluate(state.params)
+        offers = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
         spoilt = devices.anywhere(is_spoilt(model_state, state.model_state))
         params, opt_state, grad_norm = apply_gradients(
-            optimizer, devices.total(grads), state.opt_state, state.params, devices, spoilt
+            optimizer, grads, state.opt_state, state.params, devices, spoilt, offers, given
         )
         after = get_loss_scale(opt_state)
         applied = ~after.found_inf
         model_state = keep_unless(applied, model_state, state.model_state)
         return (
             TrainState(optax.safe_increment(state.step), params, opt_state, model_state),
-            StepMetrics(
-                devices.mean(loss), aux, applied, scale.scale, grad_norm, after.consecutive_skips
-            ),
+            StepMetrics(loss, aux, applied, scale.scale, grad_norm, after.consecutive_skips),
         )
 
     def _loss(
@@ -153,3 +167,31 @@ class Trainer:
         loss, rest = as_pair(loss_fn(params, old, *args, **kwargs), form, "has_state")
         new, aux = as_pair(rest, form, "has_aux") if self.has_aux else (rest, None)
         return loss, (like_old_state(new, old), aux)
+
+
+def _to_differentiate(x: Any) -> Any:
+    """A bfloat16 parameter gets a bfloat16 gradient. No other narrow type has the range."""
+    return x if is_narrow(x) and x.dtype == jnp.bfloat16 else widen(x)
+
+
+def _as_extra_args(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"optimizer_args must be a dict, such as {{'value': 0.5}}, not {given!r}.")
+    return dict(given or {})
+
+
+def _value_fn(evaluate: Callable[..., Any], params: PyTree, scale: LossScaleState) -> Any:
+    """The loss as a function of what the optimizer sees. Its derivative is scaled on the inside."""
+    _, rebuild = split(params, is_inexact_array)
+
+    @jax.custom_jvp
+    def value(weights: PyTree) -> jax.Array:
+        return evaluate(rebuild(jax.tree.leaves(weights)))[0]
+
+    @value.defjvp
+    def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+        loss, _, _, grads = evaluate(rebuild(jax.tree.leaves(primals)))
+        pairs = zip(*map(jax.tree.leaves, (unscale(grads, scale), tangents)), strict=True)
+        return loss, sum(jnp.sum(g * t).real.astype(loss.dtype) for g, t in pairs)
+
+    return lambda weights: value(weights)

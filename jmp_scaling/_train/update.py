@@ -8,7 +8,7 @@ import optax
 
 from jmp_scaling._base.branch import run_if
 from jmp_scaling._base.norms import measure_scaled
-from jmp_scaling._base.tree import PyTree, find_nodes, float_leaves, is_inexact_array, split
+from jmp_scaling._base.tree import PyTree, find_nodes, float_leaves, is_inexact_array, split, widen
 from jmp_scaling._jaxpr.evaluate import evaluate, only_for_outputs
 from jmp_scaling._jaxpr.tracing import trace
 from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
@@ -49,13 +49,16 @@ def apply_gradients(
     params: PyTree,
     devices: DataParallel,
     veto: jax.Array,
+    offers: dict[str, Any],
+    given: dict[str, Any],
 ) -> tuple[PyTree, optax.OptState, jax.Array]:
     """The new parameters and optimizer state, and the norm of the unscaled gradients.
 
-    A `veto` skips the step, as a gradient that is not finite does.
+    A `veto` skips the step, as a gradient that is not finite does. The optimizer gets the extra
+    arguments that the user has `given`, and those of `offers` that it takes.
     """
     before, weights = get_loss_scale(opt_state), float_leaves(params)
-    offers: dict[str, Any] = {}
+    offers = dict(offers)
     if devices.axes:
         norm = devices.norm(unscale(grads, before))
         offers[GLOBAL_NORM_FN] = devices.norm
@@ -67,8 +70,9 @@ def apply_gradients(
     doomed = before._replace(skip_next=before.skip_next | veto | ~jnp.isfinite(norm.root))
 
     def next_scale() -> LossScaleState:
-        asking, state = offers | {SCALE_ONLY: True}, _with_scale(opt_state, doomed)
-        return get_loss_scale(update_offering(optimizer, asking, grads, state, weights)[1])
+        wide, state = jax.tree.map(widen, grads), _with_scale(opt_state, doomed)
+        asking = offers | {SCALE_ONLY: True, "grad": wide}
+        return get_loss_scale(update_offering(optimizer, asking, wide, state, weights, **given)[1])
 
     asked = trace(next_scale)  # Pruned, so that the other links' callbacks do not run twice.
     scale = asked.rebuild(evaluate(only_for_outputs(asked.jaxpr), []))
@@ -77,7 +81,9 @@ def apply_gradients(
 
     def update(unscaled: PyTree) -> tuple[list[Any], Any]:
         switched_off = _with_scale(opt_state, before._replace(**_SWITCHED_OFF))
-        updates, new_state = update_offering(optimizer, offers, unscaled, switched_off, weights)
+        updates, new_state = update_offering(
+            optimizer, offers | {"grad": unscaled}, unscaled, switched_off, weights, **given
+        )
         # Applied inside the branch, the updates are never written to memory.
         return jax.tree.leaves(optax.apply_updates(weights, updates)), _with_scale(new_state, scale)
 

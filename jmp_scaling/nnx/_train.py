@@ -6,7 +6,7 @@ from typing import Any
 
 from flax import nnx
 
-from jmp_scaling._base.checks import as_flag, as_pair, check_callable
+from jmp_scaling._base.checks import as_flag, check_callable
 from jmp_scaling._base.tree import PyTree, find_nodes
 from jmp_scaling._diagnosis.diagnose import diagnose as _diagnose
 from jmp_scaling._diagnosis.report import Diagnosis
@@ -16,17 +16,11 @@ from jmp_scaling._optax.scaling import LossScalingState
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
-from jmp_scaling._train.model_state import Advancing
+from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.scale_check import ScaleCheck
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
-from jmp_scaling.nnx._graph import (
-    boxed,
-    check_graph,
-    identities,
-    put_objects,
-    take_objects,
-    unboxed,
-)
+from jmp_scaling.nnx._functional import as_function, frozen_variables, holding
+from jmp_scaling.nnx._graph import boxed, put_objects, take_objects, unboxed
 
 
 def make_train_step(
@@ -49,8 +43,9 @@ def make_train_step(
         policy: Anything that `get_policy` takes. The model keeps its parameters' dtypes.
         donate: Reuses the memory of the model and the optimizer. That invalidates all else that
             holds their arrays, such as a copy made with `nnx.clone`.
-        **options: Any of those of `jmp_scaling.make_train_step` but `has_state`. `batch_argnums`
-            counts within `args`, and `param_specs` follows `nnx.state(model, optimizer.wrt)`.
+        **options: Any of those of `jmp_scaling.make_train_step` but `has_state` and `trainable`: an
+            `nnx.Param` outside `wrt` is frozen. `batch_argnums` counts within `args`, and
+            `param_specs` follows `nnx.state(model, optimizer.wrt)`.
 
     Returns:
         The step, which returns `StepMetrics`, and has `lower` and `trace` as a jitted function
@@ -59,6 +54,8 @@ def make_train_step(
     check_callable(loss_fn)
     if "has_state" in options:
         raise TypeError("An NNX model holds its own state. Leave has_state out.")
+    if "trainable" in options:
+        raise TypeError("With NNX, the optimizer's wrt says what is trained. Leave trainable out.")
     given = Trainer.create(policy, **options)
     trainer = dataclasses.replace(
         given, has_aux=True, has_state=True, param_specs=unboxed(given.param_specs)
@@ -68,30 +65,47 @@ def make_train_step(
         others, call = take_objects((args, kwargs))
         check_order(unboxed(optimizer.opt_state))
         objects = (model, *others)
-        pure, weights, model_state = _functional(loss_fn, objects, optimizer.wrt, given.has_aux)
-        state = TrainState(optimizer.step[...], weights, unboxed(optimizer.opt_state), model_state)
-        state, metrics = trainer.step(pure, as_transformation(optimizer.tx), state, *unwrap(call))
+
+        def step(pure: Any, weights: PyTree, frozen: Frozen, model_state: PyTree) -> Any:
+            opt_state, tx = unboxed(optimizer.opt_state), as_transformation(optimizer.tx)
+            state = TrainState(optimizer.step[...], weights, opt_state, model_state)
+            return trainer.step(pure, tx, state, frozen, *unwrap(call))
+
+        state, metrics = as_function(step, loss_fn, objects, optimizer.wrt, given.has_aux)
         nnx.update(model, boxed(state.params, nnx.state(model, optimizer.wrt)))
         nnx.update(objects, state.model_state[0].streams, state.model_state[1])
         nnx.update(optimizer.opt_state, nnx.state(state.opt_state))
         optimizer.step[...] = state.step
         return metrics
 
-    jitted = nnx.jit(update, donate_argnums=(0, 1) if as_flag(donate, "donate") else ())
-    return _Step(jitted, ScaleCheck(trainer.scale_config))
+    def apart(model: Any, optimizer: Any, arrays: Any, /, *args: Any, **kwargs: Any) -> StepMetrics:
+        with holding(frozen_variables(model, optimizer.wrt), arrays):
+            return update(model, optimizer, *args, **kwargs)
+
+    donated = (0, 1) if as_flag(donate, "donate") else ()
+    whole, without_frozen = (nnx.jit(f, donate_argnums=donated) for f in (update, apart))
+    return _Step(whole, without_frozen, ScaleCheck(trainer.scale_config))
 
 
 class _Step:
-    def __init__(self, jitted: Any, scale_check: ScaleCheck) -> None:
-        self._jitted, self._scale_check, self._arguments = jitted, scale_check, Arguments()
+    def __init__(self, jitted: Any, apart: Any, scale_check: ScaleCheck) -> None:
+        self._jitted, self._apart = jitted, apart
+        self._scale_check, self._arguments = scale_check, Arguments()
         self.__name__ = "step"
 
     def __call__(
         self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        metrics = self._apply(self._jitted, model, optimizer, args, kwargs)
+        metrics = self._apply(self._run, model, optimizer, args, kwargs)
         self._scale_check.trust(optimizer.opt_state)
         return metrics
+
+    def _run(self, model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (variables := frozen_variables(model, optimizer.wrt)):
+            return self._jitted(model, optimizer, *args, **kwargs)
+        # `nnx.jit` returns every variable that it is given, and so would copy the frozen ones.
+        with holding(variables, [None] * len(variables)) as arrays:
+            return self._apart(model, optimizer, arrays, *args, **kwargs)
 
     def lower(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
         return self._apply(self._jitted.lower, model, optimizer, args, kwargs)
@@ -131,46 +145,31 @@ def diagnose(
         wrt: The variables to differentiate, as for `nnx.Optimizer`.
         **options: Any of those of `jmp_scaling.diagnose`.
     """
-    with_options = lambda fn: _diagnose(fn, policy, loss_scale=loss_scale, **options)
-    with_options(fn)  # Checks them now.
+    with_options = lambda fn, **more: _diagnose(
+        fn, policy, loss_scale=loss_scale, **more, **options
+    )
+    return _measuring(with_options, fn, wrt)
+
+
+def _measuring(make: Callable[..., Any], fn: Callable[..., Any], wrt: Any) -> Callable[..., Any]:
+    """`make(pure, trainable=...)` as a function of a model, where `pure` is `fn` on its arrays."""
+    make(fn)  # Checks the options now.
 
     def loss_alone(*args: Any, **kwargs: Any) -> Any:
         out = fn(*args, **kwargs)
         return out[0] if isinstance(out, tuple) else out
 
-    def diagnosed(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Diagnosis:
+    def measured(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
         others, (args, kwargs) = take_objects((args, kwargs))
-        pure, weights, model_state = _functional(loss_alone, (model, *others), wrt, has_aux=False)
-        return with_options(pure)(weights, model_state, *args, **kwargs)
 
-    return diagnosed
+        def run(pure: Any, weights: PyTree, frozen: Frozen, model_state: PyTree) -> Any:
+            flags = [i not in frozen.leaves for i in range(frozen.treedef.num_leaves)]
+            measure = make(pure, trainable=frozen.treedef.unflatten(flags))
+            return measure(frozen.merged(weights), model_state, *args, **kwargs)
 
+        return as_function(run, loss_alone, (model, *others), wrt, has_aux=False)
 
-def _functional(
-    loss_fn: Callable[..., Any], objects: tuple[Any, ...], wrt: Any, has_aux: bool
-) -> tuple[Callable[..., Any], PyTree, PyTree]:
-    """A pure loss for the core train step, with the parameters and model state that it takes."""
-    wanted = nnx.filterlib.to_predicate(wrt)
-    kinds = (lambda path, variable: path[0] == 0 and wanted(path[1:], variable), nnx.RngState, ...)
-    graphdef = nnx.graphdef(objects)
-    params, streams, rest = nnx.state(objects, *kinds)
-
-    def pure(weights: PyTree, state: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        given = boxed(weights, params)
-        copies = nnx.merge(graphdef, given, state[0].streams, state[1], copy=True)
-        args, kwargs = put_objects(copies[1:], (args, kwargs))
-        out = loss_fn(copies[0], *args, **kwargs)
-        loss, aux = as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
-        check_graph(nnx.graphdef(copies), graphdef)
-        after, streams, rest = nnx.state(copies, *kinds)
-        if identities(after) != identities(given):
-            raise ValueError(
-                "The loss function assigns to a parameter, and that change would be lost. Make it "
-                "before or after the step."
-            )
-        return loss, ((Advancing(streams), rest), aux)
-
-    return pure, unboxed(nnx.state(objects[0], wrt)), (Advancing(streams), rest)
+    return measured
 
 
 def _check_optimizer(optimizer: Any) -> None:

@@ -243,3 +243,39 @@ def test_the_step_in_shard_map_matches_one_device():
     )
     nnx.jit(mapped)(ours, optimizer_for(ours), BATCH)
     assert error(nnx.state(ours), nnx.state(alone)) < 1e-4
+
+
+def lora_model():
+    rngs, half = nnx.Rngs(0), {"param_dtype": jnp.bfloat16}
+    return nnx.LoRA(8, 2, 4, base_module=nnx.Linear(8, 4, **half, rngs=rngs), rngs=rngs)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_parameters_outside_wrt_are_frozen_and_seen_as_float32(microbatches):
+    model, seen = lora_model(), []
+    kernel = model.base_module.kernel[...]
+
+    def loss(model, x):
+        seen.append(model.base_module.kernel.dtype)
+        return jnp.square(model(x)).mean()
+
+    tx = js.mixed_precision(optax.sgd(0.1), "mixed_bfloat16")
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.LoRAParam)
+    step = js.nnx.make_train_step(loss, "mixed_bfloat16", microbatches=microbatches)
+    first, second = (step(model, optimizer, jnp.ones((4, 8))) for _ in range(2))
+    assert second.loss < first.loss
+    assert set(seen) == {jnp.dtype("float32")}
+    assert model.base_module.kernel[...].unsafe_buffer_pointer() == kernel.unsafe_buffer_pointer()
+    report = js.nnx.diagnose(loss, "mixed_bfloat16", wrt=nnx.LoRAParam)(model, jnp.ones((4, 8)))
+    assert list(report.gradient_errors) == ["lora_a", "lora_b"]
+
+
+def test_an_untrained_parameter_that_the_loss_assigns_to_is_state():
+    def loss(model, x):
+        model.base_module.bias[...] += 1
+        return model(x).mean()
+
+    model = lora_model()
+    optimizer = nnx.Optimizer(model, js.mixed_precision(optax.sgd(0.1), "f32"), wrt=nnx.LoRAParam)
+    js.nnx.make_train_step(loss, "f32")(model, optimizer, jnp.ones((4, 8)))
+    assert model.base_module.bias[...].tolist() == [1] * 4
