@@ -151,6 +151,81 @@ def microbatches() -> Rows:
     return [{"microbatches": n, "plan temp MiB": plan.temp_mib} for n, plan in plans.items()]
 
 
+def lora_loss(params: Any, tokens: jax.Array) -> jax.Array:
+    """The Llama, in whose layers a weight may be a dict with an adapter."""
+
+    def dot(x: jax.Array, p: Any) -> jax.Array:
+        if not isinstance(p, dict):
+            return x @ (js.dequantize(p) if isinstance(p, js.Quantized) else p)
+        return dot(x, p["w"]) + (x @ p["lora_a"].astype(x.dtype)) @ p["lora_b"].astype(x.dtype)
+
+    return models.llama_loss(params, tokens, dot=dot)
+
+
+def lora_args(stacked: bool) -> Any:
+    """The sizes of SmolLM2-135M in bfloat16, with adapters of rank 8 on queries and values."""
+    args = models.llama_args(30, 576, 1536, 49152, batch=2, length=64, kv_heads=3)
+    params, tokens = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), args[0]), args[1]
+    layer = dict(params["layers"][0])
+    for name in "qv":
+        rows, columns = (w := layer[name]).shape
+        layer[name] = {"w": w, "lora_a": models.f32(rows, 8), "lora_b": models.f32(8, columns)}
+    args = params | {"layers": [layer] * 30}, tokens
+    return models.scanned(args, "layers") if stacked else args
+
+
+def lora() -> Rows:
+    """A whole step's state and temporaries."""
+    adamw, rows = optax.adamw(1e-4), []
+
+    def plain(adapters: Any, opt_state: Any, base: Any, tokens: jax.Array) -> Any:
+        def loss(adapters: Any) -> jax.Array:
+            pick = lambda a, b: b if a is None else a
+            return lora_loss(
+                jax.tree.map(pick, adapters, base, is_leaf=lambda x: x is None), tokens
+            )
+
+        updates, opt_state = adamw.update(jax.grad(loss)(adapters), opt_state, adapters)
+        return optax.apply_updates(adapters, updates), opt_state
+
+    for stacked in (False, True):
+        params, tokens = args = lora_args(stacked)
+        adapters, base = (
+            jax.tree.map_with_path(
+                lambda p, x, on=on: x if ("lora" in str(p)) == on else None, params
+            )
+            for on in (True, False)
+        )
+        state = adapters, jax.eval_shape(adamw.init, adapters), base
+        plans = {"plain optax": compilers.plan(plain, *state, tokens, donate_argnums=(0, 1))}
+        for policy in (POLICY, "bfloat16", "mixed_float16", "mixed_float8"):
+            plans[policy] = step_plan(lora_loss, args, adamw, policy, trainable="lora")
+        rows += whole_steps(plans, layers="scanned" if stacked else "unrolled")
+    return rows
+
+
+def whole_steps(plans: dict[str, compilers.Plan], **columns: Any) -> Rows:
+    peaks = {way: peak_mib(plan.compiled) for way, plan in plans.items()}
+    first = next(iter(peaks.values()))
+    return [columns | {"way": w, "plan MiB": x, "ratio": x / first} for w, x in peaks.items()]
+
+
+def storage() -> Rows:
+    """A whole step of a scanned Llama on so few tokens that its parameters are what counts."""
+    args = models.scanned(models.llama_args(16, 1024, 4096, 8192, 1, 128, 4), "layers")
+    adamw, key = optax.adamw(1e-4), jax.random.key(0)
+    ways = {
+        "float32 parameters": (adamw, POLICY),
+        "bfloat16, master weights": (adamw, "bfloat16"),
+        "bfloat16, Kahan summation": (js.with_kahan_summation(adamw), "bfloat16"),
+        "bfloat16, stochastic rounding": (js.with_stochastic_rounding(adamw, key), "bfloat16"),
+        "float16, master weights": (adamw, "float16"),
+    }
+    rows = whole_steps({way: step_plan(models.llama_loss, args, *how) for way, how in ways.items()})
+    count = sum(x.size for x in jax.tree.leaves(args[0]))
+    return [row | {"bytes a parameter": row["plan MiB"] * 2**20 / count} for row in rows]
+
+
 def main_job() -> Rows:
     """The step that `examples/train_lm.py --size SIZE` runs."""
     lm, rows = example("train_lm"), []
@@ -178,6 +253,8 @@ TABLES = {
         (memory, "H100"),
         (attention, "v5e"),
         (lengths, "H100"),
+        (lora, "H100"),
+        (storage, "H100"),
         (devices, "H100"),
         (microbatches, "H100"),
         (compile_time, "H100"),

@@ -29,7 +29,7 @@ def gpt_args(
 def scanned(args: Any, layers: str = "h") -> Any:
     """The same arguments with the layers' parameters stacked, which makes the loss scan."""
     params, tokens = args
-    stacked = jax.tree.map(lambda *xs: f32(len(xs), *xs[0].shape), *params[layers])
+    stacked = jax.tree.map(lambda *xs: xs[0].update(shape=(len(xs), *xs[0].shape)), *params[layers])
     return params | {layers: stacked}, tokens
 
 
