@@ -8,11 +8,14 @@ NO_HARDWARE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
 # Modules are compiled at their first import, not at installation, so that has to be stored.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-environment lint docs benchmark gpu plans test-plans
+.PHONY: train finetune test test-environment lint docs benchmark gpu plans test-plans
 .PRECIOUS: $(ENV)-%/ready
 
 train: $(ENV)-examples/ready
 	$(<D)/bin/python examples/train_lm.py $(ARGS)
+
+finetune: $(ENV)-finetune/ready
+	$(<D)/bin/python examples/finetune_llama.py $(ARGS)
 
 test: $(ENV)-test/ready
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)

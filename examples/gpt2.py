@@ -1,49 +1,39 @@
 """GPT-2 in plain JAX, with no dtype handling, and a loader for its published weights."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
-from tokenizers import Tokenizer
-
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+import pretrained
 
 
 def load(name: str) -> tuple[dict[str, jax.Array], Any, Any]:
-    """The parameters, the loss function and the tokenizer, from a folder or from the hub."""
-    folder = Path(name)
-    if not folder.is_dir():
-        try:
-            folder = Path(snapshot_download(name, allow_patterns=FILES))
-        except Exception as error:
-            raise SystemExit(
-                f"error: {name} is not a folder, and the Hugging Face hub did not give it "
-                f"({type(error).__name__}). Check --model."
-            ) from None
-    if missing := [file for file in FILES if not (folder / file).is_file()]:
-        raise SystemExit(
-            f"error: {name} lacks {', '.join(missing)}. Give --model a GPT-2 with them."
-        )
-    try:
-        config = json.loads((folder / "config.json").read_text("utf-8-sig"))
-        if config.get("model_type") != "gpt2":
-            raise SystemExit(f"error: {name} is not a GPT-2 model. Give --model one.")
-        with safe_open(folder / "model.safetensors", "numpy") as file:
-            params = {
-                key.removeprefix("transformer.").replace(".", "/"): jnp.array(
-                    file.get_tensor(key), "float32"
-                )
-                for key in file.keys()
-                if not key.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
-            }
-    except (ValueError, SafetensorError) as error:
-        raise SystemExit(f"error: {name} is damaged ({error}). Download it again.") from None
-    return params, make_loss(config), Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    """The parameters in float32, the loss function and the tokenizer."""
+    model = pretrained.read(name, "gpt2")
+    params = model.take(shapes, prefix="transformer/")
+    return (
+        {k: x.astype(jnp.float32) for k, x in params.items()},
+        make_loss(model.config),
+        model.tokenizer,
+    )
+
+
+def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    width = config["n_embd"]
+    hidden = config.get("n_inner") or 4 * width
+    layer = {"ln_1": (width,), "attn/c_attn": (width, 3 * width), "attn/c_proj": (width, width)}
+    layer |= {"ln_2": (width,), "mlp/c_fc": (width, hidden), "mlp/c_proj": (hidden, width)}
+    parts = {f"h/{i}/{k}": v for i in range(config["n_layer"]) for k, v in layer.items()}
+    parts["ln_f"] = (width,)
+    return (
+        {f"{name}/weight": shape for name, shape in parts.items()}
+        | {f"{name}/bias": shape[-1:] for name, shape in parts.items()}
+        | {
+            "wte/weight": (config["vocab_size"], width),
+            "wpe/weight": (config["n_positions"], width),
+        }
+    )
 
 
 def make_loss(config: dict[str, Any]) -> Any:

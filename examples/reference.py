@@ -13,7 +13,7 @@ def in_float32(loss_fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
     def exact(params: Any, *args: Any) -> jax.Array:
         with jax.default_matmul_precision("highest"):
-            return loss_fn(js.cast_floating(params, "float32"), *args)
+            return js.autocast(loss_fn, "float32", widen_params=True, enabled=False)(params, *args)
 
     return exact
 

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import optax
 from corpus import read_text, sample_batch, split_tokens
+from flags import policy_name, positive
 from reference import in_float32, peak_mib
 from transformer import SMALL, Transformer, init_params, loss_fn
 
@@ -107,20 +108,6 @@ def train(
         timed = (options.steps - start - 1) * size.rows * (size.length - 1)
         speed = timed / (time.perf_counter() - clock) if timed else math.nan
     return state, speed, peak_mib(compiled)
-
-
-def policy_name(text: str) -> str:
-    try:
-        js.make_train_step(loss_fn, optax.identity(), text)
-    except ValueError as error:
-        raise SystemExit(f"error: {error}") from None
-    return text
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
 
 
 def main() -> None:

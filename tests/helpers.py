@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from pathlib import Path
 
 import compilers
@@ -105,3 +106,7 @@ def compilations():
 
 def needs_compiler(chip):
     return pytest.mark.skipif(not compilers.available(chip), reason=f"no compiler for {chip}")
+
+
+def numbers(pattern, text):
+    return [float(x) for x in re.findall(pattern, text)]

@@ -78,13 +78,9 @@ def test_the_main_job_lowers_to_cudnn():
 
 @needs_compiler("H100")
 def test_the_gpt2_example_lowers_to_cudnn():
-    loss = example("gpt2").make_loss({"n_layer": 1, "n_head": 2, "layer_norm_epsilon": 1e-5})
-    sizes = {"attn/c_attn": (128, 384), "attn/c_proj": (128, 128), "ln_1": (128,), "ln_2": (128,)}
-    sizes |= {"mlp/c_fc": (128, 512), "mlp/c_proj": (512, 128)}
-    sizes = {f"h/0/{k}": v for k, v in sizes.items()} | {"ln_f": (128,)}
-    params = {f"{k}/weight": f32(*v) for k, v in sizes.items()}
-    params |= {f"{k}/bias": f32(v[-1]) for k, v in sizes.items()}
-    params |= {"wte/weight": f32(50257, 128), "wpe/weight": f32(64, 128)}
+    gpt2, config = example("gpt2"), {"n_layer": 1, "n_head": 2, "n_embd": 128, "n_positions": 64}
+    config |= {"vocab_size": 50257, "layer_norm_epsilon": 1e-5}
+    loss, params = gpt2.make_loss(config), {k: f32(*v) for k, v in gpt2.shapes(config).items()}
     traced = jax.jit(jax.grad(js.autocast(loss, BF16))).trace(params, jnp.zeros((2, 65), int))
     assert "fmhaSoftmaxBackward" in cudnn_calls(traced)[0]
 

@@ -6,30 +6,16 @@ import time
 
 import corpus
 import finetune_gpt2
-import gpt2
 import numpy as np
+import pretrained
 import pytest
 import regression
 import train_lm
 
 import jmp_scaling as js
-from tests.helpers import ROOT, bits
+from tests.helpers import ROOT, bits, numbers
 
 TEXT = "Größe, 大小 and size.\n" * 40
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    def run_main(module, *args):
-        monkeypatch.setattr(sys, "argv", [module.__file__, *map(str, args)])
-        module.main()
-        return capsys.readouterr()
-
-    return run_main
-
-
-def numbers(pattern, text):
-    return [float(x) for x in re.findall(pattern, text)]
 
 
 def test_regression(call, tmp_path):
@@ -129,19 +115,12 @@ def test_bad_text_files_get_one_line(call, tmp_path, data, message):
         call(train_lm, "--text", tmp_path / "text")
 
 
-def test_a_folder_without_a_gpt2(tmp_path):
-    with pytest.raises(SystemExit, match="lacks config.json"):
-        gpt2.load(str(tmp_path))
-    for file in gpt2.FILES:
-        (tmp_path / file).write_text('{"model_type": "gpt2"}')
-    with pytest.raises(SystemExit, match="damaged"):
-        gpt2.load(str(tmp_path))
-
-
 @pytest.fixture(scope="module")
 def distilgpt2():
     try:
-        return gpt2.snapshot_download("distilbert/distilgpt2", allow_patterns=gpt2.FILES)
+        return pretrained.snapshot_download(
+            "distilbert/distilgpt2", allow_patterns=pretrained.FILES
+        )
     except Exception as error:
         pytest.skip(f"The Hugging Face hub cannot be reached: {type(error).__name__}")
 

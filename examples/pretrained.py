@@ -1,0 +1,75 @@
+"""Reading a published model from a folder or from the Hugging Face hub."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from huggingface_hub import snapshot_download
+from safetensors.flax import load_file
+from tokenizers import Tokenizer
+
+FILES = ["config.json", "model*.safetensors", "tokenizer.json"]  # Large models come in shards.
+# Buffers that are no parameters, and the copy of a tied embedding.
+_SPARE = re.compile(r"(/attn/(masked_)?bias|inv_freq|lm_head/weight)$")
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+class Pretrained(NamedTuple):
+    name: str
+    config: dict[str, Any]
+    weights: dict[str, jax.Array]  # As they are stored, with "/" for each "." in their names.
+    tokenizer: Any
+
+    def take(self, shapes_of: Callable[..., dict[str, Any]], prefix: str) -> dict[str, jax.Array]:
+        """The weights that `shapes_of(config)` names. A name may have `prefix` in the file."""
+        try:
+            shapes = shapes_of(self.config)
+        except KeyError as error:
+            raise SystemExit(f"error: {self.name}'s config.json lacks {error}. Add it.") from None
+        found = {name.removeprefix(prefix): x for name, x in self.weights.items()}
+        for name, shape in shapes.items():
+            if name not in found:
+                problem = f"lacks {name}, so a shard may be missing"
+            elif found[name].shape != shape or found[name].dtype.name not in _DTYPES:
+                problem = f"has {name} as {jax.typeof(found[name])}, not as floats of shape {shape}"
+            else:
+                continue
+            raise SystemExit(f"error: {self.name} {problem}. Its config.json does not match it.")
+        if unused := [name for name in found if name not in shapes and not _SPARE.search(name)]:
+            raise SystemExit(
+                f"error: {self.name} has {unused[0]}, which this example would not use. Its "
+                "config.json does not match it, or it is another architecture."
+            )
+        return {name: found[name] for name in shapes}
+
+
+def read(name: str, *model_types: str) -> Pretrained:
+    """Exits with one line unless `name` holds a model of one of these types."""
+    folder = Path(name)
+    if not folder.is_dir():
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=FILES))
+        except Exception as error:
+            raise SystemExit(
+                f"error: {name} is not a folder, and the Hugging Face hub did not give it "
+                f"({type(error).__name__}). Check --model."
+            ) from None
+    if missing := [pattern for pattern in FILES if not any(folder.glob(pattern))]:
+        raise SystemExit(f"error: {name} lacks {', '.join(missing)}. Give --model one with them.")
+    try:
+        config = json.loads((file := folder / "config.json").read_bytes())
+        if config["model_type"] not in model_types:
+            raise SystemExit(
+                f"error: {name} is a {config['model_type']} model. Give --model one of the type "
+                f"{' or '.join(model_types)}."
+            )
+        weights = {}
+        for file in sorted(folder.glob(FILES[1])):
+            weights |= {key.replace(".", "/"): x for key, x in load_file(file).items()}
+        tokenizer = Tokenizer.from_file(str(file := folder / "tokenizer.json")).compile()
+    except Exception as error:  # Each of the three readers has errors of its own.
+        raise SystemExit(f"error: {file} is damaged ({error!r:.80}). Download it again.") from None
+    return Pretrained(name, config, weights, tokenizer)
