@@ -3,6 +3,7 @@ nav:
   - index.md
   - loss-scaling.md
   - train-step.md
+  - fine-tuning.md
   - autocast.md
   - delicate.md
   - attention.md
