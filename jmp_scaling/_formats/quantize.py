@@ -1,4 +1,4 @@
-"""Scaling arrays into FP8 and back."""
+"""Scaling arrays into 8 or 4 bits and back."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -6,68 +6,166 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jmp_scaling._base.checks import as_floating_dtype
-from jmp_scaling._formats.format import E4M3, E5M2, Format
+from jmp_scaling._formats import blocks
+from jmp_scaling._formats.format import (
+    BLOCK_LENGTHS,
+    E4M3,
+    E5M2,
+    E8M0,
+    FLOAT32,
+    INT8,
+    NAMED_FORMATS,
+    Format,
+    largest_of,
+)
+from jmp_scaling._formats.rounding import round_hashed
 
 
 class Quantized(NamedTuple):
     """An array as `values * scale`.
 
     Attributes:
-        values: An FP8 array.
-        scale: float32. A scalar, or of the values' rank with size 1 on the axes that share a scale.
+        values: An FP8, FP4 or int8 array, of the original's shape.
+        scale: For FP8 and int8, float32: a scalar, or of the values' rank with size 1 on the axes
+            that share a scale. For MXFP8 and MXFP4, a power of two for each block. For NVFP4,
+            itself a `Quantized`: an FP8 value for each block, under one float32 scale.
     """
 
     values: jax.Array
-    scale: jax.Array
+    scale: Any
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = None) -> Quantized:
-    """Scales an array so that its largest magnitude is the largest of an FP8 type, and rounds it.
+    """Scales an array to fill the range of an 8-bit or 4-bit format, and rounds it.
 
     Finite values stay finite. An inf or a NaN is never hidden, and may spoil all that shares its
     scale. It has no derivative.
 
     Args:
         x: A real floating array, within the range of float32.
-        dtype: `jnp.float8_e4m3fn` or `jnp.float8_e5m2`.
-        axis: The axis or axes along which values share a scale: -1 gives a matrix one scale per
-            row. None gives one scale in all.
+        dtype: `jnp.float8_e4m3fn`, `jnp.float8_e5m2`, "int8", or a block format: "mxfp8" or
+            "mxfp4" with blocks of 32, or "nvfp4" with blocks of 16. The last block may be short.
+        axis: The axis along which values share a scale: -1 gives a matrix one scale per row, or
+            blocks along its rows. FP8 and int8 take several axes too. None means -1, but for the
+            two FP8 dtypes one scale in all.
 
     Examples:
         >>> q = js.quantize(jnp.array([896.0, -3.0]), jnp.float8_e4m3fn)
         >>> print(q.values, q.scale, js.dequantize(q))
         [448 -1.5] 2.0 [896.  -3.]
+        >>> js.quantize(jnp.ones((3, 70)), "mxfp4").scale.shape
+        (3, 3)
     """
-    target = as_floating_dtype(dtype, "dtype")
-    if target not in (E4M3, E5M2):
-        raise ValueError(f"dtype must be jnp.float8_e4m3fn or jnp.float8_e5m2, not {target}.")
-    x = jnp.asarray(x)
+    format, x = _as_format(dtype, axis), jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
             f"x must be a real floating array, not {x.dtype}. Cast it to float32 first."
         )
-    axes = None if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, x.ndim, "axis")
-    x = x.astype(jnp.float32)
-    return round_with_scale(x, scale_for(x, target, axes), target)
+    axes: tuple[int, ...] = ()
+    if format.block != "tensor" or format.block_scale is not None:
+        axes = np.lib.array_utils.normalize_axis_tuple(-1 if axis is None else axis, x.ndim, "axis")
+    if format.block_scale is not None and len(axes) != 1:
+        raise ValueError(f"The blocks of {format.name} run along one axis, not along {axis}.")
+    return to_format(x.astype(jnp.float32), format, axes)
 
 
-def to_format(x: jax.Array, format: Format, contracted: tuple[int, ...]) -> Quantized:
-    """A float32 operand of a product that contracts some of its axes, in a format with scales."""
-    axes = contracted if format.block == "row" else None
-    return round_with_scale(x, scale_for(x, format.dtype, axes), format.dtype)
+def _as_format(dtype: Any, axis: Any) -> Format:
+    name = dtype.lower() if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    if name in NAMED_FORMATS:
+        return NAMED_FORMATS[name]
+    if name in (E4M3.name, E5M2.name):
+        return Format(np.dtype(name), "tensor" if axis is None else "row")
+    raise ValueError(
+        "dtype must be jnp.float8_e4m3fn or jnp.float8_e5m2, or one of "
+        f"{', '.join(map(repr, NAMED_FORMATS))}, not {dtype!r}."
+    )
+
+
+def to_format(
+    x: jax.Array, format: Format, contracted: tuple[int, ...], free: tuple[int, ...] = ()
+) -> Quantized:
+    """A float32 operand of a product in a format with scales.
+
+    Args:
+        x: The operand.
+        format: The format. If it is `rotated`, so is the result.
+        contracted: The axes that the product sums over. Blocks run along one of them.
+        free: The axes that only this operand has. Square blocks run along one of them too.
+    """
+    if format.block_scale is None:
+        axes = contracted if format.block == "row" else None
+        return round_with_scale(x, scale_for(x, format.dtype, axes), format.dtype)
+    x, length = _underivable(x), BLOCK_LENGTHS[format.block_scale]
+    axis = block_axis(x.shape, format, contracted)
+    x = blocks.rotated(x, axis) if format.rotated else x
+    # As integers, magnitudes keep their order, and NaN is the largest on every device.
+    largest = blocks.block_max(lax.bitcast_convert_type(jnp.abs(x), jnp.int32), axis, length)
+    if format.square and free:
+        squares = blocks.block_max(largest, block_axis(x.shape, format, free), length)
+        largest = blocks.spread(squares, largest.shape, length)
+    scale: Any
+    if format.block_scale == E8M0:
+        scale, inverse = _powers_of_two(largest, format.dtype)
+    else:
+        scale, inverse = _two_level_scales(lax.bitcast_convert_type(largest, FLOAT32), format.dtype)
+    top = largest_of(format.dtype)
+    scaled = jnp.clip(x * blocks.spread(inverse, x.shape, length), -top, top)
+    if format.stochastic:
+        scaled = round_hashed(scaled, format.dtype, scale.scale)
+    return Quantized(scaled.astype(format.dtype), scale)
+
+
+def block_axis(shape: Sequence[Any], format: Format, axes: tuple[int, ...]) -> int:
+    """Which of some axes a block format's blocks run along."""
+    return blocks.best_axis(shape, axes, BLOCK_LENGTHS[np.dtype(format.block_scale)])
+
+
+def _powers_of_two(largest: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The least scales that let nothing clip, and their inverses, from the largest values' bits."""
+    # A quotient or a logarithm would be rounded, and so be wrong at exact powers of two.
+    top = np.float32(largest_of(dtype)).view(np.int32)
+    exponent = jnp.maximum(((largest - top + (2**23 - 1)) >> 23) + 127, 0)
+    inverse = lax.bitcast_convert_type((254 - exponent) << 23, FLOAT32)
+    exponent = jnp.where(largest >= 255 << 23, 255, exponent)  # E8M0's NaN. FP4 has none.
+    return lax.bitcast_convert_type(exponent.astype(jnp.uint8), E8M0), inverse
+
+
+def _two_level_scales(largest: jax.Array, dtype: np.dtype) -> tuple[Quantized, jax.Array]:
+    """E4M3 scales under one float32 scale, and the inverses of their products."""
+    top, least = largest_of(dtype), float(jnp.finfo(E4M3).tiny)
+    # The floor keeps the inverses finite.
+    overall = jnp.maximum(largest.max(initial=0) / (top * largest_of(E4M3)), 2.0**-119)
+    scales = jnp.clip(largest / top / overall, least, largest_of(E4M3)).astype(E4M3)
+    return Quantized(scales, overall), 1 / overall / scales.astype(FLOAT32)
 
 
 def scale_for(x: jax.Array, dtype: np.dtype, axes: tuple[int, ...] | None) -> jax.Array:
     largest = jnp.max(jnp.abs(_underivable(x)), axes, keepdims=axes is not None, initial=0)
-    return jnp.maximum(largest / float(jnp.finfo(dtype).max), jnp.finfo(jnp.float32).tiny)
+    return jnp.maximum(largest / largest_of(dtype), jnp.finfo(jnp.float32).tiny)
 
 
 def round_with_scale(x: jax.Array, scale: jax.Array, dtype: np.dtype) -> Quantized:
     # No clamp is needed: rounding can overshoot the largest value only by far less than a step.
-    return Quantized((x * (1 / scale)).astype(dtype), scale)
+    scaled = x * (1 / scale)
+    return Quantized((jnp.round(scaled) if dtype == INT8 else scaled).astype(dtype), scale)
+
+
+def split_scales(q: Quantized) -> tuple[jax.Array | None, jax.Array | None]:
+    """Its scales for short blocks, and those in float32. It may lack either."""
+    if isinstance(q.scale, Quantized):
+        return q.scale.values, q.scale.scale
+    return (q.scale, None) if jnp.result_type(q.scale) == E8M0 else (None, q.scale)
+
+
+def times_block_scales(values: jax.Array, scales: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    """The products, which even bfloat16 holds exactly."""
+    if scales is None:
+        return values.astype(dtype)
+    length = BLOCK_LENGTHS[scales.dtype]
+    return values.astype(dtype) * blocks.spread(scales.astype(dtype), values.shape, length)
 
 
 @jax.custom_jvp
@@ -79,8 +177,8 @@ def _underivable(x: jax.Array) -> jax.Array:
 def _no_derivative(*args: Any) -> NoReturn:
     # JAX's own rule would round tangents to FP8 with no scale of their own, and lose most of them.
     raise TypeError(
-        "Rounding to FP8 has no derivative, so FP8 matmuls have first derivatives only. For a "
-        "second one, such as a gradient penalty, put that part under "
+        "Rounding to 8 or 4 bits has no derivative, so such matmuls have first derivatives only. "
+        "For a second one, such as a gradient penalty, put that part under "
         "precision_scope('mixed_bfloat16'). For quantize itself, stop the gradient of its input."
     )
 
@@ -89,7 +187,10 @@ def dequantize(q: Quantized) -> jax.Array:
     """The float32 array that the result of `quantize` stands for."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be the result of quantize, not a {type(q).__name__}.")
-    values, largest = q.values.astype(jnp.float32), jnp.finfo(jnp.float32).max
-    scale = jnp.expand_dims(q.scale, range(jnp.ndim(q.scale), values.ndim))  # As `vmap` leaves it.
-    x = values * scale  # The scale's rounding can carry float32's largest value over the edge.
-    return jnp.where(jnp.isfinite(values) & jnp.isfinite(scale), jnp.clip(x, -largest, largest), x)
+    (per_block, scale), largest = split_scales(q), jnp.finfo(jnp.float32).max
+    x, finite = times_block_scales(q.values, per_block, FLOAT32), jnp.array(True)
+    if scale is not None:
+        scale = jnp.expand_dims(scale, range(jnp.ndim(scale), x.ndim))  # As `vmap` leaves it.
+        x, finite = x * scale, jnp.isfinite(x) & jnp.isfinite(scale)
+    # Rounding can carry float32's largest value over the edge. A power of two's fault is a NaN.
+    return jnp.where(finite, jnp.clip(x, -largest, largest), x)

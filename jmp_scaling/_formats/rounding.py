@@ -1,8 +1,11 @@
-"""Rounding float32 to a 16-bit type's values in ways that a compiler cannot optimise away.
+"""Rounding float32 to a narrow type's values in ways that a compiler cannot optimise away.
 
 XLA may drop a cast down and up again, and `lax.reduce_precision` flushes float16's subnormals.
 So these work on the bits, and return float32 values that the narrow type holds exactly.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,22 +25,57 @@ def round_nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def round_stochastic(x: jax.Array, dtype: np.dtype, key: jax.Array) -> jax.Array:
     """One of the two neighbours of `x` in `dtype`, chosen so that the mean is `x`."""
-    info = jnp.finfo(dtype)
     sharding = jax.typeof(x).sharding
     noise = jax.random.bits(
         key, x.shape, jnp.uint32, out_sharding=sharding if sharding.mesh.explicit_axes else None
     )
+    rounded = _round_with_noise(x, dtype, noise)
+    # Past the largest value there is no finite upper neighbour, and noise could carry out of a NaN.
+    return jnp.where(jnp.abs(x) <= float(jnp.finfo(dtype).max), rounded, round_nearest(x, dtype))
+
+
+def round_hashed(x: jax.Array, dtype: np.dtype, seed: jax.Array) -> jax.Array:
+    """The same with no key, for an `x` within the range of `dtype`.
+
+    The random bits come from each value's own bits, its position, and a float32 scalar.
+    """
+    own, shared = (lax.bitcast_convert_type(y, jnp.uint32) for y in (x, seed))
+    return _round_with_noise(x, dtype, _mixed(position_bits(x.shape, shared) + own))
+
+
+def position_bits(shape: Sequence[Any], seed: Any) -> jax.Array:
+    """32 random bits for each position in an array, however it is sharded."""
+    bits = _mixed(jnp.uint32(seed))
+    for axis in range(len(shape)):
+        along = [size if i == axis else 1 for i, size in enumerate(shape)]
+        bits = _mixed(bits + lax.broadcasted_iota(jnp.uint32, along, axis) + np.uint32(1))
+    return bits
+
+
+def as_uniform(noise: jax.Array) -> jax.Array:
+    """Random bits as float32 values from 0 up to 1."""
+    return (noise >> 8).astype(jnp.float32) * 2.0**-24
+
+
+def _mixed(h: Any) -> jax.Array:
+    """A bijection in which each bit affects all others. The constants are MurmurHash3's."""
+    h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
+    return h ^ (h >> 16)
+
+
+def _round_with_noise(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
+    info = jnp.finfo(dtype)
     dropped = np.uint32(2 ** (23 - info.nmant) - 1)
     bits = (lax.bitcast_convert_type(x, jnp.uint32) + (noise & dropped)) & ~dropped
     rounded = lax.bitcast_convert_type(bits, jnp.float32)
     if _has_wider_subnormals(dtype):
         spacing = float(info.smallest_subnormal)
         steps = jnp.floor(x / spacing)
-        up = (noise >> 8).astype(jnp.float32) * 2.0**-24 < x / spacing - steps
+        up = as_uniform(noise) < x / spacing - steps
         small = jnp.where(up, steps + 1, steps) * spacing
         rounded = jnp.where(jnp.abs(x) < float(info.tiny), small, rounded)
-    # Past the largest value there is no finite upper neighbour, and noise could carry out of a NaN.
-    return jnp.where(jnp.abs(x) <= float(info.max), rounded, round_nearest(x, dtype))
+    return rounded
 
 
 def _has_wider_subnormals(dtype: np.dtype) -> bool:
