@@ -22,6 +22,7 @@ from jmp_scaling._optax.clipping import (
     clip_grad_norm,
     clip_grad_value,
 )
+from jmp_scaling._optax.quantized import QuantizedState, with_quantized_state
 from jmp_scaling._optax.scaling import LossScalingState, mixed_precision, with_loss_scaling
 from jmp_scaling._optax.unwrap import inner_state
 from jmp_scaling._optax.weights import (
@@ -71,6 +72,7 @@ __all__ = [
     "Monitor",
     "Policy",
     "Quantized",
+    "QuantizedState",
     "StepMetrics",
     "StochasticRoundingState",
     "TensorStats",
@@ -106,6 +108,7 @@ __all__ = [
     "with_kahan_summation",
     "with_loss_scaling",
     "with_master_weights",
+    "with_quantized_state",
     "with_stochastic_rounding",
 ]
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import optax
 
+from jmp_scaling._optax.quantized import QuantizedState, unpacked
 from jmp_scaling._optax.scaling import LossScalingState
 from jmp_scaling._optax.weights import WEIGHT_STATES
 
@@ -21,8 +22,9 @@ def inner_state(opt_state: optax.OptState) -> optax.OptState:
     """
 
     def is_wrapper(node: Any) -> bool:
-        return isinstance(node, (LossScalingState, *WEIGHT_STATES))
+        return isinstance(node, (LossScalingState, QuantizedState, *WEIGHT_STATES))
 
-    return jax.tree.map(
-        lambda x: inner_state(x.inner_state) if is_wrapper(x) else x, opt_state, is_leaf=is_wrapper
-    )
+    def inside(node: Any) -> optax.OptState:
+        return inner_state(unpacked(node) if isinstance(node, QuantizedState) else node.inner_state)
+
+    return jax.tree.map(lambda x: inside(x) if is_wrapper(x) else x, opt_state, is_leaf=is_wrapper)

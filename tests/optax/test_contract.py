@@ -20,11 +20,12 @@ MAKERS = {
     "master": js.with_master_weights,
     "kahan": js.with_kahan_summation,
     "stochastic": lambda inner: js.with_stochastic_rounding(inner, jax.random.key(0)),
+    "quantized": lambda inner: js.with_quantized_state(inner, min_size=8),
     "norm": lambda inner: js.clip_by_global_norm(100.0),
     "value": lambda inner: js.clip_by_value(100.0),
 }
 every = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-wrappers = pytest.mark.parametrize("make", list(MAKERS.values())[:5], ids=list(MAKERS)[:5])
+wrappers = pytest.mark.parametrize("make", list(MAKERS.values())[:6], ids=list(MAKERS)[:6])
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
 
 
