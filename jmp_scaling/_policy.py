@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jmp_scaling._base.checks import as_floating_dtype
+from jmp_scaling._base.checks import as_choice, as_floating_dtype
 from jmp_scaling._base.tree import T, cast_floating
-from jmp_scaling._formats.recipe import Recipe, fp8_recipe, plain_recipe
+from jmp_scaling._formats.recipe import MIN_DIM, NAMED_RECIPES, Recipe, fp8_recipe, plain_recipe
 
 _SHORT_NAMES = {
     np.dtype(jnp.float64): "f64",
@@ -23,7 +23,8 @@ _SHORT_NAMES = {
 }
 _DTYPES = {name: dtype for dtype, short in _SHORT_NAMES.items() for name in (short, dtype.name)}
 _DTYPES |= {f"fp{bits}": _DTYPES[f"f{bits}"] for bits in (16, 32, 64)} | {"full": _DTYPES["f32"]}
-_KEYS = {"p": "p", "params": "p", "c": "c", "compute": "c", "o": "o", "output": "o", "fp8": "fp8"}
+_KEYS = {"p": "p", "params": "p", "c": "c", "compute": "c", "o": "o", "output": "o"}
+_KEYS |= {"fp8": "fp8", "recipe": "recipe"}
 _PRESETS = {
     "mixed_float16": "p=f32,c=f16,o=f32",
     "mixed_bfloat16": "p=f32,c=bf16,o=f32",
@@ -33,6 +34,7 @@ _PRESETS = {
     "mixed_fp16": "mixed_float16",
     "mixed_bf16": "mixed_bfloat16",
     "mixed_fp8": "mixed_float8",
+    **{f"mixed_{name}": f"p=f32,c=bf16,o=f32,recipe={name}" for name in NAMED_RECIPES},
 }
 
 
@@ -47,7 +49,7 @@ class Fp8Recipe:
     """
 
     scaling: Literal["tensor", "row"] = "tensor"
-    min_dim: int = 64
+    min_dim: int = MIN_DIM
 
     def __post_init__(self) -> None:
         if self.scaling not in ("tensor", "row"):
@@ -65,6 +67,7 @@ class Policy:
         compute_dtype: The dtype of matmuls and convolutions.
         output_dtype: The dtype that `cast_to_output` gives.
         fp8: Runs the matmuls that gain from it in FP8. The others use bfloat16.
+        recipe: "mxfp8", "nvfp4" or "int8" does the same in that format.
 
     Examples:
         >>> policy = js.Policy(jnp.float32, jnp.float16, jnp.float32)
@@ -76,6 +79,7 @@ class Policy:
     compute_dtype: DTypeLike
     output_dtype: DTypeLike
     fp8: Fp8Recipe | None = None
+    recipe: Literal["mxfp8", "nvfp4", "int8"] | None = None
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "compute_dtype", "output_dtype"):
@@ -84,14 +88,16 @@ class Policy:
                 known = ", ".join(map(str, _SHORT_NAMES))
                 raise ValueError(f"{name} cannot be {dtype}. Use one of {known}.")
             object.__setattr__(self, name, dtype)
-        if self.fp8 is None:
-            return
-        if not isinstance(self.fp8, Fp8Recipe):
+        if not isinstance(self.fp8, Fp8Recipe | None):
             raise TypeError(f"fp8 must be an Fp8Recipe or None, not {self.fp8!r}.")
-        if self.compute_dtype != jnp.bfloat16:
+        if self.recipe is not None:
+            as_choice(self.recipe, "recipe", *NAMED_RECIPES)
+        if self.fp8 and self.recipe:
+            raise ValueError("A policy takes fp8 or recipe, not both. Use rules to mix them.")
+        if (self.fp8 or self.recipe) and self.compute_dtype != jnp.bfloat16:
             raise ValueError(
-                "With an FP8 recipe, compute_dtype is the dtype of the matmuls that do not go to "
-                f"FP8. Set it to bfloat16, not {self.compute_dtype}."
+                "With a recipe, compute_dtype is the dtype of the matmuls that do not follow it. "
+                f"Set it to bfloat16, not {self.compute_dtype}."
             )
 
     def cast_to_param(self, x: T) -> T:
@@ -113,6 +119,8 @@ class Policy:
     def __str__(self) -> str:
         dtypes = (self.param_dtype, self.compute_dtype, self.output_dtype)
         text = "p={},c={},o={}".format(*(_SHORT_NAMES[np.dtype(dtype)] for dtype in dtypes))
+        if self.recipe is not None:
+            return f"{text},recipe={self.recipe}"
         return text if self.fp8 is None else f"{text},fp8={self.fp8.scaling}:{self.fp8.min_dim}"
 
 
@@ -121,6 +129,8 @@ PolicyLike: TypeAlias = Policy | DTypeLike
 
 def recipe_of(policy: Policy) -> Recipe:
     """The recipe that a policy gives the matmuls that can follow it."""
+    if policy.recipe is not None:
+        return NAMED_RECIPES[policy.recipe]
     if policy.fp8 is not None:
         return fp8_recipe(policy.fp8.scaling, policy.fp8.min_dim)
     return plain_recipe(np.dtype(policy.compute_dtype))
@@ -132,12 +142,13 @@ def get_policy(spec: PolicyLike) -> Policy:
     Args:
         spec: One of these. Letter case and spaces do not matter.
 
-            - "mixed_float16", "mixed_bfloat16" or "mixed_float8" ("fp8" for short): parameters
-              and outputs in float32.
+            - "mixed_float16", "mixed_bfloat16", "mixed_float8" ("fp8" for short), "mixed_mxfp8",
+              "mixed_nvfp4" or "mixed_int8": parameters and outputs in float32.
             - A dtype or its name, such as "float32" or "bf16": everything in that dtype. "half"
               is bfloat16 on a TPU and float16 elsewhere.
             - Parts, such as "p=f32,c=f16,o=f32". `p` defaults to float32, `c` to `p` and `o` to
-              `c`. A part "fp8=row" or "fp8=tensor:128" gives an FP8 recipe and its `min_dim`.
+              `c`. A part "fp8=row" or "fp8=tensor:128" gives an FP8 recipe and its `min_dim`,
+              and one such as "recipe=int8" another recipe.
             - A `Policy`.
 
     Returns:
@@ -163,7 +174,8 @@ def get_policy(spec: PolicyLike) -> Policy:
     except ValueError as error:
         raise ValueError(
             f"Unknown policy {spec!r}: {error} Use 'float32', 'mixed_float16', 'mixed_bfloat16', "
-            "'mixed_float8', or parts such as 'p=f32,c=f16,o=f32'."
+            "'mixed_float8', 'mixed_mxfp8', 'mixed_nvfp4', 'mixed_int8', or parts such as "
+            "'p=f32,c=f16,o=f32'."
         ) from None
 
 
@@ -178,11 +190,12 @@ def _parse(text: str) -> Policy:
         parts[_KEYS[key]] = value
     param = parts.get("p", "f32")
     compute = parts.get("c", param)
-    recipe = _parse_recipe(parts["fp8"]) if "fp8" in parts else None
-    return Policy(_dtype(param), _dtype(compute), _dtype(parts.get("o", compute)), recipe)
+    fp8 = _parse_fp8(parts["fp8"]) if "fp8" in parts else None
+    recipe: Any = parts.get("recipe")
+    return Policy(_dtype(param), _dtype(compute), _dtype(parts.get("o", compute)), fp8, recipe)
 
 
-def _parse_recipe(text: str) -> Fp8Recipe:
+def _parse_fp8(text: str) -> Fp8Recipe:
     match = re.fullmatch(r"(tensor|row)(?::(\d+))?", text)
     if not match:
         raise ValueError(f"{text!r} is not an FP8 recipe such as 'row' or 'tensor:128'.")

@@ -4,14 +4,18 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from jmp_scaling._autocast import delicate
-from jmp_scaling._autocast.lowering import Fp8Matmul, HalfMatmul, Matmul
+from jmp_scaling._autocast.lowering import BlockMatmul, Fp8Matmul, HalfMatmul, Matmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.sites import Identity, Site
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
 from jmp_scaling._jaxpr import matmuls, sources, traits
 from jmp_scaling._jaxpr.names import Op, op
+from jmp_scaling._jaxpr.traits import rough_size
+from jmp_scaling._jaxpr.uses import Use
 from jmp_scaling._policy import recipe_of
+
+_LEAST_VOCABULARY = 1000
 
 
 class Choice(NamedTuple):
@@ -53,19 +57,22 @@ def choose(site: Site, options: Options, small: Container[int | None]) -> Choice
     if by_default and FLOAT32 in dtypes and all(i.number in small for i in site.identities):
         return Choice(None, f"under {delicate.SMALL_SHARE:.0%} of the work")
     if recipe.is_scaled:
-        obstacle = _scaling_obstacle(site) or (
+        obstacle = _scaling_obstacle(site, recipe) or (
             _why_not_by_default(site, recipe) if by_default else None
         )
         if not obstacle:
+            known = recipe, site.weights, site.place.backward
+            is_fp8 = recipe.is_fp8
             return Choice(
-                Fp8Matmul(recipe, site.weights, site.place.backward, options.accumulates), reason
+                Fp8Matmul(*known, options.accumulates) if is_fp8 else BlockMatmul(*known), reason
             )
-        recipe, reason = plain_recipe(recipe.result), f"not FP8: {obstacle}"
+        reason = f"not {'FP8' if recipe.is_fp8 else recipe.name}: {obstacle}"
+        recipe = plain_recipe(recipe.result)
     if FLOAT32 not in dtypes:
         return Choice(None, "already 16-bit", missed=recipe.result not in dtypes)
     why_wide = delicate.why_wide_result(site)
     wide = why_wide is not None, delicate.wide_gradients(site, recipe.result)
-    step = HalfMatmul(recipe, site.weights, *wide, site.place.in_jvp_rule)
+    step = HalfMatmul(recipe, site.weights, *wide, site.place.in_jvp_rule, site.quantized_weights)
     return Choice(step, reason, why_wide=why_wide)
 
 
@@ -110,10 +117,16 @@ def _obstacle(site: Site) -> str | None:
     return None
 
 
-def _scaling_obstacle(site: Site) -> str | None:
+def _scaling_obstacle(site: Site, recipe: Recipe) -> str | None:
     """Why a matmul cannot follow a recipe with scales, if it cannot."""
-    if op(site.eqn) != Op.DOT:
-        return "a convolution" if op(site.eqn) == Op.CONVOLUTION else "a ragged dot"
+    if op(site.eqn) == Op.CONVOLUTION:
+        return "a convolution"
+    if op(site.eqn) == Op.RAGGED_DOT and not recipe.is_fp8:
+        return "a ragged dot"  # A block would span two experts' tokens.
+    if op(site.eqn) == Op.RAGGED_DOT and not matmuls.is_by_experts(site.eqn):
+        return "a ragged dot that is not of a matrix by a stack of them"
+    if not recipe.is_fp8 and 1 in (site.sizes.rows, site.sizes.columns):
+        return "an operand is a vector"  # A backward product would have nothing to put in blocks.
     if site.place.in_jvp_rule:
         return "inside a custom_jvp function"
     if site.place.in_backward_rule and not site.place.backward:
@@ -132,4 +145,23 @@ def _why_not_by_default(site: Site, recipe: Recipe) -> str | None:
         return f"smaller than min_dim={recipe.min_dim}"
     if not site.has_weight and not site.place.backward:
         return "neither operand is a weight"
+    if Use.ORDERING in site.uses:  # Rounding would send tokens to other experts.
+        return "a router" if Use.MATMUL in site.uses else "a vocabulary head"
+    outputs = rough_size([site.sizes.rows if site.weights == (0,) else site.sizes.columns])
+    is_wide_layer = outputs >= _LEAST_VOCABULARY and outputs > 4 * rough_size(
+        [site.sizes.contracted]
+    )
+    if Use.MATMUL not in site.uses and (Use.EXPONENTIAL in site.uses or is_wide_layer):
+        return "a vocabulary head"
     return None
+
+
+def unfollowed(choices: Sequence[tuple[Site, Choice]], options: Options) -> dict[str, str]:
+    """The rules and scopes that ask for 8 bits or fewer and get them for no matmul, and why."""
+    reasons: dict[str, list[str | None]] = {}
+    for site, choice in choices:
+        recipe, who, by_default = request_for(site, options)
+        if recipe.is_scaled and not by_default and not site.place.scope.settled:
+            is_followed = choice.step and choice.step.recipe == recipe
+            reasons.setdefault(who, []).append(None if is_followed else choice.reason)
+    return {who: "; ".join(sorted(set(map(str, why)))) for who, why in reasons.items() if all(why)}

@@ -10,6 +10,8 @@ from jmp_scaling._autocast.steps import Region, Step
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._jaxpr import matmuls, traits
+from jmp_scaling._jaxpr.checkpoint import cast_unkept
+from jmp_scaling._ops.block_dot import block_dot_general
 from jmp_scaling._ops.fp8_dot import fp8_dot_general
 from jmp_scaling._ops.half_dot import HalfDot
 
@@ -35,15 +37,26 @@ class Matmul(Step):
 
 @dataclasses.dataclass(frozen=True)
 class HalfMatmul(Matmul):
-    """Casts the operands down and the result back up. See `HalfDot`."""
+    """Casts the operands down and the result back up. See `HalfDot`.
+
+    Attributes:
+        expanded: The operands that are made from quantized weights. The backward pass makes them
+            again, or it would keep a 16-bit copy of every layer.
+    """
 
     wide_result: bool
     wide_gradients: tuple[int, ...]
     in_jvp_rule: bool
+    expanded: tuple[int, ...]
+
+    def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
+        return [] if self.expanded else super().shared_shapes(region)
 
     def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+        dtype = self.recipe.result
+        args = [cast_unkept(x, dtype) if i in self.expanded else x for i, x in enumerate(args)]
         product = matmuls.Product.of(region.eqn)
-        dot = HalfDot(product, self.recipe.result, self.wide_result, self.wide_gradients)
+        dot = HalfDot(product, dtype, self.wide_result, self.wide_gradients)
         if traits.has_partial_sums(region.eqn):
             result = dot.plain(*args)
         else:
@@ -56,7 +69,7 @@ class Fp8Matmul(Matmul):
     """Scales the operands into FP8 and the result back.
 
     Attributes:
-        backward: Whether JAX made it in a backward pass.
+        backward: Whether JAX made it in a backward pass, where it puts the cotangent on the left.
         accumulates: Whether the weights' gradients are added up over micro-batches.
     """
 
@@ -65,13 +78,33 @@ class Fp8Matmul(Matmul):
 
     def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
         result = fp8_dot_general(
-            args[0],
-            args[1],
-            matmuls.dimension_numbers(region.eqn),
-            self.recipe,
-            # JAX puts the cotangent on the left in both products of a backward pass.
+            *args,
+            dimension_numbers=matmuls.ragged_numbers(region.eqn)
+            or matmuls.dimension_numbers(region.eqn),
+            recipe=self.recipe,
             lhs_is_gradient=self.backward,
             out_sharding=matmuls.out_sharding(region.eqn),
             accumulated=self.weights if self.accumulates else (),
         )
         return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockMatmul(Matmul):
+    """The same for MXFP8, NVFP4 and int8."""
+
+    backward: bool
+
+    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+        result = block_dot_general(
+            *args,
+            dimension_numbers=matmuls.dimension_numbers(region.eqn),
+            recipe=self.recipe,
+            lhs_is_weight=self.weights == (0,),
+            lhs_is_gradient=self.backward,
+            out_sharding=matmuls.out_sharding(region.eqn),
+        )
+        return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]
+
+    def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
+        return []  # The two passes round a weight along different axes.

@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple, TypeAlias
 
 from jmp_scaling._autocast.scopes import Scope
-from jmp_scaling._autocast.tracing import ModelPath
+from jmp_scaling._autocast.tracing import ModelPath, QuantizedPath
 from jmp_scaling._jaxpr import matmuls, sources
 from jmp_scaling._jaxpr.names import RECOMPUTED_SCOPE, Eqn
 from jmp_scaling._jaxpr.uses import Use
@@ -97,10 +97,15 @@ class Site:
     @property
     def weights(self) -> tuple[int, ...]:
         """The positions of the operands that come from the function's first argument."""
+        return self._fed_by(ModelPath)
+
+    @property
+    def quantized_weights(self) -> tuple[int, ...]:
+        return self._fed_by(QuantizedPath)
+
+    def _fed_by(self, kind: type) -> tuple[int, ...]:
         origins = enumerate(self.origins)
-        return tuple(
-            i for i, paths in origins if any(isinstance(p, ModelPath) for p in paths or ())
-        )
+        return tuple(i for i, paths in origins if any(isinstance(p, kind) for p in paths or ()))
 
     @property
     def has_weight(self) -> bool:

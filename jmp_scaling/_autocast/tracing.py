@@ -23,6 +23,10 @@ class ModelPath(str):
     """A path within a function's first argument or the function itself, so likely a weight's."""
 
 
+class QuantizedPath(ModelPath):
+    """That of a weight which is stored in 8 bits or fewer."""
+
+
 def trace_pure(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Traced:
     """Traces `fn`, and raises if it changes an argument, since it works on a copy."""
 
@@ -103,11 +107,14 @@ def input_paths(
     paths: list[Any] = [ModelPath(own.get(id(const), "")) or None for const in traced.jaxpr.consts]
     arguments = [*zip(_positional_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
     for index, (name, value) in enumerate(arguments):
-        kind = str if index else ModelPath
-        paths += [
-            kind(_name(p)) or name for p, x in jax.tree.leaves_with_path(value) if is_input(x)
-        ]
+        leaves = ((p, x) for p, x in jax.tree.leaves_with_path(value) if is_input(x))
+        paths += [(str if index else _weight_path(x))(_name(p)) or name for p, x in leaves]
     return paths
+
+
+def _weight_path(x: Any) -> type[ModelPath]:
+    is_byte = jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize == 1
+    return QuantizedPath if is_byte else ModelPath
 
 
 def _name(path: Sequence[Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 import jax
 
 from jmp_scaling._autocast import rewrite
-from jmp_scaling._autocast.choice import Choice, check_rules
+from jmp_scaling._autocast.choice import Choice, check_rules, unfollowed
 from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.kernels import computing_in
 from jmp_scaling._autocast.options import Options, Rules
@@ -51,7 +51,7 @@ def autocast(
 
     Args:
         fn: Any JAX function.
-        policy: Anything that `get_policy` takes. Only its compute type and FP8 recipe are read.
+        policy: Anything that `get_policy` takes. Only its compute type and recipe are read.
         rules: Policies by regular expression. Each is searched in a matmul's named scope and in
             the paths of the parameters that feed it, and the first to match wins. The rule "#3"
             means the matmul that `explain` numbers 3. A rule that matches nothing is an error.
@@ -157,6 +157,12 @@ def survey_call(
 def _warn_if_useless(call: SurveyedCall) -> None:
     choices = call.choices
     if not all(choice.missed for _, choice in choices):
+        for who, why in unfollowed(choices, call.planner.options).items():
+            warnings.warn(
+                f"The {who} cannot be followed by any matmul that it covers ({why}). Remove it, or "
+                "have it ask for 16 bits.",
+                stacklevel=3,
+            )
         return
     reasons = [choice.reason for _, choice in choices]
     if not is_wide(recipe_of(call.planner.options.policy).result):

@@ -17,6 +17,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jmp_scaling._base.tree import split
 from jmp_scaling._jaxpr.graph import depend_on_inputs
+from jmp_scaling._jaxpr.traits import UNKEPT_CAST
+from jmp_scaling._jaxpr.wrapper import wrapper_primitive
 
 
 def checkpoint(
@@ -77,3 +79,12 @@ mlir.register_lowering(_barrier_p, mlir.lower_fun(lambda *xs: lax.optimization_b
 mlir.register_lowering(_barrier_p, lambda _, *xs: xs, platform="tpu")
 batching.primitive_batchers[_barrier_p] = lambda xs, axes: (_barrier_p.bind(*xs), axes)
 ad.primitive_jvps[_barrier_p] = lambda xs, tangents: (_barrier_p.bind(*xs), tangents)
+
+
+_cast_p = wrapper_primitive(UNKEPT_CAST)
+
+
+def cast_unkept(x: Any, dtype: Any) -> Any:
+    """A cast that our checkpoints repeat in the backward pass, where they keep any other."""
+    cast = jax.make_jaxpr(lambda x: [lax.convert_element_type(x, dtype)])(x)
+    return _cast_p.bind(x, call=cast)[0]

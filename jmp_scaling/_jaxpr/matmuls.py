@@ -29,8 +29,21 @@ class Sizes(NamedTuple):
 def dimension_numbers(eqn: Eqn) -> Any:
     """Those of a dot or a ragged dot, as `lax.dot_general` takes them."""
     if op(eqn) == Op.RAGGED_DOT:
-        return eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+        return ragged_numbers(eqn).dot_dimension_numbers
     return eqn.params["dimension_numbers"]
+
+
+def ragged_numbers(eqn: Eqn) -> Any:
+    """Those of a ragged dot, or None."""
+    return eqn.params.get("ragged_dot_dimension_numbers")
+
+
+def is_by_experts(eqn: Eqn) -> bool:
+    """Whether a ragged dot multiplies each group of a matrix's rows by a matrix of its own."""
+    numbers, ranks = ragged_numbers(eqn), [v.aval.ndim for v in eqn.invars]
+    (summed, _), (batch, _) = numbers.dot_dimension_numbers
+    is_plain = ranks == [2, 3, 1] and len(summed) == 1 and not batch
+    return is_plain and bool(numbers.rhs_group_dimensions) and eqn.params["group_offset"] is None
 
 
 def out_sharding(eqn: Eqn) -> Any:
@@ -46,7 +59,7 @@ def sizes(eqn: Eqn) -> Sizes:
             1, _without(out, [layout.out_spec[1]]), _without(rhs, [features]), rhs[features]
         )
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimension_numbers(eqn)
-    ragged = eqn.params.get("ragged_dot_dimension_numbers")
+    ragged = ragged_numbers(eqn)
     groups = ragged.rhs_group_dimensions if ragged else ()
     return Sizes(
         math.prod(lhs[i] for i in lhs_batch),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jmp_scaling._jaxpr import calls
 from jmp_scaling._jaxpr.names import Eqn, Op, op, opened
 
+UNKEPT_CAST = "unkept_cast"  # A primitive of ours.
 # `lt` is missing on purpose: it ends a Bernoulli draw, and a dropout mask is smaller than the
 # random bits behind it.
 CHEAP = frozenset(
@@ -65,7 +66,7 @@ def is_cheap(primitive: Any, avals: Sequence[Any], params: dict[str, Any]) -> bo
         # XLA fuses a sum along rows, as in LayerNorm, into the pass that uses it. Any other sum, as
         # in BatchNorm, would take a pass of its own.
         return tuple(params["axes"]) == (avals[0].ndim - 1,)
-    return primitive.name in CHEAP
+    return primitive.name in CHEAP or primitive.name == UNKEPT_CAST
 
 
 def is_narrowing(primitive: Any, avals: Sequence[Any], params: dict[str, Any]) -> bool:

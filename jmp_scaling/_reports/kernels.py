@@ -1,4 +1,4 @@
-"""Checking what the compiler made of FP8 matmuls."""
+"""Checking what the compiler made of 8-bit and 4-bit matmuls."""
 
 import dataclasses
 import re
@@ -19,10 +19,10 @@ class Fp8Kernels(Report):
     """The result of `fp8_kernels`. A matmul in a loop counts once.
 
     Attributes:
-        cublaslt: How many matmuls became FP8 calls to cuBLASLt.
-        triton: How many kept their FP8 operands in a kernel that XLA generates, which on an NVIDIA
+        cublaslt: How many matmuls became narrow calls to cuBLASLt.
+        triton: How many kept narrow operands in a kernel that XLA generates, which on an NVIDIA
             GPU is a Triton one.
-        fell_back: The names of the matmuls that were written in FP8 and run in a wider type.
+        fell_back: The names of the matmuls that were meant to be narrow and run in a wider type.
         device: The kind of device that the program was compiled for.
     """
 
@@ -35,7 +35,7 @@ class Fp8Kernels(Report):
         total = self.cublaslt + self.triton
         kinds = f" ({self.cublaslt} cuBLASLt, {self.triton} Triton)"
         summary = (
-            f"{total} FP8 matmul kernels{'' if self.device.startswith('TPU') else kinds}, "
+            f"{total} narrow matmul kernels{'' if self.device.startswith('TPU') else kinds}, "
             f"{len(self.fell_back)} fell back to a wider type."
         )
         if _TPU_WITHOUT_FP8.match(self.device):
@@ -45,10 +45,11 @@ class Fp8Kernels(Report):
 
 
 def fp8_kernels(compiled: jax.stages.Compiled) -> Fp8Kernels:
-    """Counts the matmuls of a compiled function that really run in FP8, and names the others.
+    """Counts the matmuls of a compiled function that really run in 8 or 4 bits.
 
-    XLA falls back to 16 or 32 bits without a word, on hardware with no FP8 and on shapes that its
-    kernels do not take. The numbers are then the same, but nothing is gained.
+    It covers every recipe, and names the matmuls that fell back to 16 or 32 bits. That happens
+    without a word, on hardware that lacks the format and on shapes that its kernels do not take.
+    The numbers are then the same, but nothing is gained.
 
     Args:
         compiled: The result of `step.lower(*args).compile()`, for any jitted function.
@@ -80,15 +81,16 @@ def read_kernels(hlo: str, device: str = "") -> Fp8Kernels:
         name, types[name], opcode, operands = match.groups()
         target, label = _MATMUL_CALL.search(match.string), _LABEL.search(match.string)
         origin = label.groups() if label else None
-        if not target and opcode not in ("dot", "convolution"):
+        if not target and opcode not in ("dot", "convolution", "scaled-dot", "ragged-dot"):
             if label and opcode == "multiply":
                 products[origin] = label[1]
             continue
         matmuls.add(origin)
         inputs = re.findall(r"%[\w.\-]+", operands)[:2]
-        if target and target[1].endswith("$f8"):
+        kinds = {types.get(x, "")[:2] for x in inputs}
+        if target and (target[1].endswith("$f8") or kinds == {"s8"}):
             cublaslt += 1
-        elif not target and has_fp8 and all(types.get(x, "").startswith("f8") for x in inputs):
+        elif not target and (kinds == {"s8"} or (has_fp8 and kinds <= {"f8", "f4"})):
             triton += 1
         elif label:
             fell_back.append(label[1])

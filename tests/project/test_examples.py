@@ -42,10 +42,12 @@ def test_the_language_model_agrees_across_policies(call):
     assert halves == pytest.approx([exact] * 2, rel=0.01) and fp8 == pytest.approx(exact, rel=0.02)
 
 
-def test_most_of_its_flops_are_fp8():
+def test_its_layers_are_fp8_and_its_head_is_not():
     tokens = np.zeros((train_lm.ROWS, train_lm.LENGTH), np.int32)
     report = js.explain(train_lm.loss_fn, "mixed_float8")(train_lm.init_params(tokens), tokens)
-    assert report.flop_shares["float8_e4m3fn"] > 0.9
+    *layers, head = (row for row in report.rows if row.paths)
+    assert {row.dtype for row in layers} == {"float8_e4m3fn"}
+    assert head.dtype == "bfloat16"
 
 
 @pytest.mark.slow
