@@ -18,7 +18,7 @@ from jmp_scaling._diagnosis.advice import fewest_wide, open_to_rules, widening_r
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.passes import Outcome, Passes, relative_errors
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
-from jmp_scaling._diagnosis.roles import dtype_of, format_of, scale_axes
+from jmp_scaling._diagnosis.roles import dtype_of, format_of, is_drowned, scale_axes
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
 from jmp_scaling._formats.format import FLOAT32, is_wide
 from jmp_scaling._jaxpr.names import Op, op
@@ -73,6 +73,7 @@ def diagnose(
 def _diagnose(passes: Passes, scale: float) -> Diagnosis:
     settings, matmuls = passes.call.planner.options, passes.call.choices
     rows = tuple(MatmulStats(describe(site, choice), {}) for site, choice in matmuls)
+    drowned = set()
 
     def record(x: jax.Array, number: int, role: str) -> None:
         if role in VALUES + GRADIENTS and x.size:
@@ -81,6 +82,8 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
             format, axes = format_of(site, choice, role), scale_axes(site, role)
             stats = measure_tensor(x, format, axes, scale if role in GRADIENTS else 1)
             tensors[role] = tensors[role].merged(stats) if role in tensors else stats
+            if is_drowned(x, site, choice, role):
+                drowned.add(number)
 
     exact, mixed = passes.run(None, 1, record), passes.run(settings, scale)
     each, overall = relative_errors(mixed.grads, exact.grads, scale)
@@ -128,6 +131,7 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
         gradient_errors=dict(zip(paths, each, strict=True)),
         gradient_error=overall,
         blamed=tuple(wide),
+        drowned=tuple(sorted(drowned)),
     )
 
 

@@ -77,6 +77,7 @@ class Diagnosis(Report):
         gradient_errors: Each parameter's relative L2 error against float32, by path.
         gradient_error: The same over all parameters together.
         blamed: The indices in `matmuls` of those that `rules` keeps in float32, worst first.
+        drowned: The indices of those in 8 or 4 bits that round whole rows of an input to zero.
     """
 
     finite: bool
@@ -91,6 +92,7 @@ class Diagnosis(Report):
     gradient_errors: dict[str, float]
     gradient_error: float
     blamed: tuple[int, ...] = ()
+    drowned: tuple[int, ...] = ()
 
     def _parts(self) -> list[str | Table]:
         lead = ""
@@ -99,7 +101,7 @@ class Diagnosis(Report):
                 f"The gradient is {self.gradient_error:.0%} away from float32's, although finite."
             )
         lines = [lead, _HEADLINES[self.cause], self._where(), self._blame(), self._fix()]
-        verdict = "\n".join(filter(None, lines))
+        verdict = "\n".join(filter(None, [*lines, self._drowning()]))
         if self.safe_scales is None:
             return [verdict]
         low, high = (f"2**{math.log2(scale):.0f}" for scale in self.safe_scales)
@@ -130,6 +132,15 @@ class Diagnosis(Report):
             "Most to blame: "
             + ", ".join(f"{m.name} ({short_source(m.source)})" for m in worst)
             + "."
+        )
+
+    def _drowning(self) -> str:
+        if not self.drowned:
+            return ""
+        names = ", ".join(self.matmuls[number].info.name for number in self.drowned[:5])
+        return (
+            f"Whole rows of the input of {names} are rounded to zero, as they share a scale with "
+            "far larger ones, such as padding. Set padding to zero first, or use 16 bits there."
         )
 
     def _fix(self) -> str:

@@ -1,11 +1,13 @@
 """The format that each of a matmul's tensors is held in, according to its recipe."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.lowering import HalfMatmul
 from jmp_scaling._autocast.sites import Site
+from jmp_scaling._diagnosis.stats import drowned_rows
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, Format
 from jmp_scaling._jaxpr import matmuls
 from jmp_scaling._jaxpr.names import Op, op
@@ -34,9 +36,23 @@ def format_of(site: Site, choice: Choice, role: str) -> Format:
 
 def scale_axes(site: Site, role: str) -> tuple[int, ...]:
     """The axes of a tensor that a product contracts, along which rows share a scale."""
-    if op(site.eqn) != Op.DOT:
+    if op(site.eqn) == Op.CONVOLUTION:
         return ()
     (lhs_sum, rhs_sum), _ = matmuls.dimension_numbers(site.eqn)
+    if ragged := matmuls.ragged_numbers(site.eqn):
+        rhs_sum = (*rhs_sum, *ragged.rhs_group_dimensions)
     if role == "result_grad":  # In the product that gives the gradient of the left operand.
         return tuple(range(site.operands[0].ndim - len(lhs_sum), site.eqn.outvars[0].aval.ndim))
     return tuple(lhs_sum if role == "lhs" else rhs_sum)
+
+
+def is_drowned(x: jax.Array, site: Site, choice: Choice, role: str) -> bool:
+    """Whether rows of an activation vanish in some product, beside larger ones with their scale."""
+    if role not in ("lhs", "rhs") or ("lhs", "rhs").index(role) in site.weights:
+        return False
+    if choice.step is None or not (recipe := choice.step.recipe).is_scaled:
+        return False
+    rows = scale_axes(site, role)
+    across = tuple(axis for axis in range(x.ndim) if axis not in rows)
+    products = [rows] if recipe.is_fp8 else [rows, across]  # The weight's gradient rounds it anew.
+    return any(drowned_rows(x, recipe.forward.lhs, axes, rows) > 0.05 for axes in products)

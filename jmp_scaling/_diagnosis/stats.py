@@ -132,3 +132,12 @@ def safe_scales(gradients: Iterable[tuple[TensorStats, np.dtype]]) -> tuple[floa
         lost = np.minimum(squares, spacing[:, None] ** 2 / 12) @ counts
         low = max(low, powers[np.argmax(lost <= 1e-6 * (squares @ counts))])
     return 2.0 ** int(low), 2.0 ** int(high)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def drowned_rows(
+    x: jax.Array, format: Format, contracted: tuple[int, ...], along: tuple[int, ...]
+) -> jax.Array:
+    """The share of the rows `along` some axes of which nine values in ten are rounded to zero."""
+    is_lost = to_format(x.astype(jnp.float32), format, contracted).values.astype(jnp.float32) == 0
+    return jnp.mean(jnp.sum(is_lost & (x != 0), along) > 0.9 * jnp.sum(x != 0, along))
