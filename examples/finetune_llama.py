@@ -27,10 +27,17 @@ def main() -> None:
     parser = finetuning.make_parser(__doc__, MODEL, "mixed_bfloat16", steps=60)
     add = parser.add_argument
     add("--rank", type=int, default=8, help="of the LoRA adapters. 0 trains all weights instead.")
+    add(
+        "--base",
+        choices=["int8", "mxfp8", "nvfp4", "mxfp4"],
+        help="store the frozen layers so (QLoRA)",
+    )
     add("--output", type=Path, metavar="FILE", help="write what was trained, as safetensors")
     options = parser.parse_args()
     if options.rank < 0:
         parser.error("--rank must be 0 or more")
+    if options.base and not options.rank:
+        parser.error("--base freezes the layers, so it needs adapters: give a --rank above 0")
     if options.output and (
         options.output.is_dir() or not os.access(options.output.parent, os.W_OK)
     ):
@@ -41,6 +48,8 @@ def main() -> None:
     data = finetuning.Data.of(text, tokenizer)
     if options.rank:
         params = llama.with_adapters(params, options.rank)
+    if options.base:
+        params = llama.with_quantized_layers(params, options.base)
     rate, trainable = (1e-3, "lora_") if options.rank else (5e-5, None)
     state = finetuning.finetune(loss_fn, params, data, rate, options, trainable)
     if options.output:

@@ -61,7 +61,9 @@ def finetune(
     with contextlib.ExitStack() as stack:
         if options.checkpoint:
             manager = stack.enter_context(checkpoints.manager_for(options.checkpoint))
-            state = checkpoints.resume(manager, state, run, "model, text, policy, rule or adapter")
+            state = checkpoints.resume(
+                manager, state, run, "model, text, policy, rule, rank or base"
+            )
         if start := int(state.step):
             print(f"resuming after step {start}")
         compiled = step.lower(state, data.batch(0)).compile()

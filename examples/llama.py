@@ -80,6 +80,12 @@ def with_adapters(params: dict[str, Any], rank: int) -> dict[str, Any]:
     return params | adapters
 
 
+def with_quantized_layers(params: dict[str, Any], format: str) -> dict[str, Any]:
+    """Embeddings, norms and adapters stay as they are."""
+    quantize = jax.jit(lambda w: js.quantize(w, format))
+    return {k: quantize(x) if k.endswith("_proj/weight") else x for k, x in params.items()}
+
+
 def make_loss(config: dict[str, Any]) -> Any:
     speeds = frequencies(config).astype(np.float32)
 

@@ -80,6 +80,13 @@ def test_all_weights_are_written_as_a_model_that_loads(finetune, tmp_path):
     assert numbers(r"after: ([\d.]+)", first) == numbers(r"before: ([\d.]+)", second)
 
 
+@pytest.mark.slow
+def test_qlora_learns_and_resumes(finetune, tmp_path):
+    options = "--base", "nvfp4", "--checkpoint", tmp_path / "saved"
+    before, middle = numbers(r"loss \w+: ([\d.]+)", finetune(*options, "--steps", 20))
+    assert numbers(r"after: ([\d.]+)", finetune(*options, "--steps", 40))[0] < middle < before
+
+
 def configure(**changes):
     def change(folder):
         config = json.loads((folder / "config.json").read_text()) | changes
