@@ -59,7 +59,7 @@ def parts(toy: bool, card: str = "") -> dict[str, Part]:
         "convnet": benchmark("run", "--gpu", "--work", "convnet"),
         "updates": benchmark("run", "--gpu", "--work", "small batch", "update"),
         "compiling": benchmark("run", "--gpu", "--cold", "--work", "transformer"),
-        "fp8": benchmark("fp8"),
+        "formats": benchmark("formats"),
         "main-job": Part(["examples/train_lm.py", *job], ("flax", "tqdm")),
     }
 

@@ -162,14 +162,20 @@ def lora_loss(params: Any, tokens: jax.Array) -> jax.Array:
     return models.llama_loss(params, tokens, dot=dot)
 
 
-def lora_args(stacked: bool) -> Any:
+def lora_args(stacked: bool, base: str | None = None) -> Any:
     """The sizes of SmolLM2-135M in bfloat16, with adapters of rank 8 on queries and values."""
     args = models.llama_args(30, 576, 1536, 49152, batch=2, length=64, kv_heads=3)
     params, tokens = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), args[0]), args[1]
     layer = dict(params["layers"][0])
-    for name in "qv":
-        rows, columns = (w := layer[name]).shape
-        layer[name] = {"w": w, "lora_a": models.f32(rows, 8), "lora_b": models.f32(8, columns)}
+    shapes = {name: layer[name].shape for name in "qv"}
+    for name in [name for name, w in layer.items() if base and w.ndim == 2]:
+        layer[name] = jax.eval_shape(lambda w: js.quantize(w, base, axis=0), layer[name])
+    for name, (rows, columns) in shapes.items():
+        layer[name] = {
+            "w": layer[name],
+            "lora_a": models.f32(rows, 8),
+            "lora_b": models.f32(8, columns),
+        }
     args = params | {"layers": [layer] * 30}, tokens
     return models.scanned(args, "layers") if stacked else args
 
@@ -200,6 +206,11 @@ def lora() -> Rows:
         plans = {"plain optax": compilers.plan(plain, *state, tokens, donate_argnums=(0, 1))}
         for policy in (POLICY, "bfloat16", "mixed_float16", "mixed_float8"):
             plans[policy] = step_plan(lora_loss, args, adamw, policy, trainable="lora")
+        for format in ("int8", "nvfp4"):
+            quantized = lora_args(stacked, format)
+            plans[f"{POLICY}, {format} base"] = step_plan(
+                lora_loss, quantized, adamw, POLICY, trainable="lora"
+            )
         rows += whole_steps(plans, layers="scanned" if stacked else "unrolled")
     return rows
 
@@ -220,6 +231,11 @@ def storage() -> Rows:
         "bfloat16, Kahan summation": (js.with_kahan_summation(adamw), "bfloat16"),
         "bfloat16, stochastic rounding": (js.with_stochastic_rounding(adamw, key), "bfloat16"),
         "float16, master weights": (adamw, "float16"),
+        "float32 parameters, 8-bit Adam": (narrow := js.with_quantized_state(adamw), POLICY),
+        "bfloat16, stochastic rounding, 8-bit Adam": (
+            js.with_stochastic_rounding(narrow, key),
+            "bfloat16",
+        ),
     }
     rows = whole_steps({way: step_plan(models.llama_loss, args, *how) for way, how in ways.items()})
     count = sum(x.size for x in jax.tree.leaves(args[0]))

@@ -6,7 +6,7 @@ import re
 import sys
 
 import contenders
-import fp8
+import formats
 import gpu
 import jax
 import jax.numpy as jnp
@@ -69,10 +69,10 @@ def test_missing_peers_are_skipped(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_fp8_benchmark_at_toy_size(monkeypatch, tmp_path):
-    rows = rows_of(fp8, monkeypatch, tmp_path, "--toy")
+def test_the_formats_benchmark_at_toy_size(monkeypatch, tmp_path):
+    rows = rows_of(formats, monkeypatch, tmp_path, "--toy", "--only", "^(Flax )?FP8$")
     errors = {row["contender"]: float(row["gradient error"][:-1]) for row in rows}
-    assert errors["ours, tensor"] < 1.1 * errors["Flax"] and all("ms" in row for row in rows)
+    assert errors["FP8"] < 1.1 * errors["Flax FP8"] and all("ms" in row for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
-"""FP8 on the reference MLP, beside Flax's FP8 dot and qwix: plan, gradient error and GPU time."""
+"""The 8-bit and 4-bit recipes on the reference MLP, beside Flax and qwix.
+
+It gives the gradient's error, and a compiler's plan or, on an accelerator, the time.
+"""
 
 import argparse
 import functools
 import importlib.util
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -49,7 +53,7 @@ def with_flax() -> Any:
     return gradient, init
 
 
-def with_qwix() -> Any:
+def with_qwix(forward: Any, backward: Any, **options: Any) -> Any:
     """Quantized training with qwix's own choice of scales."""
     import flax.linen as nn
     import qwix
@@ -58,25 +62,42 @@ def with_qwix() -> Any:
         def __call__(self, params: Any, x: jax.Array) -> jax.Array:
             return models.mlp_loss(params, x, lambda a, b: jax.lax.dot_general(a, b, MATMUL))
 
-    rule = qwix.QtRule(
-        weight_qtype=jnp.float8_e4m3fn, act_qtype=jnp.float8_e4m3fn, bwd_qtype=jnp.float8_e5m2
-    )
+    rule = qwix.QtRule(weight_qtype=forward, act_qtype=forward, bwd_qtype=backward, **options)
     model = qwix.quantize_model(Mlp(), qwix.QtProvider([rule]))
     return stateless(models.cast_by_hand(functools.partial(model.apply, {})))
 
 
-def contenders() -> dict[str, Any]:
-    peers = {"Flax": ("flax", with_flax), "qwix": ("qwix", with_qwix)}
-    return {
-        "bfloat16 by hand": stateless(models.cast_by_hand(models.mlp_loss)),
-        "ours, tensor": stateless(js.autocast(models.mlp_loss, "mixed_float8")),
-        "ours, row": stateless(js.autocast(models.mlp_loss, "c=bf16,fp8=row")),
-        **{
-            name: make()
-            for name, (module, make) in peers.items()
-            if importlib.util.find_spec(module)
-        },
-    }
+def ours(policy: str) -> Any:
+    return stateless(js.autocast(models.mlp_loss, policy))
+
+
+def blocks_of(size: int) -> dict[str, Any]:
+    backward = {"dlhs_tile_size": size, "drhs_tile_size": size}
+    return {"tile_size": size, "additional_qt_config": backward}
+
+
+# Each contender's maker, and the chips to plan it for.
+CONTENDERS: dict[str, tuple[Callable[[], Any], list[str]]] = {
+    "bfloat16 by hand": (
+        lambda: stateless(models.cast_by_hand(models.mlp_loss)),
+        ["H100", "B200", "A100", "v5e"],
+    ),
+    "FP8": (lambda: ours("mixed_float8"), ["H100"]),
+    "FP8 by rows": (lambda: ours("c=bf16,fp8=row"), ["H100"]),
+    "Flax FP8": (with_flax, ["H100"]),
+    "qwix FP8": (lambda: with_qwix(jnp.float8_e4m3fn, jnp.float8_e5m2), ["H100"]),
+    "MXFP8": (lambda: ours("mixed_mxfp8"), ["B200"]),
+    "qwix MXFP8": (lambda: with_qwix("mxfp8", "mxfp8", **blocks_of(32)), ["B200"]),
+    "NVFP4": (lambda: ours("mixed_nvfp4"), ["B200"]),
+    "qwix NVFP4": (lambda: with_qwix("nvfp4", "nvfp4", **blocks_of(16)), ["B200"]),
+    "int8": (lambda: ours("mixed_int8"), ["A100", "v5e"]),
+    "qwix int8": (lambda: with_qwix(jnp.int8, jnp.int8), ["A100", "v5e"]),
+}
+
+
+def narrow_kernels(compiled: jax.stages.Compiled) -> int:
+    kernels = js.fp8_kernels(compiled)
+    return kernels.cublaslt + kernels.triton
 
 
 def gradient_error(gradient: Any, init: Any) -> str:
@@ -92,27 +113,37 @@ def gradient_error(gradient: Any, init: Any) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="time tiny sizes, on any device")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the contenders to run")
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     timed = options.toy or jax.default_backend() != "cpu"
     args = models.mlp_args(1, 64, 64, 64) if options.toy else models.mlp_args()
     args = models.materialise(args) if timed else args
-    rows, calls, plans = {}, {}, []
-    for name, (gradient, init) in contenders().items():
-        rows[name] = {"contender": name, "gradient error": gradient_error(gradient, init)}
-        state = init(args[0])
+    rows, calls, baselines = {}, {}, {}
+    for name, (make, chips) in CONTENDERS.items():
+        peer = re.match("Flax|qwix", name)
+        if (peer and not importlib.util.find_spec(peer[0].lower())) or not re.search(
+            f"by hand|{options.only}", name
+        ):
+            continue
+        gradient, init = make()
+        state, row = (
+            init(args[0]),
+            {"contender": name, "gradient error": gradient_error(gradient, init)},
+        )
+        chips = [] if timed else list(filter(compilers.available, chips))
+        for chip in chips:
+            plan = compilers.plan(gradient, *args, state, chip=chip, triton=chip == "B200")
+            columns = plan_columns(plan, baselines.setdefault(chip, plan))
+            rows[name, chip] = (
+                row | {"chip": chip, "narrow kernels": narrow_kernels(plan.compiled)} | columns
+            )
         if timed:
             executable = jax.jit(gradient).lower(*args, state).compile()
             calls[name] = functools.partial(executable, *args, state)
-            kernels = js.fp8_kernels(executable)
-            rows[name] |= {
-                "peak MiB": peak_mib(executable),
-                "FP8 kernels": kernels.cublaslt + kernels.triton,
-            }
-        elif compilers.available("H100"):
-            plans.append(plan := compilers.plan(gradient, *args, state))
-            rows[name] |= plan_columns(plan, plans[0])
-            rows[name]["FP8 kernels"] = plan.calls.get("__cublas$lt$matmul$f8", 0)
+            row |= {"peak MiB": peak_mib(executable), "narrow kernels": narrow_kernels(executable)}
+        if not chips:
+            rows[name] = row
     for name, (median, spread) in interleaved(calls, 21).items():
         rows[name] |= {"ms": median, "spread": f"{spread:.0%}"}
     report(list(rows.values()), options.json)
