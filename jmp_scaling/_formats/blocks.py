@@ -1,5 +1,6 @@
 """Short blocks of values along one axis, of which the last may be incomplete."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,9 @@ from jax import lax
 from jmp_scaling._base.axes import as_axes
 
 # Fixed at random. Without them a block of equal values would become one outlier.
-_SIGNS = (1, -1, -1, 1, 1, 1, -1, 1, -1, 1, 1, 1, -1, -1, -1, 1)
+_SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, 1, 1, 1, -1, -1, -1, 1])
+_HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4)
+_ROTATION = (_SIGNS[:, None] * _HADAMARD / 4).astype(np.float32)
 
 
 def best_axis(shape: Sequence[Any], axes: Sequence[int], length: int) -> int:
@@ -43,27 +46,19 @@ def spread(scale: jax.Array, shape: Sequence[Any], length: int) -> jax.Array:
 
 def rotated(x: jax.Array, axis: int) -> jax.Array:
     """An orthonormal Hadamard transform of each 16 values. The axis is padded to whole blocks."""
-    blocks = _in_blocks(x, axis, 16)
-    return _joined(_hadamard(blocks * _along(_SIGNS, axis + 1, blocks.ndim), axis + 1), axis)
+    return _joined(_times(x, axis, _ROTATION), axis)
 
 
 def unrotated(x: jax.Array, axis: int, size: int) -> jax.Array:
     """The inverse of `rotated`, for an axis that had this size."""
-    blocks = _hadamard(_in_blocks(x, axis, 16), axis + 1)
-    return _joined(blocks * _along(_SIGNS, axis + 1, blocks.ndim), axis, size)
+    return _joined(_times(x, axis, _ROTATION.T), axis, size)
 
 
-def _hadamard(blocks: jax.Array, axis: int) -> jax.Array:
-    # Sums and differences, which fuse with what follows. A matmul would be a kernel of its own.
-    shape = (*blocks.shape[:axis], 2, 2, 2, 2, *blocks.shape[axis + 1 :])
-    x = lax.reshape(blocks, shape, out_sharding=_sharding(blocks, axis, 3))
-    for bit in range(axis, axis + 4):
-        x = lax.rev(x, [bit]) + x * _along((1, -1), bit, x.ndim)
-    return lax.reshape(x, blocks.shape, out_sharding=_sharding(blocks, axis, 0)) / 4
-
-
-def _along(signs: Sequence[int], axis: int, rank: int) -> np.ndarray:
-    return np.array(signs, np.float32).reshape([-1 if i == axis else 1 for i in range(rank)])
+def _times(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:
+    # Written as a sum, so that it fuses with the work before it. A matmul is a kernel of its own.
+    blocks = jnp.expand_dims(_in_blocks(x, axis, len(matrix)), axis + 2)
+    others = tuple(i for i in range(blocks.ndim) if i not in (axis + 1, axis + 2))
+    return (blocks * np.expand_dims(matrix, others)).sum(axis + 1)
 
 
 def _in_blocks(x: jax.Array, axis: int, length: int) -> jax.Array:
@@ -82,20 +77,17 @@ def _joined(blocks: jax.Array, axis: int, size: Any = None) -> jax.Array:
     """The inverse of `_in_blocks`, with the padding cut off if the `size` is given."""
     full = blocks.shape[axis] * blocks.shape[axis + 1]
     shape = (*blocks.shape[:axis], full, *blocks.shape[axis + 2 :])
-    x = lax.reshape(blocks, shape, out_sharding=_sharding(blocks, axis + 1, -1))
+    x = lax.reshape(blocks, shape, out_sharding=_sharding(blocks, axis + 1, drop=True))
     return (
         x if size in (None, full) else lax.slice_in_dim(_whole_along(x, axis), 0, size, axis=axis)
     )
 
 
-def _sharding(x: jax.Array, at: int, added: int = 1) -> Any:
-    """The explicit sharding of `x`, if any, with unsharded axes added at a place or dropped."""
+def _sharding(x: jax.Array, at: int, drop: bool = False) -> Any:
+    """The explicit sharding of `x`, if it has one, with an unsharded axis added or dropped."""
     sharding = jax.typeof(x).sharding
-    spec = (
-        *tuple(sharding.spec)[:at],
-        *[None] * added,
-        *tuple(sharding.spec)[at + max(-added, 0) :],
-    )
+    spec = tuple(sharding.spec)
+    spec = (*spec[:at], *spec[at + 1 :]) if drop else (*spec[:at], None, *spec[at:])
     return sharding.update(spec=jax.P(*spec)) if sharding.mesh.explicit_axes else None
 
 

@@ -21,7 +21,7 @@ from jmp_scaling._formats.format import (
     Format,
     largest_of,
 )
-from jmp_scaling._formats.rounding import round_hashed
+from jmp_scaling._formats.rounding import round_hashed, via_bfloat16
 
 
 class Quantized(NamedTuple):
@@ -100,7 +100,7 @@ def to_format(
         return round_with_scale(x, scale_for(x, format.dtype, axes), format.dtype)
     x, length = _underivable(x), BLOCK_LENGTHS[format.block_scale]
     axis = block_axis(x.shape, format, contracted)
-    x = blocks.rotated(x, axis) if format.rotated else x
+    x = via_bfloat16(blocks.rotated(x, axis)) if format.rotated else x
     # As integers, magnitudes keep their order, and NaN is the largest on every device.
     largest = blocks.block_max(lax.bitcast_convert_type(jnp.abs(x), jnp.int32), axis, length)
     if format.square and free:

@@ -80,3 +80,8 @@ def _round_with_noise(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Ar
 
 def _has_wider_subnormals(dtype: np.dtype) -> bool:
     return bool(jnp.finfo(dtype).nexp < jnp.finfo(jnp.float32).nexp)
+
+
+def via_bfloat16(x: jax.Array) -> jax.Array:
+    """`x` by way of a bfloat16 buffer. It must wait in memory while its maximum is found."""
+    return lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(jnp.float32)

@@ -17,10 +17,11 @@ from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
 from jmp_scaling._formats.quantize import Quantized, block_axis, dequantize, split_scales, to_format
 from jmp_scaling._formats.recipe import Operands, Recipe
+from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._jaxpr.linear import linear
 from jmp_scaling._jaxpr.markers import KEPT, mark
 from jmp_scaling._ops.narrow_kernels import Sides, block_product, int8_product
-from jmp_scaling._ops.sides import Side, align, contract, label, via_bfloat16
+from jmp_scaling._ops.sides import Side, align, contract, label
 
 
 def block_dot_general(

@@ -92,11 +92,6 @@ def cut(x: jax.Array, side: Side, label: int, count: int) -> tuple[jax.Array, Si
     return parts, side._replace(labels=(*side.labels[:at], -1, *side.labels[at:]))
 
 
-def via_bfloat16(x: jax.Array) -> jax.Array:
-    """`x` by way of a bfloat16 buffer. It must wait in memory while its maximum is found."""
-    return lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(jnp.float32)
-
-
 def align(scale: jax.Array, source: Side, target: Side) -> jax.Array:
     """An operand's scale, laid out to broadcast against a product that the operand is part of."""
     if scale.ndim == 0:

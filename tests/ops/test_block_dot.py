@@ -55,6 +55,8 @@ def test_nvfp4s_products_match_float64_on_average():
     turn = np.kron(np.eye(3), np.float64(blocks.rotated(jnp.eye(16), 0)))
     np.testing.assert_array_equal(turn.T @ turn, np.eye(48))
 
+    turned = lambda a: np.float64((turn @ a).astype(jnp.bfloat16))
+
     def clipped(a, axis):
         limit = 6 * emulation.scales(a, "nvfp4", axis)
         return np.clip(a, -limit, limit)
@@ -65,7 +67,7 @@ def test_nvfp4s_products_match_float64_on_average():
     dw, dx = lax.map(draw, jnp.arange(-50, 50))
     assert error(y, emulation.rounded(x, "nvfp4", 1) @ weight) < BFLOAT16_STEP
     means = (
-        emulation.rounded(turn @ x, "nvfp4", 0).T @ clipped(turn @ g, 0),
+        emulation.rounded(turned(x), "nvfp4", 0).T @ clipped(turned(g), 0),
         clipped(g, 1) @ weight.T,
     )
     for draws, mean in zip((dw, dx), means, strict=True):
