@@ -1,12 +1,12 @@
 """Finding the fewest matmuls to keep in float32, and rules that name them."""
 
-import re
 from collections.abc import Callable, Collection, Sequence
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.sites import Site
 from jmp_scaling._autocast.transform import SurveyedCall
 from jmp_scaling._diagnosis.faults import Fault
+from jmp_scaling._diagnosis.patterns import patterns_for
 
 
 def fewest_wide(
@@ -50,15 +50,3 @@ def widening_rules(wide: Collection[int], call: SurveyedCall) -> dict[str, str]:
     new = dict.fromkeys(patterns_for(wide, call.survey.sites), "float32")
     given = call.planner.options.rules
     return new | {p.pattern: str(policy) for p, policy in given if p.pattern not in new}
-
-
-def patterns_for(chosen: Collection[int], sites: Sequence[Site]) -> list[str]:
-    """Patterns for exactly these matmuls: by name where a name picks no others, else by number."""
-
-    def pattern(number: int) -> str:
-        for name in filter(None, [*sites[number].paths[:1], sites[number].scope_name]):
-            if all(i in chosen for i, site in enumerate(sites) if name in site.names):
-                return "^" + re.sub(r"([.^$*+?{}\[\]\\|()])", r"\\\1", name) + "$"
-        return f"#{number}"
-
-    return list(dict.fromkeys(map(pattern, sorted(chosen))))
