@@ -50,8 +50,10 @@ from jmp_scaling._scale.state import (
 from jmp_scaling._train.gradients import scaled_value_and_grad
 from jmp_scaling._train.step import make_train_step
 from jmp_scaling._train.trainer import StepMetrics, TrainState
+from jmp_scaling._tuning.report import Tuning
+from jmp_scaling._tuning.tune import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionInfo",
@@ -77,6 +79,7 @@ __all__ = [
     "StochasticRoundingState",
     "TensorStats",
     "TrainState",
+    "Tuning",
     "all_finite",
     "autocast",
     "cast_floating",
@@ -103,6 +106,7 @@ __all__ = [
     "scaled_value_and_grad",
     "set_loss_scale",
     "state_dict",
+    "tune",
     "unscale",
     "update_loss_scale",
     "with_kahan_summation",

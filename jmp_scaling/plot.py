@@ -1,4 +1,4 @@
-"""Pictures of a run and of a diagnosis. Each function takes and returns matplotlib axes."""
+"""Pictures of runs and reports. Each function takes and returns matplotlib axes."""
 
 import collections
 import math
@@ -12,12 +12,13 @@ from jmp_scaling._base.extras import needs
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Diagnosis
 from jmp_scaling._diagnosis.stats import TensorStats
 from jmp_scaling._monitor import Monitor
+from jmp_scaling._tuning.report import Tuning
 
 with needs("matplotlib", "plot", "jmp_scaling.plot"):
     from matplotlib import pyplot
     from matplotlib.axes import Axes
 
-__all__ = ["errors", "exponents", "history", "ranges"]
+__all__ = ["errors", "exponents", "history", "ranges", "tuning"]
 
 _FORMATS = {
     "bfloat16": jnp.bfloat16,
@@ -201,6 +202,21 @@ def _checked(diagnosis: Any) -> Diagnosis:
             "diagnose(fn, policy)(*args)."
         )
     return diagnosis
+
+
+def tuning(report: Tuning, ax: Axes | None = None) -> Axes:
+    """The error against the cost, as estimated and as measured, with the budget and the choice."""
+    ax = ax or _new_axes(3.5)
+    ax.step(*zip(*report.estimated_curve, strict=True), where="post", label="estimated")
+    ax.plot(*zip(*report.curve, strict=True), "o", color="C1", markersize=4, label="measured")
+    ax.plot(
+        report.cost, report.error, "o", color="C3", fillstyle="none", markersize=11, label="chosen"
+    )
+    ax.axhline(report.max_error, color="0.2", linestyle="--", linewidth=0.8, label="budget")
+    ax.set_yscale("log", nonpositive="mask")
+    ax.set(xlabel="estimated cost, over that as written", ylabel="relative error")
+    _legend(ax)
+    return ax
 
 
 def _new_axes(height: float) -> Axes:

@@ -26,12 +26,14 @@ class Choice(NamedTuple):
         reason: Why, for `explain`.
         missed: Whether the policy wanted it narrower than it could be made.
         why_wide: Why its result stays in float32 although its operands do not.
+        cautious: Whether only a fear for its accuracy keeps it from the policy's recipe.
     """
 
     step: Matmul | None
     reason: str
     missed: bool = False
     why_wide: str | None = None
+    cautious: bool = False
 
 
 class Request(NamedTuple):
@@ -56,10 +58,11 @@ def choose(site: Site, options: Options, small: Container[int | None]) -> Choice
     dtypes = [aval.dtype for aval in site.operands]
     if by_default and FLOAT32 in dtypes and all(i.number in small for i in site.identities):
         return Choice(None, f"under {delicate.SMALL_SHARE:.0%} of the work")
+    fear = None
     if recipe.is_scaled:
-        obstacle = _scaling_obstacle(site, recipe) or (
-            _why_not_by_default(site, recipe) if by_default else None
-        )
+        obstacle = _scaling_obstacle(site, recipe)
+        if by_default and not obstacle:
+            obstacle = _why_no_gain(site, recipe) or (fear := _why_sensitive(site))
         if not obstacle:
             known = recipe, site.weights, site.place.backward
             is_fp8 = recipe.is_fp8
@@ -73,7 +76,7 @@ def choose(site: Site, options: Options, small: Container[int | None]) -> Choice
     why_wide = delicate.why_wide_result(site)
     wide = why_wide is not None, delicate.wide_gradients(site, recipe.result)
     step = HalfMatmul(recipe, site.weights, *wide, site.place.in_jvp_rule, site.quantized_weights)
-    return Choice(step, reason, why_wide=why_wide)
+    return Choice(step, reason, why_wide=why_wide, cautious=fear is not None)
 
 
 def request_for(site: Site, options: Options) -> Request:
@@ -136,8 +139,8 @@ def _scaling_obstacle(site: Site, recipe: Recipe) -> str | None:
     return None
 
 
-def _why_not_by_default(site: Site, recipe: Recipe) -> str | None:
-    """Why a matmul gets a recipe with scales only if a rule or a scope asks for it."""
+def _why_no_gain(site: Site, recipe: Recipe) -> str | None:
+    """Why a recipe with scales would not make a matmul faster. A rule can still ask for one."""
     batch, *sizes = site.sizes
     if batch != 1:
         return "a batched product"
@@ -145,6 +148,11 @@ def _why_not_by_default(site: Site, recipe: Recipe) -> str | None:
         return f"smaller than min_dim={recipe.min_dim}"
     if not site.has_weight and not site.place.backward:
         return "neither operand is a weight"
+    return None
+
+
+def _why_sensitive(site: Site) -> str | None:
+    """Why a matmul would suffer from a recipe with scales. A rule can still ask for one."""
     if Use.ORDERING in site.uses:  # Rounding would send tokens to other experts.
         return "a router" if Use.MATMUL in site.uses else "a vocabulary head"
     outputs = rough_size([site.sizes.rows if site.weights == (0,) else site.sizes.columns])

@@ -13,9 +13,9 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import Watch
 from jmp_scaling._autocast.transform import SurveyedCall, survey_call
 from jmp_scaling._base.norms import global_norm
-from jmp_scaling._base.tree import floats_to_arrays, is_inexact_array, widen
+from jmp_scaling._base.tree import floats_to_arrays, is_floating, is_inexact_array, widen
 from jmp_scaling._diagnosis.faults import Fault, Watcher, first_blame
-from jmp_scaling._diagnosis.probes import numbered, probed_in_float32
+from jmp_scaling._diagnosis.probes import Exact, numbered, probed_in_float32
 from jmp_scaling._jaxpr.stepping import Stepper
 from jmp_scaling._jaxpr.tracing import is_input
 from jmp_scaling._scale.state import check_loss
@@ -104,6 +104,12 @@ class Passes:
     def gradients(self, options: Options | None, scale: float) -> list[jax.Array]:
         """The scaled gradients with these options, or with None in true float32."""
         return Stepper().run(self._gradient_jaxpr(options, scale), self.values)[1:]
+
+    def outputs(self, options: Options | None) -> list[jax.Array]:
+        """The floating results of a forward pass alone, with these options or in true float32."""
+        fn = self.function(options) if options else self.function(AS_WRITTEN, lambda *_: Exact())
+        floats = lambda *xs: [widen(x) for x in jax.tree.leaves(fn(*xs)) if is_floating(x)]
+        return Stepper().run(jax.make_jaxpr(floats)(*self.values), self.values)
 
     def run(
         self, options: Options | None, scale: float, on_probe: Callable[..., None] | None = None

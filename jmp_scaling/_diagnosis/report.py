@@ -188,20 +188,9 @@ class Diagnosis(Report):
             for number, row in shown
         ]
         table = Table([*header, "largest grad", "overflow", "underflow"], rows)
-        return _abridged(table, len(self.matmuls), "matmuls")
+        return table.abridged(len(self.matmuls), "matmuls")
 
     def _errors(self) -> list[str | Table]:
         worst = sorted(self.gradient_errors.items(), key=lambda item: -item[1])
         rows = [[path, f"{error:.2%}"] for path, error in worst[:_MOST_ROWS]]
-        return _abridged(
-            Table(["parameter", "gradient error"], rows), len(worst), "gradient_errors"
-        )
-
-
-def _abridged(table: Table, total: int, attribute: str) -> list[str | Table]:
-    if len(table.rows) < total:
-        return [
-            table,
-            f"These are the worst {len(table.rows)} of {total}. All are in .{attribute}.",
-        ]
-    return [table] if total else []
+        return Table(["parameter", "gradient error"], rows).abridged(len(worst), "gradient_errors")

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jmp_scaling._autocast.choice import Choice
@@ -146,10 +146,6 @@ def explain(
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         call = survey_call(settings, fn, args, kwargs)
         rows = tuple(describe(site, choice) for site, choice in call.choices)
-        flops: collections.Counter[str] = collections.Counter()
-        for row in rows:
-            flops[row.dtype] += row.flops
-        shares = {dtype: count / flops.total() for dtype, count in flops.most_common() if count}
         opaque = tuple(
             f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque
         )
@@ -157,9 +153,16 @@ def explain(
         counts = collections.Counter(filter(None, (step.describe() for step in steps)))
         rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
         regions = tuple(attentions_in(call)), tuple(whole_logits_in(call))
-        return Explanation(rows, shares, opaque, rewrites, *regions)
+        return Explanation(rows, flop_shares(rows), opaque, rewrites, *regions)
 
     return explained
+
+
+def flop_shares(rows: Sequence[MatmulInfo]) -> dict[str, float]:
+    flops: collections.Counter[str] = collections.Counter()
+    for row in rows:
+        flops[row.dtype] += row.flops
+    return {dtype: count / flops.total() for dtype, count in flops.most_common() if count}
 
 
 def describe(site: Site, choice: Choice) -> MatmulInfo:

@@ -16,6 +16,15 @@ class Table(NamedTuple):
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
+    def abridged(self, total: int, attribute: str) -> list["str | Table"]:
+        """Itself as the worst rows of `total`, with a line that says where the others are."""
+        if len(self.rows) < total:
+            return [
+                self,
+                f"These are the worst {len(self.rows)} of {total}. All are in .{attribute}.",
+            ]
+        return [self] if total else []
+
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
             items = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)

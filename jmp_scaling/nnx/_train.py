@@ -1,4 +1,4 @@
-"""Training and diagnosing an NNX model through the core functions."""
+"""Training an NNX model through the core functions."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,8 +8,6 @@ from flax import nnx
 
 from jmp_scaling._base.checks import as_flag, check_callable
 from jmp_scaling._base.tree import PyTree, find_nodes
-from jmp_scaling._diagnosis.diagnose import diagnose as _diagnose
-from jmp_scaling._diagnosis.report import Diagnosis
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
 from jmp_scaling._optax.scaling import LossScalingState
@@ -123,53 +121,6 @@ class _Step:
             return fn(model, optimizer, *args, **kwargs)
 
         return self._arguments.call(run, *call)
-
-
-def diagnose(
-    fn: Callable[..., Any],
-    policy: PolicyLike,
-    *,
-    loss_scale: float = 1.0,
-    wrt: Any = nnx.Param,
-    **options: Any,
-) -> Callable[..., Diagnosis]:
-    """`jmp_scaling.diagnose`, seeing a model as the train step does.
-
-    The core function takes a module as a plain pytree, which unties shared parameters and
-    differentiates every floating variable.
-
-    Args:
-        fn: `fn(model, *args)`, which returns the loss, or a tuple that starts with it.
-        policy: As for `jmp_scaling.diagnose`.
-        loss_scale: As for `jmp_scaling.diagnose`.
-        wrt: The variables to differentiate, as for `nnx.Optimizer`.
-        **options: Any of those of `jmp_scaling.diagnose`.
-    """
-    with_options = lambda fn, **more: _diagnose(
-        fn, policy, loss_scale=loss_scale, **more, **options
-    )
-    return _measuring(with_options, fn, wrt)
-
-
-def _measuring(make: Callable[..., Any], fn: Callable[..., Any], wrt: Any) -> Callable[..., Any]:
-    """`make(pure, trainable=...)` as a function of a model, where `pure` is `fn` on its arrays."""
-    make(fn)  # Checks the options now.
-
-    def loss_alone(*args: Any, **kwargs: Any) -> Any:
-        out = fn(*args, **kwargs)
-        return out[0] if isinstance(out, tuple) else out
-
-    def measured(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
-        others, (args, kwargs) = take_objects((args, kwargs))
-
-        def run(pure: Any, weights: PyTree, frozen: Frozen, model_state: PyTree) -> Any:
-            flags = [i not in frozen.leaves for i in range(frozen.treedef.num_leaves)]
-            measure = make(pure, trainable=frozen.treedef.unflatten(flags))
-            return measure(frozen.merged(weights), model_state, *args, **kwargs)
-
-        return as_function(run, loss_alone, (model, *others), wrt, has_aux=False)
-
-    return measured
 
 
 def _check_optimizer(optimizer: Any) -> None:

@@ -22,6 +22,7 @@ LAYERS = [
     "_optax _autocast",
     "_train _reports",
     "_diagnosis _monitor",
+    "_tuning",
     "nnx compat plot",
     "__init__",
 ]

@@ -1,0 +1,1 @@
+"""Finding the cheapest precision for each matmul."""

@@ -1,0 +1,186 @@
+"""`tune` itself."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.scopes import compute_policy
+from jmp_scaling._base.checks import as_choice, as_flag, as_number, as_scale, check_callable
+from jmp_scaling._base.extras import needs
+from jmp_scaling._diagnosis.passes import Passes
+from jmp_scaling._policy import Policy, PolicyLike, recipe_of
+from jmp_scaling._reports.explain import describe, flop_shares
+from jmp_scaling._train.frozen import Filter, Trainable
+from jmp_scaling._tuning.judge import Judge
+from jmp_scaling._tuning.menu import Menu, Setting, Way, cost_of
+from jmp_scaling._tuning.report import Tuning
+from jmp_scaling._tuning.search import Frontier
+
+
+def tune(
+    fn: Callable[..., Any],
+    candidates: Sequence[PolicyLike],
+    *,
+    max_error: float,
+    by: Literal["gradient", "outputs"] = "gradient",
+    several: bool = False,
+    loss_scale: float | None = None,
+    trainable: Trainable = None,
+    progress: bool = True,
+    **options: Any,
+) -> Callable[..., Tuning]:
+    """Finds the cheapest policy and rules that keep the error against float32 within a budget.
+
+    Two passes estimate every matmul's error in every candidate, and a few more measure whole
+    choices. They run one operation at a time, so call it outside `jit`.
+
+    Args:
+        fn: The loss function as written, as for `diagnose`. With `by="outputs"`, any function.
+        candidates: Policies, narrowest first.
+        max_error: The budget for the relative L2 error: 0.05 is 5%.
+        by: Whose error counts: the "gradient" of the first argument, or for inference all the
+            floating "outputs".
+        several: Takes each later argument that is a list as one value for each of several batches.
+            The budget then holds for every batch.
+        loss_scale: The one to measure at. By default 1, or 1024 if a candidate is float16.
+        trainable: As for `make_train_step`.
+        progress: Whether to show a progress bar, which needs tqdm.
+        **options: Any of those of `autocast`. What `rules` or a scope covers is not tuned.
+
+    Returns:
+        A function of `fn`'s arguments that returns a `Tuning`.
+
+    Examples:
+        >>> params, x = {"hidden": jnp.eye(8), "out": jnp.eye(8) / 3}, jnp.ones((4, 8))
+        >>> model = lambda p, x: x @ p["hidden"] @ p["out"]
+        >>> options = dict(max_error=1e-4, by="outputs", progress=False)
+        >>> report = js.tune(model, ["mixed_bfloat16", "float32"], **options)(params, x)
+        >>> report.policy, report.rules
+        ('mixed_bfloat16', {'^out$': 'float32'})
+    """
+    check_callable(fn)
+    policies, budget = _as_candidates(candidates), as_number(max_error, "max_error")
+    if not 0 < budget < math.inf:
+        raise ValueError(f"max_error must be positive and finite, such as 0.05, not {max_error}.")
+    of_outputs = as_choice(by, "by", "gradient", "outputs") == "outputs"
+    if loss_scale is None:
+        loss_scale = 1024 if any(p.compute_dtype == jnp.float16 for p in policies.values()) else 1
+    scale = 1 if of_outputs else as_scale(loss_scale, "loss_scale")
+    settings, find_frozen = Options.create(next(iter(policies)), **options), Filter(trainable)
+    several, progress = as_flag(several, "several"), as_flag(progress, "progress")
+
+    def tuned(params: Any, /, *args: Any, **kwargs: Any) -> Tuning:
+        calls = _batches(args, kwargs) if several else [(args, kwargs)]
+        batches = [Passes.of(fn, settings, find_frozen, (params, *a), k) for a, k in calls]
+        with _progress_bar(progress) as advance:
+            judge = Judge(batches, scale, of_outputs, advance)
+            return _tune(Menu(batches[0].call, policies), judge, budget)
+
+    return tuned
+
+
+def _tune(menu: Menu, judge: Judge, budget: float) -> Tuning:
+    sites, planner = menu.call.survey.sites, menu.call.planner
+    if not sites:
+        raise ValueError("The function has no matmul or convolution, so there is nothing to tune.")
+    ways = [menu.ways(site) for site in sites]
+    squares = judge.estimates([[way.step for way in each] for each in ways])
+    whole = sum(cost_of(site, None) for site in sites)
+    costs = [
+        np.array([cost_of(s, way.step) / whole for way in each])
+        for s, each in zip(sites, ways, strict=True)
+    ]
+    frontier = Frontier(costs, squares)
+    measured: list[tuple[float, float, Setting]] = []
+
+    def measure(selection: list[int]) -> float:
+        setting = menu.setting([each[i] for each, i in zip(ways, selection, strict=True)])
+        error = judge.error(setting.applied_to(planner.options))
+        measured.append(
+            (float(sum(c[i] for c, i in zip(costs, selection, strict=True))), error, setting)
+        )
+        return error
+
+    frontier.search(lambda index: measure(frontier.selection(index)), budget)
+    # An estimate of zero keeps a matmul narrow all along the frontier, and may be wrong.
+    widest = [int(np.lexsort((s, -c))[0]) for c, s in zip(costs, squares, strict=True)]
+    if all(error > budget for _, error, _ in measured) and widest != frontier.selection(-1):
+        measure(widest)
+    cost, error, setting = min(measured, key=lambda m: (max(m[1], budget), m[0]))
+    final = dataclasses.replace(planner, options=setting.applied_to(planner.options))
+    rows = tuple(describe(site, final.choose(site)) for site in sites)
+    return Tuning(
+        *setting,
+        error=error,
+        max_error=budget,
+        cost=cost,
+        flop_shares=flop_shares(rows),
+        matmuls=rows,
+        sensitivities=tuple(map(_by_format, ways, squares)),
+        curve=tuple(sorted(m[:2] for m in measured)),
+        estimated_curve=tuple(zip(frontier.costs.tolist(), frontier.errors.tolist(), strict=True)),
+        in_loops=tuple(site.number for site in sites if site.place.repeats > 1),
+    )
+
+
+def _by_format(ways: Sequence[Way], squares: np.ndarray) -> dict[str, float]:
+    return {w.step.recipe.name: math.sqrt(s) for w, s in zip(ways, squares, strict=True) if w.step}
+
+
+def _as_candidates(candidates: Any) -> dict[str, Policy]:
+    if isinstance(candidates, str) or not isinstance(candidates, Sequence) or not candidates:
+        raise TypeError(
+            "candidates must be a list of policies, such as ['mixed_float8', 'mixed_bfloat16'], "
+            f"not {candidates!r}."
+        )
+    policies = {
+        c if isinstance(c, str) else str(compute_policy(c)): compute_policy(c) for c in candidates
+    }
+    bits = {name: recipe_of(policy).forward.lhs.bits for name, policy in policies.items()}
+    if any(bits[a] > bits[b] for a, b in itertools.pairwise(bits)):
+        raise ValueError(
+            f"candidates must go from the narrowest to the widest: "
+            f"{sorted(bits, key=bits.__getitem__)}."
+        )
+    return policies
+
+
+def _batches(args: Any, kwargs: Any) -> list[Any]:
+    is_list = lambda x: isinstance(x, list)
+    counts = {len(x) for x in (*args, *kwargs.values()) if is_list(x)}
+    if len(counts) != 1 or 0 in counts:
+        raise ValueError(
+            "With several=True, pass each argument that differs between the batches as a list, all "
+            f"of one length. Their lengths here are {sorted(counts)}."
+        )
+    pick = lambda x, i: x[i] if is_list(x) else x
+    return [
+        ([pick(x, i) for x in args], {k: pick(x, i) for k, x in kwargs.items()})
+        for i in range(counts.pop())
+    ]
+
+
+@contextlib.contextmanager
+def _progress_bar(is_shown: bool) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes the passes that are done, and a guess at how many are left."""
+    if not is_shown:
+        yield lambda done, left: None
+        return
+    with needs("tqdm", "progress", "tune's progress bar (progress=False hides it)"):
+        from tqdm.auto import tqdm
+
+    def advance(done: int, left: int) -> None:
+        bar.total = done + left
+        bar.update(done - bar.n)
+
+    with tqdm(desc="tune", unit="pass") as bar:
+        yield advance
+        advance(bar.n, 0)
+        bar.refresh()
