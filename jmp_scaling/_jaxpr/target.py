@@ -21,12 +21,14 @@ class Target(NamedTuple):
         device: One of its devices, or None if this host has no compiler for it.
         partitioned: Whether XLA will split the program over several devices.
         mesh: The mesh that the operation's arguments are on, if that is known.
+        devices: How many run the program, in `shard_map` too.
     """
 
     platform: str
     device: Any
     partitioned: bool = False
     mesh: Any = None
+    devices: int = 1
 
     @classmethod
     def default(cls, mesh: Any) -> "Target":
@@ -34,7 +36,7 @@ class Target(NamedTuple):
         device = jax.devices()[0]
         is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
         is_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-        return cls("cuda" if is_cuda else device.platform, device, is_split, mesh)
+        return cls("cuda" if is_cuda else device.platform, device, is_split, mesh, mesh.size or 1)
 
     @property
     def is_live(self) -> bool:
@@ -86,9 +88,11 @@ def _target(module: Any, mesh: Any) -> Target:
     device = backend.devices()[0] if backend and backend.platform in names else None
     if isinstance(axes, mlir.SPMDAxisContext):  # In `shard_map`, the axes that it leaves to XLA.
         sizes = [n for axis, n in axes.mesh.shape.items() if axis not in axes.manual_axes]
-        return Target(platform, device, any(n > 1 for n in sizes))
+        return Target(platform, device, any(n > 1 for n in sizes), devices=axes.mesh.size)
     is_whole = mesh is not None and mesh.size == axes.num_devices and not mesh.explicit_axes
-    return Target(platform, device, axes.num_devices > 1, mesh if is_whole else None)
+    return Target(
+        platform, device, axes.num_devices > 1, mesh if is_whole else None, axes.num_devices
+    )
 
 
 mlir.register_lowering(_by_target_p, _lower)

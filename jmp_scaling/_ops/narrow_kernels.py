@@ -17,6 +17,7 @@ from jax import lax
 from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS, FLOAT32
 from jmp_scaling._formats.quantize import times_block_scales
 from jmp_scaling._jaxpr.markers import QUANTIZED_SCOPE
+from jmp_scaling._jaxpr.shards import on_shards
 from jmp_scaling._jaxpr.target import Target, by_target
 from jmp_scaling._ops.kernel_check import passes_check
 from jmp_scaling._ops.sides import GROUPS, Side, batch_and_summed, contract, cut
@@ -78,9 +79,11 @@ def block_product(a: Any, b: Any, a_scales: Any, b_scales: Any, sides: Sides) ->
     def choose(target: Target) -> _Product | None:
         if target.capability < (10, 0) or not is_whole or any(s.sharding for s in sides):
             return None
+        if target.devices > 1 and target.mesh is None:  # See `_scaled_dot`.
+            return None
         dtypes = tuple(x.dtype for x in args)
         is_used = _is_trusted("scaled dot", target, _scaled_dot, _expanded, _MATRICES, dtypes)
-        return functools.partial(_scaled_dot, sides) if is_used else None
+        return functools.partial(_scaled_dot, sides, target=target) if is_used else None
 
     return by_target(functools.partial(_expanded, sides), choose, *args)[0].astype(FLOAT32)
 
@@ -116,7 +119,9 @@ def _int8_in_parts(sides: Sides, a: Any, b: Any) -> list[Any]:
     return [parts.astype(FLOAT32).sum(0).astype(BFLOAT16)]
 
 
-def _scaled_dot(sides: Sides, a: Any, b: Any, a_scales: Any, b_scales: Any) -> list[Any]:
+def _scaled_dot(
+    sides: Sides, a: Any, b: Any, a_scales: Any, b_scales: Any, target: Target | None = None
+) -> list[Any]:
     """The kernel takes matrices, or stacks of them, with their blocks along the rows."""
     left, right, out = sides
     batch, summed = batch_and_summed(*sides)
@@ -128,16 +133,24 @@ def _scaled_dot(sides: Sides, a: Any, b: Any, a_scales: Any, b_scales: Any) -> l
         x = x.transpose([side.labels.index(label) for label in batch + free + summed])
         return x.reshape(*(math.prod(sizes[i] for i in part) for part in (batch, free) if part), -1)
 
-    stack = [0] if batch else []
-    with jax.named_scope(QUANTIZED_SCOPE):
-        product = lax.scaled_dot(
-            matrices(a, left, rows),
-            matrices(b, right, columns),
-            lhs_scale=matrices(a_scales, left, rows),
-            rhs_scale=matrices(b_scales, right, columns),
-            dimension_numbers=(((len(stack) + 1,),) * 2, (tuple(stack),) * 2),
-            preferred_element_type=BFLOAT16,
-        )
+    def kernel(a: Any, b: Any, a_scales: Any, b_scales: Any) -> list[Any]:
+        numbers = ((a.ndim - 1,),) * 2, (tuple(range(a.ndim - 2)),) * 2
+        with jax.named_scope(QUANTIZED_SCOPE):
+            return [
+                lax.scaled_dot(
+                    a, b, lhs_scale=a_scales, rhs_scale=b_scales, dimension_numbers=numbers
+                )
+            ]
+
+    args = list(map(matrices, (a, b, a_scales, b_scales), (left, right) * 2, (rows, columns) * 2))
+    run: Any = kernel
+    if target and target.devices > 1:
+        # XLA fails to compile a program for several devices that holds this operation, even within
+        # `shard_map`, unless it first sees it after it has split the program.
+        x, w, y = ("b" + term if batch else term for term in ("mk", "nk", "mn"))
+        counts = dict(zip(x + w, args[2].shape + args[3].shape, strict=True))
+        run = on_shards(kernel, [x, w] * 2, [y], counts, target)
+    (product,) = run(*args)
     labels = batch + rows + columns
     return [
         product.reshape([sizes[x] for x in labels]).transpose([labels.index(x) for x in out.labels])

@@ -191,6 +191,17 @@ def test_the_kernels_give_the_plain_forms_numbers(name, layout, request):
     assert list(kernel_check._verdicts.values()) == [True]
 
 
+@pytest.mark.parametrize("w_spec", [jax.P(), jax.P("a"), jax.P("b"), jax.P(None, "b")])
+def test_the_block_kernel_on_several_devices(accelerator, w_spec):
+    grad = jax.jit(pullback(cast(dense, "mxfp8")))
+    args = normal(0, 64, 128), normal(1, 4, 32, 64)
+    expected, auto = grad(*args), (jax.sharding.AxisType.Auto,) * 2
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), auto, devices=jax.devices("cpu"))):
+        args = jax.device_put(args, (w_spec, jax.P("a")))
+        assert grad.lower(*args).as_text().count("@CustomSPMDPartitioning") == 3
+        assert error(grad(*args), expected) < BFLOAT16_STEP
+
+
 def test_a_wrong_kernel_is_not_used(accelerator, monkeypatch):
     monkeypatch.setattr(
         lax, "scaled_dot", lambda a, b, **_: a.astype("bfloat16") @ b.astype("bfloat16").T

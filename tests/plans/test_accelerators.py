@@ -54,6 +54,38 @@ def test_fp8_compiles_for_a_card_without_it():
     assert len(js.fp8_kernels(plan.compiled).fell_back) == 3
 
 
+@needs_compiler("B200")
+@pytest.mark.parametrize("name, chip", [("mxfp8", "B200"), ("nvfp4", "B200"), ("int8", "A100")])
+@pytest.mark.parametrize("cards", [1, 8])
+def test_every_matmul_is_a_narrow_kernel(name, chip, cards):
+    mesh = compilers.mesh(chip, cards)
+    args = compilers.placed(MLP[0], mesh), compilers.placed(MLP[1], mesh, split=True)
+    grad = jax.jit(jax.grad(js.autocast(models.mlp_loss, f"mixed_{name}")))
+    plan = compilers.compile_plan(grad.lower(*args), chip, triton=chip == "B200")
+    report = js.fp8_kernels(plan.compiled)
+    assert report.cublaslt + report.triton == (6 if name == "int8" else 7)  # XLA merges two.
+    assert report.fell_back == ()
+    assert plan.collective_mib("all-gather") == 0
+
+
+@needs_compiler("B200")
+def test_a_block_format_compiles_within_shard_map():
+    mesh, dense = compilers.mesh("B200", 8), js.autocast(lambda w, x: x @ w, "mixed_mxfp8")
+    fn = jax.shard_map(dense, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    args = compilers.placed((f32(2048, 256), f32(2048, 256)), mesh, split=True)
+    plan = compilers.compile_plan(jax.jit(fn).lower(*args), "B200", triton=True)
+    assert len(js.fp8_kernels(plan.compiled).fell_back) == 1
+
+
+@needs_compiler("H100")
+def test_experts_get_fp8_kernels():
+    loss = lambda w, x, sizes: jnp.sin(jax.lax.ragged_dot(x, w, sizes)).sum()
+    args = f32(4, 256, 512), f32(1024, 256), jax.ShapeDtypeStruct((4,), "int32")
+    plan = compilers.plan(jax.grad(js.autocast(loss, "mixed_float8"), (0, 1)), *args, triton=True)
+    report = js.fp8_kernels(plan.compiled)
+    assert (report.cublaslt + report.triton, report.fell_back) == (3, ())
+
+
 @needs_compiler("H100")
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
 def test_sharded_weights_are_gathered_once_in_16_bits(policy):
