@@ -76,7 +76,9 @@ class Watcher(Stepper):
         overflow: The first forward matmul that made finite operands non-finite.
     """
 
-    def __init__(self, on_probe: Callable[..., None] | None = None) -> None:
+    def __init__(self, on_probe: Callable[..., None] | None = None, glance: bool = False) -> None:
+        """A `glance` checks only forward matmuls. It can show that all is well, but not blame."""
+        self._glance = glance
         self.overflow: Fault | None = None
         self._on_probe = on_probe
         self._clock = itertools.count()
@@ -87,7 +89,7 @@ class Watcher(Stepper):
         inputs = []
         for x, origin in zip(args, origins, strict=True):
             blame = None
-            if _worst(x):
+            if not self._glance and _worst(x):
                 fault = Fault(
                     "input", "input", "", "", origin or ("a constant",), x.dtype.name, None
                 )
@@ -130,13 +132,15 @@ class Watcher(Stepper):
         return Watched(jnp.stack([x.value for x in rows]), rows[0].origin, first_blame(rows))
 
     def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: Place) -> Blame | None:
+        number, names = split_marks(place.scope.names)
+        if self._glance and (number is None or place.backward or op(eqn) not in MATMULS):
+            return None
         worst, inherited = _worst(result), first_blame(args)
         if worst is None:
             return None
         if inherited and inherited.weight > _WRITTEN:
             return inherited._replace(weight=_FAULT) if worst == "nan" else inherited
         written = [_worst(x.value) for x in args if x.blame or x.origin == ()]
-        number, names = split_marks(place.scope.names)
         fault = Fault(
             "backward" if place.backward else "forward",
             op(eqn),
@@ -146,6 +150,8 @@ class Watcher(Stepper):
             jnp.result_type(result).name,
             number,
         )
+        if self._glance:
+            self.overflow = fault
         if any(written) and (worst != "nan" or "nan" in written):
             return Blame(_WRITTEN, next(self._clock), fault)
         if number is not None and fault.phase == "forward":

@@ -115,7 +115,14 @@ class Passes:
         self, options: Options | None, scale: float, on_probe: Callable[..., None] | None = None
     ) -> Outcome:
         """The same pass, with each inf and NaN traced to where it began."""
-        watcher, jaxpr = Watcher(on_probe), self._gradient_jaxpr(options, scale)
+        jaxpr = self._gradient_jaxpr(options, scale)
+        # Checking every value takes a compilation for each shape, and most passes are finite.
+        glance = Watcher(on_probe, glance=True)
+        results = [x.value for x in glance.watch(jaxpr, self.values, self.call.origins)]
+        if not glance.overflow and all(np.isfinite(_norms(x, x, 1.0)[1]) for x in results):
+            return Outcome(float(results[0]), results[1:], True, None)
+        del results
+        watcher = Watcher()
         loss, *grads = watcher.watch(jaxpr, self.values, self.call.origins)
         blame = loss.blame or first_blame(grads)
         fault = blame.fault if blame else None

@@ -60,12 +60,14 @@ def measure_tensor(
         limits = [overflow_at(format.dtype), float(jnp.finfo(format.dtype).smallest_subnormal) / 2]
         with np.errstate(over="ignore"):
             over, under = (np.array(limits) / loss_scale).astype(np.float32)
-    largest = float(_largest(x))
-    counts, above, below = jax.device_get(_count(x, over, under))
+    largest, *parts = jax.device_get(_count(x, over, under))
+    counts, above, below = (part.sum(0) for part in parts)
     if format.is_scaled:
         below = _count_lost(x, format, contracted)
     histogram = {int(e): int(n) for e, n in zip(EXPONENTS[1:-1], counts[1:-1], strict=True) if n}
-    return TensorStats(x.size, largest, int(above) / x.size, int(below) / x.size, histogram)
+    return TensorStats(
+        x.size, float(largest.max()), int(above) / x.size, int(below) / x.size, histogram
+    )
 
 
 def overflow_at(dtype: Any) -> float:
@@ -81,23 +83,17 @@ def _count_lost(x: jax.Array, format: Format, contracted: tuple[int, ...]) -> ja
 
 
 @jax.jit
-def _largest(x: jax.Array) -> jax.Array:
-    return lax.reduce(
-        _chunks(x, lambda m: jnp.max(jnp.where(jnp.isfinite(m), m, 0))), 0.0, lax.max, (0,)
-    )
-
-
-@jax.jit
 def _count(x: jax.Array, over: jax.Array, under: jax.Array) -> list[jax.Array]:
     def count(m: jax.Array) -> list[jax.Array]:
         fields = lax.bitcast_convert_type(m, jnp.int32) >> 23
         return [
+            jnp.max(jnp.where(jnp.isfinite(m), m, 0)),
             jnp.bincount(fields, length=256),
             jnp.sum(m >= over),
             jnp.sum((m > 0) & (m <= under)),
         ]
 
-    return [part.sum(0) for part in _chunks(x, count)]
+    return _chunks(x, count)
 
 
 def _chunks(x: jax.Array, fn: Any) -> Any:
