@@ -7,7 +7,8 @@ nav:
   - autocast.md
   - delicate.md
   - attention.md
-  - fp8.md
+  - formats.md
+  - tuning.md
   - frameworks.md
   - devices.md
   - checkpoints.md
