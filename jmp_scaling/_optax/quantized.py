@@ -62,18 +62,12 @@ def with_quantized_state(
 
     def init(params: PyTree) -> QuantizedState:
         zero, leaves = jnp.zeros((), jnp.uint32), jax.tree.leaves(params)
-        if not leaves:  # As with the stand-in that `optax.tree.map_params` passes.
-            return QuantizedState(
-                zero, [None] * len(jax.tree.leaves(empty := tx.init(params))), empty
-            )
+        if not leaves and not isinstance(params, dict | list | tuple):
+            # The stand-in that `optax.tree.map_params` passes. One leaf stands for all the scales.
+            return QuantizedState(zero, zero, tx.init(params))  # type: ignore[arg-type]
         # The claims of the wrappers inside do not reach past `jit`.
-        claim(
-            [
-                p
-                for p, free in zip(leaves, unclaimed(tx, params), strict=True)
-                if is_narrow(p) and not free
-            ]
-        )
+        pairs = zip(leaves, unclaimed(tx, params), strict=True)
+        claim([p for p, is_free in pairs if is_narrow(p) and not is_free])
         return QuantizedState(zero, *_packed_init(wide_init, params, least))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:

@@ -76,6 +76,16 @@ def test_diagnose_points_at_large_padding_rows(name):
     assert "padding" not in str(js.diagnose(masked, f"mixed_{name}")(PARAMS["mlp"], X))
 
 
+def test_a_bfloat16_checkpoints_weights_lie_on_fp8s_ties():
+    def flipped(w):
+        codes = [js.quantize(w * factor, "mxfp8").values for factor in (1 - 1e-5, 1 + 1e-5)]
+        return jnp.mean(codes[0] != codes[1])
+
+    w = normal(0, 256, 256)
+    assert flipped(w) < 1e-3
+    assert flipped(w.astype(jnp.bfloat16).astype(jnp.float32)) == pytest.approx(1 / 16, rel=0.1)
+
+
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16", "mixed_mxfp8"])
 @pytest.mark.parametrize("format", ["nvfp4", "int8"])
 def test_a_quantized_weight_is_expanded_again_for_the_backward_pass(policy, format):

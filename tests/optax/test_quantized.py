@@ -141,6 +141,12 @@ def test_nnx():
     assert js.inner_state(optimizer.opt_state)[0].mu["kernel"].dtype == jnp.float32
 
 
+def test_map_params_reaches_the_codes():
+    tx = js.with_quantized_state(optax.adam(1.0))
+    mapped = optax.tree.map_params(tx, lambda x: x.dtype.name, tx.init(PARAMS))
+    assert mapped.inner_state[0].mu == {"w": "int8", "thin": "int8", "b": "float32"}
+
+
 def test_a_loss_scaler_inside_is_refused():
     with pytest.raises(ValueError, match=r"Use with_loss_scaling\(with_quantized_state"):
         js.with_quantized_state(js.with_loss_scaling(optax.adam(1.0))).init(PARAMS)
