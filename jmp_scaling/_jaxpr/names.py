@@ -55,6 +55,7 @@ class Op(enum.StrEnum):
     CONCATENATE = "concatenate"
     DYNAMIC_SLICE = "dynamic_slice"
     GATHER = "gather"
+    POWER = "pow"
 
 
 MATMULS = frozenset({Op.DOT, Op.CONVOLUTION, Op.RAGGED_DOT})

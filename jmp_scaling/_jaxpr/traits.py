@@ -41,7 +41,7 @@ REDUCTIONS = frozenset(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()
 )
 ALONG_ONE_AXIS = frozenset("cumlogsumexp cummax cummin cumprod cumsum sort top_k".split())
-EXPONENTIALS = frozenset({"exp", "exp2", "cumlogsumexp"})
+EXPONENTIALS = frozenset({"exp", "exp2", "sinh", "cosh", "cumlogsumexp"})
 ORDERINGS = frozenset({"sort", "top_k", "approx_top_k", "argmax", "argmin"})
 PERIODIC = frozenset({"sin", "cos", "tan", "rem", "floor", "ceil", "round"})
 MAKE_RANDOM_BITS = frozenset({"random_wrap", "random_seed", "random_fold_in", "threefry2x32"})

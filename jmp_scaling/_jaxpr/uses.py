@@ -9,7 +9,16 @@ import jax.numpy as jnp
 
 from jmp_scaling._jaxpr import calls, matmuls, traits
 from jmp_scaling._jaxpr.graph import Node, Value, graph_of
-from jmp_scaling._jaxpr.names import LOGSUMEXP_FUNCTION, MATMULS, Eqn, Jaxpr, Op, op, opened
+from jmp_scaling._jaxpr.names import (
+    LOGSUMEXP_FUNCTION,
+    MATMULS,
+    SOFTMAX_FUNCTION,
+    Eqn,
+    Jaxpr,
+    Op,
+    op,
+    opened,
+)
 
 
 class Use(enum.Flag):
@@ -78,8 +87,10 @@ def _of_operands(node: Node, of_results: list[Use]) -> list[Use]:
     eqn, together = node.eqn, functools.reduce(operator.or_, of_results, Use.NONE)
     if node.op in MATMULS:
         together = Use.MATMUL
+    elif node.op == Op.POWER:
+        return [together, together | Use.EXPONENTIAL]
     elif name := calls.plain_rule_name(eqn):  # An activation's own `exp` does no harm.
-        together |= Use.EXPONENTIAL if name == LOGSUMEXP_FUNCTION else Use.NONE
+        together |= Use.EXPONENTIAL if name in (LOGSUMEXP_FUNCTION, SOFTMAX_FUNCTION) else Use.NONE
     elif bodies := calls.bodies(eqn):
         found = [Use.NONE] * len(node.inputs)
         for body, uses in zip(bodies, of_body_outputs(eqn, of_results), strict=True):

@@ -271,3 +271,23 @@ def test_wide_results_and_gradients_run_in_any_layout(layout):
     loss = lambda x, w: jnp.sin(jnp.einsum(layout, x, w).T).sum()
     ours = jax.jit(jax.grad(js.autocast(loss, "mixed_bfloat16"), (0, 1)))(x, w)
     assert error(ours, jax.grad(loss, (0, 1))(x, w)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "treat, dtype",
+    [
+        (lambda s: jax.nn.softmax(s, where=s > -9), "float32"),
+        (lambda s: 10**s, "float32"),
+        (jnp.sinh, "float32"),
+        (lambda s: s**1.5, "bfloat16"),
+    ],
+)
+def test_other_spellings_of_an_exponential(treat, dtype):
+    assert js.explain(lambda w, x: treat(x @ w) @ w, BF16)(W, X).rows[0].result_dtype == dtype
+
+
+def test_attention_with_softmax_where_has_wide_scores():
+    q, k, v = (exact_in(jnp.bfloat16, normal(i, 256, 32) + 8 * (i < 2)) for i in range(3))
+    fn = lambda q, k, v: jax.nn.softmax(q @ k.T / 32**0.5, where=np.tri(256, dtype=bool)) @ v
+    for way in ("auto", "blockwise"):
+        assert error(js.autocast(fn, BF16, attention=way)(q, k, v), in_float32(fn)(q, k, v)) < 0.005
