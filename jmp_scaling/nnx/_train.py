@@ -1,9 +1,12 @@
 """Training an NNX model through the core functions."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jmp_scaling._base.checks import as_flag, check_callable
@@ -82,11 +85,12 @@ def make_train_step(
 
     donated = (0, 1) if as_flag(donate, "donate") else ()
     whole, without_frozen = (nnx.jit(f, donate_argnums=donated) for f in (update, apart))
-    return _Step(whole, without_frozen, ScaleCheck(trainer.scale_config))
+    return _Step(whole, without_frozen, ScaleCheck(trainer.scale_config), bool(donated))
 
 
 class _Step:
-    def __init__(self, jitted: Any, apart: Any, scale_check: ScaleCheck) -> None:
+    def __init__(self, jitted: Any, apart: Any, scale_check: ScaleCheck, donates: bool) -> None:
+        self._donates, self._unshared = donates, weakref.WeakValueDictionary[int, Any]()
         self._jitted, self._apart = jitted, apart
         self._scale_check, self._arguments = scale_check, Arguments()
         self.__name__ = "step"
@@ -99,6 +103,11 @@ class _Step:
         return metrics
 
     def _run(self, model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._donates and id(optimizer) not in self._unshared:
+            # A new state may hold a parameter itself, or one array twice, which cannot be donated.
+            for _, variable in nnx.to_flat_state(nnx.state(optimizer)):
+                variable.set_raw_value(jax.tree.map(jnp.copy, variable.get_raw_value()))
+            self._unshared[id(optimizer)] = optimizer
         if not (variables := frozen_variables(model, optimizer.wrt)):
             return self._jitted(model, optimizer, *args, **kwargs)
         # `nnx.jit` returns every variable that it is given, and so would copy the frozen ones.

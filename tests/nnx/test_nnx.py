@@ -279,3 +279,23 @@ def test_an_untrained_parameter_that_the_loss_assigns_to_is_state():
     optimizer = nnx.Optimizer(model, js.mixed_precision(optax.sgd(0.1), "f32"), wrt=nnx.LoRAParam)
     js.nnx.make_train_step(loss, "f32")(model, optimizer, jnp.ones((4, 8)))
     assert model.base_module.bias[...].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("make", [optax.lbfgs, optax.contrib.prodigy])
+def test_donating_a_state_that_shares_arrays(make):
+    model = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, js.mixed_precision(make(), "mixed_bfloat16"), wrt=nnx.Param)
+    step = js.nnx.make_train_step(lambda m, x: jnp.mean(m(x) ** 2), "mixed_bfloat16", donate=True)
+    assert all(step(model, optimizer, BATCH["x"]).applied for _ in range(2))
+
+
+def test_an_embedding_that_casts_itself_back_warns():
+    def train(**dtype):
+        model = nnx.Embed(8, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **dtype)
+        tx = js.mixed_precision(optax.sgd(1.0), "mixed_bfloat16")
+        step = js.nnx.make_train_step(lambda m, t: m(t).astype("float32").sum(), "mixed_bfloat16")
+        return step(model, nnx.Optimizer(model, tx, wrt=nnx.Param), jnp.zeros(4096, int))
+
+    with pytest.warns(UserWarning, match="'embedding' back to 16 bits.*dtype=jnp.float32"):
+        train()
+    assert train(dtype=jnp.float32).grad_norm == 2 * 4096
