@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 
 from jmp_scaling._base.tree import is_narrow, path_name, structure, widen
 from jmp_scaling._formats.quantize import Quantized
+from jmp_scaling._jaxpr.graph import Value, graph_of
+from jmp_scaling._jaxpr.names import Op, opened
 from jmp_scaling._jaxpr.tracing import Traced, is_input, trace
 from jmp_scaling._jaxpr.widening import Stored, run_widened
 
@@ -66,6 +69,16 @@ def trace_widened(
     traced = tracer(shown)
     if all(is_frozen is None for _, is_frozen in params):
         return traced
+    paths = [_name(p[1:]) for p, x in jax.tree.leaves_with_path(args[:1]) if is_input(x)]
+    values = graph_of(traced.jaxpr).values(opened(traced.jaxpr).invars)
+    for path, value, (_, is_frozen) in zip(paths, values, params, strict=False):
+        if is_frozen is False and _is_looked_up_narrow(value):
+            warnings.warn(
+                f"The model casts {path!r} back to 16 bits and then looks up rows in it, so their "
+                "gradients are summed in 16 bits, where frequent rows lose most of theirs. Remove "
+                "the cast. For an nnx.Embed, pass dtype=jnp.float32.",
+                stacklevel=2,
+            )
 
     def run(*xs: Any) -> list[Any]:
         own = (x if f is None else Stored(x, f) for x, (_, f) in zip(xs, params, strict=False))
@@ -73,6 +86,11 @@ def trace_widened(
 
     inputs = [*(x for x, _ in params), *traced.inputs[len(params) :]]
     return Traced(jax.make_jaxpr(run)(*inputs), inputs, traced.rebuild)
+
+
+def _is_looked_up_narrow(table: Value) -> bool:
+    casts = (user.outputs[0] for user in table.users if user.op == Op.CONVERT)
+    return any(u.op == Op.GATHER and x.aval.dtype.itemsize < 4 for x in casts for u in x.users)
 
 
 def with_wide_params(args: Sequence[Any], widen: Callable[[Any], Any] = widen) -> tuple[Any, ...]:

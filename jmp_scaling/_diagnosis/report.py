@@ -155,7 +155,10 @@ class Diagnosis(Report):
         if self.cause == "backward_rule":
             return "Fix: multiply the rule's threshold by the loss scale, or use mixed_bfloat16."
         if self.cause not in (None, "loss_scale", "underflow"):
-            return "Fix: no rule helps, as the model itself sets this dtype. Widen it there."
+            return (
+                "Fix: no rule helps, as the model itself sets this dtype. Widen it there, or put "
+                "precision_scope('float32') around a cast_inputs."
+            )
         low, high = self.safe_scales or (0, math.inf)
         if self.cause == "loss_scale":
             return f"Fix: use a scale of at most {high:g}. A dynamic scale gets there by itself."

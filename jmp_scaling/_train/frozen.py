@@ -82,6 +82,8 @@ class Filter:
             chosen = self._spread(params)
         else:
             chosen = [can and self._accepts(*pair) for pair, can in zip(named, could, strict=True)]
+        if labels := [x for x in chosen if isinstance(x, str)]:
+            raise TypeError(f"trainable must return True or False, not the label {labels[0]!r}.")
         trained = {i for i, pair in enumerate(zip(could, chosen, strict=True)) if all(pair)}
         if not trained:
             paths = [name for (name, _), can in zip(named, could, strict=True) if can]

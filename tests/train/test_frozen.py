@@ -282,3 +282,9 @@ def test_rules_on_a_part_of_the_model():
     part = lambda w, x: x @ w
     fn = js.autocast(part, F16, rules={"head": "float32"}, strict_rules=False)
     assert matmul_dtypes(fn, jnp.eye(2), jnp.eye(2)) == {"float16"}
+
+
+def test_labels_are_not_booleans():
+    init, _ = js.make_train_step(jnp.sum, optax.sgd(1.0), BF16, trainable=lambda *_: "freeze")
+    with pytest.raises(TypeError, match="not the label 'freeze'"):
+        init(jnp.ones(2))
