@@ -43,6 +43,9 @@ def main() -> None:
     ):
         raise SystemExit(f"error: cannot write {options.output}. Give --output a file in a folder.")
 
+    if options.output and options.output.parent.resolve() == Path(options.model).resolve():
+        raise SystemExit("error: --output would spoil the model. Give a file in another folder.")
+
     text = read_text(options.text)
     params, loss_fn, tokenizer = llama.load(options.model)
     data = finetuning.Data.of(text, tokenizer)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,14 +51,24 @@ def finetune(
 ) -> js.TrainState:
     """Trains with AdamW, and prints the held-out loss before and after. It uses up `params`."""
     evaluate = jax.jit(in_float32(loss_fn))
+    rows = max(len(x) for path, x in params.items() if re.match("embed_tokens/|wte/", path))
+    if (largest := max(data.tokens.max(), data.held_out.max())) >= rows:
+        raise SystemExit(
+            f"error: the tokenizer gives the id {largest}, and the model has only {rows}. Use the "
+            "tokenizer.json that belongs to it."
+        )
     print(f"held-out loss before: {evaluate(params, data.held_out):.4f}")
+    # One row of each array tells two models apart.
+    model = hashlib.sha256(
+        b"".join(np.asarray(x[:1]).tobytes() for x in jax.tree.leaves(params) if x.ndim)
+    )
     optimizer = optax.chain(js.clip_by_global_norm(1.0), optax.adamw(rate))
     init, step = js.make_train_step(
         loss_fn, optimizer, options.policy, rules=dict(options.rule or ()), trainable=trainable
     )
     state, manager = init(params), None
     run = {k: str(v) for k, v in vars(options).items() if k in ("policy", "rule", "rank", "base")}
-    run |= {"text": hashlib.sha256(data.tokens).hexdigest(), "model": str(Path(options.model).name)}
+    run |= {"text": hashlib.sha256(data.tokens).hexdigest(), "model": model.hexdigest()}
     with contextlib.ExitStack() as stack:
         if options.checkpoint:
             manager = stack.enter_context(checkpoints.manager_for(options.checkpoint))
@@ -66,7 +77,10 @@ def finetune(
             )
         if start := int(state.step):
             print(f"resuming after step {start}")
-        compiled = step.lower(state, data.batch(0)).compile()
+        try:
+            compiled = step.lower(state, data.batch(0)).compile()
+        except ValueError as error:  # As for a rule that matches nothing.
+            raise SystemExit(f"error: {error}") from None
         print(f"a step's memory: {peak_mib(compiled):.0f} MiB")
         remaining = range(start, options.steps)
         monitor = stack.enter_context(js.Monitor(len(remaining), description=options.policy))

@@ -34,7 +34,7 @@ def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         config[k] for k in ("hidden_size", "intermediate_size", "num_attention_heads")
     )
     queries, keys = (
-        n * head_size(config) for n in (heads, config.get("num_key_value_heads", heads))
+        n * head_size(config) for n in (heads, config.get("num_key_value_heads") or heads)
     )
     inputs = {"q_proj": (queries, width), "k_proj": (keys, width), "v_proj": (keys, width)}
     layer = {f"self_attn/{k}/weight": v for k, v in (inputs | {"o_proj": (width, queries)}).items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.flax import load_file
 from tokenizers import Tokenizer
@@ -43,6 +44,13 @@ class Pretrained(NamedTuple):
                 f"error: {self.name} has {unused[0]}, which this example would not use. Its "
                 "config.json does not match it, or it is another architecture."
             )
+        head, table = (found.get(f"{name}/weight") for name in ("lm_head", "embed_tokens"))
+        if "lm_head/weight" not in shapes and not (
+            head is None or table is None or np.array_equal(head, table)
+        ):
+            raise SystemExit(
+                f"error: {self.name} has an lm_head of its own. Set tie_word_embeddings to false."
+            )
         return {name: found[name] for name in shapes}
 
 
@@ -69,7 +77,11 @@ def read(name: str, *model_types: str) -> Pretrained:
         weights = {}
         for file in sorted(folder.glob(FILES[1])):
             weights |= {key.replace(".", "/"): x for key, x in load_file(file).items()}
-        tokenizer = Tokenizer.from_file(str(file := folder / "tokenizer.json")).compile()
+        spec = json.loads((file := folder / "tokenizer.json").read_bytes())
+        # Those two settings would cut or pad the whole text.
+        tokenizer = Tokenizer.from_str(
+            json.dumps(spec | {"truncation": None, "padding": None})
+        ).compile()
     except Exception as error:  # Each of the three readers has errors of its own.
         raise SystemExit(f"error: {file} is damaged ({error!r:.80}). Download it again.") from None
     return Pretrained(name, config, weights, tokenizer)

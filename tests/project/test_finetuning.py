@@ -99,6 +99,22 @@ def cut(name):
     return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-9])
 
 
+def retokenize(**changes):
+    return lambda folder: (folder / "tokenizer.json").write_text(
+        json.dumps(TOKENIZER | changes), "utf-8-sig"
+    )
+
+
+def test_a_tokenizers_own_truncation_is_ignored(folder):
+    retokenize(truncation={"max_length": 3, "strategy": "LongestFirst", "stride": 0})(folder)
+    assert llama.load(str(folder))[2].encode("1 2 3 4 5").ids == [1, 2, 3, 4, 5]
+
+
+def test_the_model_is_never_written_over(finetune, folder):
+    with pytest.raises(SystemExit, match="would spoil the model"):
+        finetune("--output", folder / "model.safetensors")
+
+
 SHARD = "model-00002-of-00002.safetensors"
 
 
@@ -110,6 +126,7 @@ SHARD = "model-00002-of-00002.safetensors"
         (cut(SHARD), f"{SHARD} is damaged"),
         (cut("config.json"), "config.json is damaged"),
         (cut("tokenizer.json"), "tokenizer.json is damaged"),
+        (retokenize(model=TOKENIZER["model"] | {"vocab": WORDS | {"1": 99}}), "gives the id 99"),
         (configure(model_type="gpt2"), "is a gpt2 model"),
         (configure(intermediate_size=64), "not as floats of shape"),
         (configure(num_hidden_layers=1), "would not use"),
