@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from typing import Any
 
 import jax
@@ -52,11 +53,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", default="", metavar="REGEX", help="the ways to run")
     options = parser.parse_args()
-    losses = {
-        name: held_out_losses(*way, options.steps, options.seeds)
-        for name, way in WAYS.items()
-        if re.search(f"^float32|{options.only}", name)
-    }
+    losses = {}
+    for name, way in WAYS.items():
+        if re.search(f"^float32|{options.only}", name):
+            losses[name] = held_out_losses(*way, options.steps, options.seeds)
+            print(name, losses[name], file=sys.stderr)  # The whole table takes about an hour.
     report(
         [
             {
