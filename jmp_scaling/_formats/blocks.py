@@ -44,6 +44,14 @@ def spread(scale: jax.Array, shape: Sequence[Any], length: int) -> jax.Array:
     return scale
 
 
+def spread_over(scale: jax.Array, x: jax.Array, length: int) -> jax.Array:
+    """The same with the shape of `x` and its explicit sharding, which whole blocks may not have."""
+    each, sharding = spread(scale, x.shape, length), jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return each
+    return jnp.broadcast_to(each, x.shape, out_sharding=sharding)
+
+
 def rotated(x: jax.Array, axis: int) -> jax.Array:
     """An orthonormal Hadamard transform of each 16 values. The axis is padded to whole blocks."""
     return _joined(_times(x, axis, _ROTATION), axis)

@@ -36,7 +36,7 @@ def pack(x: jax.Array, step: Any = 0, seed: int = 0) -> tuple[jax.Array, jax.Arr
     has_negative = blocks.block_max(jnp.where(x < 0, bits, 0), axis, BLOCK) > 0
     scale = jnp.where(has_negative, scale, -scale).astype(jnp.bfloat16)
 
-    each = blocks.spread(scale.astype(jnp.float32), x.shape, BLOCK)
+    each = blocks.spread_over(scale.astype(jnp.float32), x, BLOCK)
     top, share = jnp.where(each > 0, np.float32(127), np.float32(255)), jnp.abs(x / each)
     low = jnp.floor(top * jnp.sqrt(jnp.sqrt(share)))
     below, above = _share(low, each), _share(low + 1, each)
@@ -50,7 +50,7 @@ def pack(x: jax.Array, step: Any = 0, seed: int = 0) -> tuple[jax.Array, jax.Arr
 
 
 def unpack(codes: jax.Array, scale: jax.Array) -> jax.Array:
-    each = blocks.spread(jnp.asarray(scale, jnp.float32), codes.shape, BLOCK)
+    each = blocks.spread_over(jnp.asarray(scale, jnp.float32), codes, BLOCK)
     level = codes.astype(jnp.float32) + jnp.where(each > 0, 0.0, 128.0)
     return jnp.abs(each) * _share(level, each)
 

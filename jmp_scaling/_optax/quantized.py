@@ -121,10 +121,16 @@ def _packed_init(init: Any, params: PyTree, least: int) -> tuple[list[Any], opta
     by_path = dict(jax.tree.leaves_with_path(params))
     leaves, treedef = jax.tree.flatten_with_path(shapes)
     chosen, shardings = [], []
+    centered = [
+        path
+        for path, x in jax.tree.leaves_with_path(shapes, is_leaf=_is_centered)
+        if _is_centered(x)
+    ]
     for (path, x), is_copy in zip(leaves, depend_on_inputs(jaxpr), strict=True):
         owners = (by_path.get(path[i:]) for i in range(len(path) + 1))
         owner = next((p for p in owners if p is not None and jnp.shape(p) == x.shape), None)
-        is_moment = owner is not None and not is_copy and _EXACT_FIELDS.isdisjoint(path)
+        is_exact = _EXACT_FIELDS.intersection(path) or any(path[: len(p)] == p for p in centered)
+        is_moment = owner is not None and not is_copy and not is_exact
         is_real = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
         chosen.append(is_moment and is_real and x.ndim > 0 and x.size >= least)
         shardings.append(_shardings_like(owner, chosen[-1]))
@@ -134,6 +140,11 @@ def _packed_init(init: Any, params: PyTree, least: int) -> tuple[list[Any], opta
         return [pack(widen(x)) if take else (x, None) for x, take in pairs]
 
     return _apart(jax.jit(packed, out_shardings=shardings)(params), treedef)
+
+
+def _is_centered(node: Any) -> bool:
+    """Centered RMSProp takes the root of a difference of moments, which rounding makes negative."""
+    return type(node).__name__.startswith("ScaleByRStdDev")  # One of the two is not public.
 
 
 def _shardings_like(param: Any, is_packed: bool) -> tuple[Any, Any]:

@@ -116,7 +116,8 @@ def test_a_skip_changes_no_bit_and_a_restored_run_is_the_same():
 
 @pytest.mark.parametrize("mode", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize(
-    "shape, spec", [((64, 128), ("d", None)), ((16, 256), (None, "d")), ((66, 64), (None, "d"))]
+    "shape, spec",
+    [((64, 128), ("d", None)), *((s, (None, "d")) for s in [(16, 256), (66, 64), (128, 128)])],
 )
 def test_it_follows_sharding(mode, shape, spec):
     tx, w = js.with_quantized_state(optax.adam(1.0)), normal(0, *shape)
@@ -150,3 +151,14 @@ def test_map_params_reaches_the_codes():
 def test_a_loss_scaler_inside_is_refused():
     with pytest.raises(ValueError, match=r"Use with_loss_scaling\(with_quantized_state"):
         js.with_quantized_state(js.with_loss_scaling(optax.adam(1.0))).init(PARAMS)
+
+
+@pytest.mark.parametrize("bias_correction", [False, True])
+def test_centered_rmsprop_keeps_its_moments_and_its_momentum_is_quantized(bias_correction):
+    inner = optax.rmsprop(1, eps=1e-4, centered=True, momentum=0.5, bias_correction=bias_correction)
+    tx, w = js.with_quantized_state(inner), normal(0, 64, 64)
+    state, update = tx.init(w), jax.jit(tx.update)
+    for i in range(60):
+        updates, state = update(w + normal(i, 64, 64) / 50 * (i > 0), state)
+    assert jnp.isfinite(updates).all()
+    assert [x.dtype for x in jax.tree.leaves(state.inner_state) if x.ndim] == ["f4", "f4", "i1"]
