@@ -51,6 +51,7 @@ class Passes:
         find_frozen: Filter,
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        needs_gradient: bool = True,
     ) -> "Passes":
         """Traces `fn`, whose first argument holds the parameters."""
         params = floats_to_arrays(args[0])
@@ -64,7 +65,7 @@ class Passes:
         inputs = [(i, x) for i, x in enumerate(jax.tree.leaves(args[0])) if is_input(x)]
         places = enumerate(inputs, len(traced.jaxpr.consts))
         trained = [n for n, (i, x) in places if is_inexact_array(x) and i not in frozen.leaves]
-        if not trained:
+        if needs_gradient and not trained:
             raise TypeError(
                 "The first argument holds no floating array. Pass the parameters first."
             )

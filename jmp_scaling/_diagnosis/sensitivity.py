@@ -78,7 +78,7 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
         return _Tapped(site.number) if is_reached and candidates.get(site.number) else Exact()
 
     fn = passes.function(AS_WRITTEN, watch)
-    floats = [i for i, x in enumerate(passes.values) if is_floating(x)]
+    floats = [i for i, x in enumerate(passes.values) if is_floating(x) and x.dtype.itemsize > 1]
 
     def objective(moving: list[Any], values: Sequence[Any]) -> Any:
         result = fn(*(dict(enumerate(values)) | dict(zip(floats, moving, strict=True))).values())

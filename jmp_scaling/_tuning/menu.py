@@ -12,6 +12,7 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.sites import Site
 from jmp_scaling._autocast.transform import SurveyedCall
 from jmp_scaling._diagnosis.patterns import patterns_for
+from jmp_scaling._formats.format import FLOAT16
 from jmp_scaling._policy import Policy, get_policy, recipe_of
 
 
@@ -65,7 +66,11 @@ class Menu:
 
     def setting(self, selection: Sequence[Way]) -> Setting:
         """The candidate that needs the fewest rules to give each matmul its way, with them."""
-        settings = (self._with_policy(name, selection) for name in self.candidates)
+        names = list(self.candidates)
+        if any(way.step and way.step.recipe.forward.lhs.dtype == FLOAT16 for way in selection):
+            # The policy sets the loss scale, and a rule does not.
+            names = [n for n in names if self.candidates[n].compute_dtype == FLOAT16] or names
+        settings = (self._with_policy(name, selection) for name in names)
         return min(settings, key=lambda s: (len(s.rules), sum(map(len, s.rules))))
 
     def _with_policy(self, name: str, selection: Sequence[Way]) -> Setting:

@@ -78,7 +78,9 @@ def tune(
 
     def tuned(params: Any, /, *args: Any, **kwargs: Any) -> Tuning:
         calls = _batches(args, kwargs) if several else [(args, kwargs)]
-        batches = [Passes.of(fn, settings, find_frozen, (params, *a), k) for a, k in calls]
+        batches = [
+            Passes.of(fn, settings, find_frozen, (params, *a), k, not of_outputs) for a, k in calls
+        ]
         with _progress_bar(progress) as advance:
             judge = Judge(batches, scale, of_outputs, advance)
             return _tune(Menu(batches[0].call, policies), judge, budget)

@@ -191,3 +191,22 @@ def test_the_progress_bar_ends_full(capsys):
 def test_misuse(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int8"])
+def test_by_outputs_with_every_weight_quantized(format):
+    params = {name: js.quantize(normal(i, 64, 64) / 8, format, 0) for i, name in enumerate("ab")}
+    model = lambda p, x: jnp.tanh(x @ js.dequantize(p["a"])) @ js.dequantize(p["b"])
+    options = dict(max_error=0.01, by="outputs", progress=False)
+    report = js.tune(model, ["mixed_float8", "mixed_bfloat16"], **options)(
+        params, normal(2, 64, 64)
+    )
+    assert report.met and report.flop_shares == {"bfloat16": 1}
+
+
+def test_a_float16_matmul_makes_the_policy_float16_for_its_loss_scale():
+    params = {name: normal(i, 64, 64) / 8 for i, name in enumerate("abc")}
+    fn = lambda p, x: jnp.mean((x @ p["a"] + (x @ p["b"] + x @ p["c"]) / 100) ** 2)
+    tuned = js.tune(fn, ["mixed_float8", "mixed_float16"], max_error=0.01, progress=False)
+    report = tuned(params, normal(3, 64, 64))
+    assert report.policy == "mixed_float16" and set(report.rules.values()) == {"mixed_float8"}
