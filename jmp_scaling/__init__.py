@@ -7,12 +7,13 @@ from jmp_scaling._autocast.kernels import cast_inputs
 from jmp_scaling._autocast.scopes import precision_scope
 from jmp_scaling._autocast.transform import autocast
 from jmp_scaling._base.norms import all_finite, global_norm
+from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._base.tree import cast_floating
 from jmp_scaling._diagnosis.diagnose import diagnose
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.report import Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.stats import TensorStats
-from jmp_scaling._formats.quantize import Quantized, dequantize, quantize
+from jmp_scaling._formats.quantize import dequantize, quantize
 from jmp_scaling._monitor import Monitor
 from jmp_scaling._optax.clipping import (
     ClipByGlobalNormState,

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import is_narrow, path_name, structure, widen
-from jmp_scaling._formats.quantize import Quantized
 from jmp_scaling._jaxpr.graph import Value, graph_of
 from jmp_scaling._jaxpr.names import Op, opened
 from jmp_scaling._jaxpr.tracing import Traced, is_input, trace
@@ -98,7 +98,7 @@ def with_wide_params(args: Sequence[Any], widen: Callable[[Any], Any] = widen) -
     params = jax.tree.map(
         lambda x: widen(x) if is_narrow(x) else x,
         tuple(args[:1]),
-        is_leaf=lambda x: isinstance(x, Quantized),
+        is_leaf=is_quantized,
     )
     return (*params, *args[1:])
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jmp_scaling._base.checks import as_floating_dtype
+from jmp_scaling._base.quantized import is_coded
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
@@ -81,7 +82,7 @@ def cast_floating(tree: T, dtype: DTypeLike) -> T:
     """Casts the real floating arrays of a pytree, and leaves every other leaf as it is.
 
     A cast to an FP8 type stops finite values at the type's largest, where a bare cast gives NaN
-    or inf. It does not scale: `quantize` does.
+    or inf. It does not scale: `quantize` does. A `Quantized` in int8 or a block format is left.
 
     Args:
         tree: Any pytree.
@@ -105,7 +106,7 @@ def cast_floating(tree: T, dtype: DTypeLike) -> T:
             x = jnp.where(jnp.isfinite(x), jnp.clip(x, -limit, limit), x)
         return x.astype(target)
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(cast, tree, is_leaf=is_coded)
 
 
 def split(

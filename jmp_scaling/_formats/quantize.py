@@ -1,7 +1,7 @@
 """Scaling arrays into 8 or 4 bits and back."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import (
     BLOCK_LENGTHS,
@@ -22,20 +23,6 @@ from jmp_scaling._formats.format import (
     largest_of,
 )
 from jmp_scaling._formats.rounding import round_hashed, via_bfloat16
-
-
-class Quantized(NamedTuple):
-    """An array as `values * scale`.
-
-    Attributes:
-        values: An FP8, FP4 or int8 array, of the original's shape.
-        scale: For FP8 and int8, float32: a scalar, or of the values' rank with size 1 on the axes
-            that share a scale. For MXFP8 and MXFP4, a power of two for each block. For NVFP4,
-            itself a `Quantized`: an FP8 value for each block, under one float32 scale.
-    """
-
-    values: jax.Array
-    scale: Any
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = None) -> Quantized:

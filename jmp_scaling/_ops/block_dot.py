@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
-from jmp_scaling._formats.quantize import Quantized, block_axis, dequantize, split_scales, to_format
+from jmp_scaling._formats.quantize import block_axis, dequantize, split_scales, to_format
 from jmp_scaling._formats.recipe import Operands, Recipe
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._jaxpr.linear import linear

@@ -9,8 +9,9 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
+from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import FLOAT32, Format
-from jmp_scaling._formats.quantize import Quantized, round_with_scale, scale_for, to_format
+from jmp_scaling._formats.quantize import round_with_scale, scale_for, to_format
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._jaxpr.linear import linear

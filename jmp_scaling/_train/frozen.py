@@ -11,8 +11,8 @@ import numpy as np
 import optax
 
 from jmp_scaling._base.checks import as_pattern
+from jmp_scaling._base.quantized import Quantized, is_coded, is_quantized
 from jmp_scaling._base.tree import PyTree, find_nodes, is_array, path_name, widen
-from jmp_scaling._formats.quantize import Quantized
 from jmp_scaling._jaxpr.graph import depend_on_inputs
 from jmp_scaling._optax.scaling import Scaler
 
@@ -67,17 +67,15 @@ class Filter:
             )
 
     def __call__(self, params: PyTree) -> tuple[int, ...]:
-        if self._given is None:
-            return ()
         leaves, treedef = jax.tree.flatten(params)
         key = treedef, tuple((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves)
         if key not in self._known:  # This runs at every step.
-            self._known[key] = self._frozen(params)
+            self._known[key] = _coded(params) if self._given is None else self._frozen(params)
         return self._known[key]
 
     def _frozen(self, params: PyTree) -> tuple[int, ...]:
         named = [(path_name(path), x) for path, x in jax.tree.leaves_with_path(params)]
-        could = jax.tree.leaves(jax.tree.map(_can_train, params, is_leaf=_is_quantized))
+        could = jax.tree.leaves(jax.tree.map(_can_train, params, is_leaf=is_quantized))
         if self._is_prefix:
             chosen = self._spread(params)
         else:
@@ -100,8 +98,16 @@ class Filter:
             raise ValueError(f"trainable is not a prefix of the parameters: {error}") from None
 
 
-def _is_quantized(x: Any) -> bool:
-    return isinstance(x, Quantized)
+def _coded(params: PyTree) -> tuple[int, ...]:
+    # To freeze FP8 too would change the structure of states that users have stored.
+    if any(not is_coded(q) and q.values.dtype.itemsize == 1 for q in find_nodes(params, Quantized)):
+        warnings.warn(
+            "The parameters hold a Quantized in FP8, which is widened and trained. To freeze it, "
+            "pass trainable=True.",
+            stacklevel=4,
+        )
+    flags = jax.tree.map(lambda x: jax.tree.map(lambda _: is_coded(x), x), params, is_leaf=is_coded)
+    return tuple(i for i, is_frozen in enumerate(jax.tree.leaves(flags)) if is_frozen)
 
 
 def _is_shaped(x: Any) -> bool:
@@ -109,7 +115,7 @@ def _is_shaped(x: Any) -> bool:
 
 
 def _can_train(node: Any) -> PyTree:
-    if _is_quantized(node):
+    if is_quantized(node):
         return jax.tree.map(lambda _: False, node)
     return _is_shaped(node) and bool(jnp.issubdtype(node.dtype, jnp.inexact))
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jmp_scaling._base.checks import as_flag, check_callable
+from jmp_scaling._base.quantized import Quantized, is_coded
 from jmp_scaling._base.tree import PyTree, find_nodes
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
@@ -63,6 +64,11 @@ def make_train_step(
     )
 
     def update(model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> StepMetrics:
+        if any(map(is_coded, find_nodes(unboxed(nnx.state(model, optimizer.wrt)), Quantized))):
+            raise TypeError(
+                "A Quantized cannot be trained. Hold it in an nnx.Variable, or in an nnx.Param "
+                "outside the optimizer's wrt."
+            )
         others, call = take_objects((args, kwargs))
         check_order(unboxed(optimizer.opt_state))
         objects = (model, *others)

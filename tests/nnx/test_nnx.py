@@ -299,3 +299,15 @@ def test_an_embedding_that_casts_itself_back_warns():
     with pytest.warns(UserWarning, match="'embedding' back to 16 bits.*dtype=jnp.float32"):
         train()
     assert train(dtype=jnp.float32).grad_norm == 2 * 4096
+
+
+def test_a_quantized_weight_is_frozen_outside_wrt_and_refused_inside():
+    model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+    model.base = nnx.Param(base := js.quantize(jnp.eye(32), "mxfp8"))
+    loss = lambda m, x: jnp.mean(m(x @ js.dequantize(m.base.get_value())) ** 2)
+    step = js.nnx.make_train_step(loss, "mixed_bfloat16")
+    tx, x = js.mixed_precision(optax.sgd(0.1), "mixed_bfloat16"), jnp.ones((4, 32))
+    with pytest.raises(TypeError, match="outside the optimizer's wrt"):
+        step(model, nnx.Optimizer(model, tx, wrt=nnx.Param), x)
+    assert step(model, nnx.Optimizer(model, tx, wrt=nnx.PathContains("kernel")), x).applied
+    assert (js.dequantize(model.base.get_value()) == js.dequantize(base)).all()

@@ -288,3 +288,30 @@ def test_labels_are_not_booleans():
     init, _ = js.make_train_step(jnp.sum, optax.sgd(1.0), BF16, trainable=lambda *_: "freeze")
     with pytest.raises(TypeError, match="not the label 'freeze'"):
         init(jnp.ones(2))
+
+
+def adapted(params, x):
+    return jnp.mean((x @ js.dequantize(params["base"]) + x @ params["adapter"]) ** 2)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4", "int8"])
+def test_a_quantized_leaf_is_frozen_and_never_cast_without_a_filter(format):
+    params = {"base": js.quantize(normal(0, 64, 64), format, 0), "adapter": jnp.zeros((64, 64))}
+    assert bits(js.cast_floating(params, jnp.bfloat16)["base"]) == bits(params["base"])
+    x, before = normal(1, 8, 64), bits(params["base"])
+    init, step = js.make_train_step(adapted, optax.sgd(1.0), BF16)
+    state, _ = step(init(params), x)
+    assert bits(state.params["base"]) == before
+    exact = jax.grad(lambda a: adapted(params | {"adapter": a}, x))(params["adapter"])
+    assert error(-state.params["adapter"], exact) < 0.01
+    assert js.diagnose(adapted, BF16)(params, x).cause is None
+
+
+def test_an_fp8_leaf_is_trained_with_a_warning_unless_there_is_a_filter():
+    base = js.quantize(normal(0, 8, 8), jnp.float8_e4m3fn)
+    init = lambda **kw: js.make_train_step(adapted, optax.adam(1.0), BF16, **kw)[0](
+        {"base": base, "adapter": jnp.zeros((8, 8))}
+    )
+    with pytest.warns(UserWarning, match="trainable=True"):
+        assert init().params["base"].values.dtype == jnp.float32
+    assert bits(init(trainable=True).params["base"]) == bits(base)
