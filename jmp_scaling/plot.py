@@ -195,17 +195,13 @@ def errors(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _checked(diagnosis: Any) -> Diagnosis:
-    if not isinstance(diagnosis, Diagnosis):
-        raise TypeError(
-            f"This plot needs a Diagnosis, not a {type(diagnosis).__name__}. Pass the result of "
-            "diagnose(fn, policy)(*args)."
-        )
-    return diagnosis
-
-
 def tuning(report: Tuning, ax: Axes | None = None) -> Axes:
     """The error against the cost, as estimated and as measured, with the budget and the choice."""
+    if not isinstance(report, Tuning):
+        raise TypeError(
+            f"This plot needs a Tuning, not a {type(report).__name__}. Pass the result of "
+            "tune(fn, candidates, max_error=...)(*args)."
+        )
     ax = ax or _new_axes(3.5)
     ax.step(*zip(*report.estimated_curve, strict=True), where="post", label="estimated")
     ax.plot(*zip(*report.curve, strict=True), "o", color="C1", markersize=4, label="measured")
@@ -217,6 +213,15 @@ def tuning(report: Tuning, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="estimated cost, over that as written", ylabel="relative error")
     _legend(ax)
     return ax
+
+
+def _checked(diagnosis: Any) -> Diagnosis:
+    if not isinstance(diagnosis, Diagnosis):
+        raise TypeError(
+            f"This plot needs a Diagnosis, not a {type(diagnosis).__name__}. Pass the result of "
+            "diagnose(fn, policy)(*args)."
+        )
+    return diagnosis
 
 
 def _new_axes(height: float) -> Axes:

@@ -85,6 +85,11 @@ class Site:
         return [v.aval for v in self.eqn.invars[:2]]
 
     @property
+    def written_dtype(self) -> Any:
+        """That of the wider operand."""
+        return max((aval.dtype for aval in self.operands), key=lambda dtype: dtype.itemsize)
+
+    @property
     def scope_name(self) -> str:
         return "/".join(self.place.scope.names)
 

@@ -1,6 +1,6 @@
 """Telling the leaves of a pytree apart, and casting them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -124,6 +124,11 @@ def split(
         )
 
     return [x for x, taken in zip(leaves, mask, strict=True) if taken], rebuild
+
+
+def replaced(items: Sequence[Any], indices: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    """The items, with new ones at some indices."""
+    return list((dict(enumerate(items)) | dict(zip(indices, new, strict=True))).values())
 
 
 def float_leaves(tree: PyTree) -> PyTree:

@@ -13,7 +13,7 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import Watch
 from jmp_scaling._autocast.transform import SurveyedCall, survey_call
 from jmp_scaling._base.norms import global_norm
-from jmp_scaling._base.tree import floats_to_arrays, is_floating, is_inexact_array, widen
+from jmp_scaling._base.tree import floats_to_arrays, is_floating, is_inexact_array, replaced, widen
 from jmp_scaling._diagnosis.faults import Fault, Watcher, first_blame
 from jmp_scaling._diagnosis.probes import Exact, numbered, probed_in_float32
 from jmp_scaling._jaxpr.stepping import Stepper
@@ -93,8 +93,7 @@ class Passes:
 
         def loss_and_grads(*values: Any) -> list[jax.Array]:
             def scaled(weights: list[Any]) -> tuple[jax.Array, jax.Array]:
-                changed = dict(zip(self.trained, weights, strict=True))
-                loss = loss_of(fn(*(dict(enumerate(values)) | changed).values()))
+                loss = loss_of(fn(*replaced(values, self.trained, weights)))
                 return widen(loss) * scale, loss
 
             grads, loss = jax.grad(scaled, has_aux=True)([values[i] for i in self.trained])

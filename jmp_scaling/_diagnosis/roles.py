@@ -21,7 +21,7 @@ def dtype_of(site: Site, choice: Choice, role: str) -> np.dtype:
             return FLOAT32
     if choice.step:
         return choice.step.recipe.result
-    written = max((aval.dtype for aval in site.operands), key=lambda dtype: dtype.itemsize)
+    written = site.written_dtype
     return jnp.dtype(written) if written in (FLOAT16, BFLOAT16) else FLOAT32
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from jmp_scaling._autocast.sites import Site
 from jmp_scaling._autocast.steps import Region, Step
 from jmp_scaling._base.norms import global_norm
-from jmp_scaling._base.tree import is_floating, widen
+from jmp_scaling._base.tree import is_floating, replaced, widen
 from jmp_scaling._diagnosis.passes import AS_WRITTEN, Passes, loss_of
 from jmp_scaling._diagnosis.probes import Exact
 from jmp_scaling._jaxpr import matmuls
@@ -81,7 +81,7 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
     floats = [i for i, x in enumerate(passes.values) if is_floating(x) and x.dtype.itemsize > 1]
 
     def objective(moving: list[Any], values: Sequence[Any]) -> Any:
-        result = fn(*(dict(enumerate(values)) | dict(zip(floats, moving, strict=True))).values())
+        result = fn(*replaced(values, floats, moving))
         if not of_outputs:
             return widen(loss_of(result))
         outputs = [widen(x) for x in jax.tree.leaves(result) if is_floating(x)]

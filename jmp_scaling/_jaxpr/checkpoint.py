@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmp_scaling._base.tree import split
+from jmp_scaling._base.tree import replaced, split
 from jmp_scaling._jaxpr.graph import depend_on_inputs
 from jmp_scaling._jaxpr.traits import UNKEPT_CAST
 from jmp_scaling._jaxpr.wrapper import wrapper_primitive
@@ -47,9 +47,7 @@ def checkpoint(
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
 
         def of_moving(*values: Any) -> list[Any]:
-            return inner(
-                *(dict(enumerate(primals)) | dict(zip(moving, values, strict=True))).values()
-            )
+            return inner(*replaced(primals, moving, values))
 
         results, linear = jax.linearize(of_moving, *(primals[i] for i in moving))
         hidden, rebuild = split(linear, is_hidden)

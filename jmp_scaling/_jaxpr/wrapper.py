@@ -8,6 +8,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jmp_scaling._base.tree import replaced
+
 
 def wrapper_primitive(name: str) -> core.Primitive:
     """A primitive that does all that its parameter `call` does, and dissolves under `vmap`."""
@@ -37,7 +39,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any
     unknown = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
 
     def of_unknown(values: dict[int, Any]) -> list[Any]:
-        return call(*(dict(enumerate(args)) | values).values(), **params)
+        return call(*replaced(args, values, values.values()), **params)
 
     (found,) = jax.linear_transpose(of_unknown, unknown)(
         list(map(ad.instantiate_zeros, cotangents))

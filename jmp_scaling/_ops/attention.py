@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jmp_scaling._base.tree import replaced
 from jmp_scaling._jaxpr.linear import linear
 from jmp_scaling._jaxpr.shards import on_shards
 from jmp_scaling._jaxpr.target import Target, by_target
@@ -123,7 +124,7 @@ def _attend(attention: FusedAttention, *arrays: Any) -> jax.Array:
 
 
 def _of_some(fn: Callable[..., Any], moving: Sequence[int], arrays: Sequence[Any]) -> Any:
-    return lambda *xs: fn(*(dict(enumerate(arrays)) | dict(zip(moving, xs, strict=True))).values())
+    return lambda *xs: fn(*replaced(arrays, moving, xs))
 
 
 def _vjp(fn: Callable[..., Any], moving: Sequence[int], arrays: Sequence[Any]) -> Any:

@@ -166,7 +166,6 @@ def flop_shares(rows: Sequence[MatmulInfo]) -> dict[str, float]:
 
 
 def describe(site: Site, choice: Choice) -> MatmulInfo:
-    written = max((aval.dtype for aval in site.operands), key=lambda dtype: dtype.itemsize)
     result = site.eqn.outvars[0].aval.dtype
     if choice.step and not choice.why_wide:
         result = choice.step.recipe.result
@@ -176,7 +175,7 @@ def describe(site: Site, choice: Choice) -> MatmulInfo:
         paths=tuple(map(str, site.paths)),
         source=sources.source_line(site.eqn),
         shapes=tuple(aval.shape for aval in site.operands),
-        dtype=choice.step.recipe.name if choice.step else written.name,
+        dtype=choice.step.recipe.name if choice.step else site.written_dtype.name,
         reason=choice.reason,
         flops=site.flops,
         result_dtype=result.name,

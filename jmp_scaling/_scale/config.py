@@ -76,7 +76,8 @@ class LossScaleConfig:
 
         Returns:
             The defaults if the policy stores or computes in float16. Otherwise a dynamic scale
-            from 1024 for FP8, a static scale of 1 for bfloat16, and a disabled one for float32.
+            from 1024 for 8 or 4 bits, a static scale of 1 for bfloat16, and a disabled one for
+            float32.
         """
         policy = get_policy(policy)
         dtypes = [jnp.dtype(policy.param_dtype), jnp.dtype(policy.compute_dtype)]

@@ -53,6 +53,7 @@ class Filter:
 
     def __init__(self, trainable: Trainable) -> None:
         self._given, self._known = trainable, dict[Any, tuple[int, ...]]()
+        self._never_frozen = set[Any]()  # Structures whose leaves need no look.
         leaves = jax.tree.leaves(trainable)
         # An Equinox model of booleans is callable too.
         self._is_prefix = bool(leaves) and all(isinstance(x, bool | np.bool_) for x in leaves)
@@ -68,9 +69,13 @@ class Filter:
 
     def __call__(self, params: PyTree) -> tuple[int, ...]:
         leaves, treedef = jax.tree.flatten(params)
+        if treedef in self._never_frozen:
+            return ()
         key = treedef, tuple((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves)
         if key not in self._known:  # This runs at every step.
             self._known[key] = _coded(params) if self._given is None else self._frozen(params)
+            if self._given is None and not find_nodes(params, Quantized):
+                self._never_frozen.add(treedef)
         return self._known[key]
 
     def _frozen(self, params: PyTree) -> tuple[int, ...]:

@@ -69,9 +69,8 @@ def scaled_value_and_grad(
             return as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
 
         loss, aux, grads = scaled_gradients(loss_fn, [args[i] for i in positions], scale)
-        return (loss, aux) if has_aux else loss, grads[0] if isinstance(argnums, int) else tuple(
-            grads
-        )
+        value = (loss, aux) if has_aux else loss
+        return value, grads[0] if isinstance(argnums, int) else tuple(grads)
 
     return value_and_grad
 

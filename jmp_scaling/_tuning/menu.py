@@ -33,7 +33,7 @@ class Setting(NamedTuple):
 
 def cost_of(site: Site, step: Matmul | None) -> float:
     """Its time, if half the bits take half as long, as they do on hardware that has the format."""
-    written = max(aval.dtype.itemsize for aval in site.operands) * 8
+    written = site.written_dtype.itemsize * 8
     return delicate.cost(site) * (step.recipe.forward.lhs.bits if step else written) / 32
 
 
@@ -68,7 +68,7 @@ class Menu:
         """The candidate that needs the fewest rules to give each matmul its way, with them."""
         names = list(self.candidates)
         if any(way.step and way.step.recipe.forward.lhs.dtype == FLOAT16 for way in selection):
-            # The policy sets the loss scale, and a rule does not.
+            # `mixed_precision` takes its loss scale from the policy alone.
             names = [n for n in names if self.candidates[n].compute_dtype == FLOAT16] or names
         settings = (self._with_policy(name, selection) for name in names)
         return min(settings, key=lambda s: (len(s.rules), sum(map(len, s.rules))))

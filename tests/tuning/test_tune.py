@@ -82,6 +82,11 @@ def test_it_prints_code_to_paste_and_shows_as_a_table_and_a_plot(report):
     pyplot.close("all")
 
 
+def test_the_plot_refuses_anything_else():
+    with pytest.raises(TypeError, match="needs a Tuning, not a dict"):
+        js.plot.tuning({})
+
+
 def test_a_budget_out_of_reach():
     report = tune(loss, ["mixed_float8", "mixed_bfloat16"], 1e-5)(PARAMS, X)
     assert not report.met
