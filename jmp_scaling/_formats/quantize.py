@@ -13,6 +13,7 @@ from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import (
     BLOCK_LENGTHS,
+    E2M1,
     E4M3,
     E5M2,
     E8M0,
@@ -22,7 +23,7 @@ from jmp_scaling._formats.format import (
     Format,
     largest_of,
 )
-from jmp_scaling._formats.rounding import round_hashed, via_bfloat16
+from jmp_scaling._formats.rounding import round_hashed, round_to_e2m1, via_bfloat16
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = None) -> Quantized:
@@ -102,6 +103,8 @@ def to_format(
     scaled = jnp.clip(x * blocks.spread(inverse, x.shape, length), -top, top)
     if format.stochastic:
         scaled = round_hashed(scaled, format.dtype, scale.scale)
+    elif format.dtype == E2M1:
+        scaled = round_to_e2m1(scaled)
     return Quantized(scaled.astype(format.dtype), scale)
 
 

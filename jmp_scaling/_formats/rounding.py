@@ -23,6 +23,14 @@ def round_nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, normal)
 
 
+def round_to_e2m1(x: jax.Array) -> jax.Array:
+    """For FP4, within its range. Some of XLA's casts go through float16, and round twice."""
+    step = jnp.where(
+        jnp.abs(x) < 2, np.float32(0.5), jnp.where(jnp.abs(x) < 4, 1, 2).astype(x.dtype)
+    )
+    return jnp.round(x / step) * step
+
+
 def round_stochastic(x: jax.Array, dtype: np.dtype, key: jax.Array) -> jax.Array:
     """One of the two neighbours of `x` in `dtype`, chosen so that the mean is `x`."""
     sharding = jax.typeof(x).sharding
