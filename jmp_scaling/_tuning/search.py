@@ -45,12 +45,13 @@ class Frontier:
         while high - low > 1:
             if high <= last and self.costs[low + 1] >= (1 - _RESOLUTION) * self.costs[high]:
                 return
-            guess = int(np.sum(self.errors * factor > budget))
             if abs(streak) > 1 or not np.isfinite(factor):  # The estimates do not help here.
                 guess = (low + high) // 2
-            elif high <= last:
-                cheaper = np.searchsorted(self.costs, (1 - _RESOLUTION) * self.costs[high]) - 1
-                guess = min(guess, int(cheaper))
+            else:
+                guess = int(np.sum(self.errors * factor > budget))
+                if high <= last:
+                    cheaper = np.searchsorted(self.costs, (1 - _RESOLUTION) * self.costs[high]) - 1
+                    guess = min(guess, int(cheaper))
             guess = min(max(guess, low + 1), high - 1)
             error = measure(guess)
             factor = error / self.errors[guess] if self.errors[guess] else np.inf
