@@ -1,5 +1,6 @@
 """Set-up for the tests and for the examples in docstrings."""
 
+import gc
 import os
 import re
 
@@ -16,6 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # A CPU's `jit` would drop roundings to 16 bits that an accelerator makes, and so hide faults.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false"
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000, 20, 20)  # Tracing makes so many objects that the default costs a tenth.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
@@ -23,6 +25,14 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--rehearse-gpu", action="store_true", help="see tests/rehearsal.py")
     parser.addoption("--skip-missing", action="store_true", help="skip what lacks a package")
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run every Nth test")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    # The tests of JAX's names are quick, and are the first to tell versions apart.
+    step = config.getoption("--every")
+    items[:] = [x for i, x in enumerate(items) if i % step == 0 or x.path.parent.name == "jaxpr"]
 
 
 def pytest_configure(config):

@@ -45,6 +45,7 @@ def test_every_contender_takes_the_same_step(name):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_the_gpu_mode_at_toy_size(monkeypatch, tmp_path):
     monkeypatch.setattr(benchmark, "entrants", lambda *xs, all=benchmark.entrants: few(all(*xs)))
     rows = rows_of(

@@ -51,6 +51,7 @@ def test_its_layers_are_fp8_and_its_head_is_not():
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_it_resumes_after_a_kill_in_mid_save(call, tmp_path):
     import orbax.checkpoint as ocp
 
@@ -129,6 +130,7 @@ def distilgpt2():
 
 @pytest.mark.parametrize("policy, limit", [("mixed_float16", 1), ("mixed_bfloat16", 5)])
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_distilgpt2(call, distilgpt2, policy, limit):
     out = call(finetune_gpt2, "--model", distilgpt2, "--policy", policy, "--steps", 3).out
     ours, whole_model = numbers(r"error, .*: ([\d.]+|nan)%", out)
@@ -138,6 +140,7 @@ def test_distilgpt2(call, distilgpt2, policy, limit):
 
 
 @pytest.mark.slow
+@pytest.mark.slowest
 def test_a_truncated_checkpoint_gets_one_line(call, tmp_path):
     arguments = ["--policy", "f32", "--steps", 2, "--checkpoint", tmp_path]
     call(train_lm, *arguments)
