@@ -57,11 +57,14 @@ def step_plan(loss: Any, args: Any, optimizer: Any, policy: str, **options: Any)
 
 
 def memory() -> Rows:
-    return [
-        row
-        for name, (loss, args) in MODELS.items()
-        for row in compare(name, ways_to_cast(loss), args)
-    ]
+    rows = []
+    for name, (loss, args) in MODELS.items():
+        ways = ways_to_cast(loss)
+        if name == "GPT":  # Without a driver the default's attention is the kernel's stand-in.
+            plain = functools.partial(js.autocast, loss, POLICY, attention="plain")
+            ways |= {"attention='plain'": plain(), "plain, recompute=True": plain(recompute=True)}
+        rows += compare(name, ways, args)
+    return rows
 
 
 def tpu() -> Rows:
