@@ -145,7 +145,9 @@ def test_each_kind_forward_and_backward(run, fn, shapes, recompute):
     exact = jax.value_and_grad(loss, (0, 1))
     cast = jax.value_and_grad(js.autocast(loss, F16, recompute=recompute), (0, 1))
     assert matmuls(cast, *args) == [("float16", "float16")] * len(matmuls(exact, *args))
-    assert 0 < error(run(cast)(*args)[1], exact(*args)[1]) < 3e-3
+    with jax.default_matmul_precision("highest"):  # TF32 rounds as float16 does.
+        expected = exact(*args)[1]
+    assert 0 < error(run(cast)(*args)[1], expected) < 3e-3
 
 
 def test_attention_gives_no_gradient_to_a_shift_of_the_scores():

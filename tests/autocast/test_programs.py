@@ -12,6 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
 from jax.experimental import pallas as pl
+from reference import in_float32
 
 import jmp_scaling as js
 from tests.constructs import CONSTRUCTS, W, X, layer
@@ -25,7 +26,7 @@ def check(f, run=jax.jit, **options):
     loss = lambda w, x: jnp.sum(f(w, x) ** 2)
     exact, cast = (jax.value_and_grad(g, (0, 1)) for g in (loss, js.autocast(loss, F16, **options)))
     assert matmul_dtypes(cast, W, X) == HALF
-    (value, grads), (true_value, true_grads) = run(cast)(W, X), jax.jit(exact)(W, X)
+    (value, grads), (true_value, true_grads) = run(cast)(W, X), in_float32(jax.jit(exact))(W, X)
     assert value.dtype == jnp.float32 and error(value, true_value) < 3e-3
     assert 0 < error(grads, true_grads) < 1e-2
     assert len(matmuls(cast, W, X)) == len(matmuls(exact, W, X))
@@ -53,7 +54,7 @@ def test_while_loop_in_forward_mode(run):
 
     cast = lambda w: jax.jvp(js.autocast(loop, F16), (w,), (w,))
     assert matmul_dtypes(cast, W) == HALF
-    assert 0 < error(run(cast)(W), jax.jvp(loop, (W,), (W,))) < 3e-3
+    assert 0 < error(run(cast)(W), jax.jvp(in_float32(loop), (W,), (W,))) < 3e-3
 
 
 def test_a_rule_decides_the_gradient_even_if_only_it_has_a_matmul(run):
@@ -77,7 +78,7 @@ def test_rules_with_integer_static_and_symbolic_zero_arguments(run):
         lambda p, t: (g(*p), (t[0] @ p[1], np.zeros((), jax.dtypes.float0))), symbolic_zeros=True
     )
     loss = lambda w: g(f(2.0, w, jnp.arange(2), X), W, 3)[0].sum()
-    assert 0 < error(run(jax.grad(js.autocast(loss, F16)))(W), jax.grad(loss)(W)) < 3e-3
+    assert 0 < error(run(jax.grad(js.autocast(loss, F16)))(W), in_float32(jax.grad(loss))(W)) < 3e-3
 
 
 def attention_loss(w):
@@ -101,9 +102,10 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_composition_in_either_order(name):
     transform = TRANSFORMS[name]
-    expected = jax.jit(jax.grad(attention_loss) if name == "itself" else transform(attention_loss))(
-        W
-    )
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(
+            jax.grad(attention_loss) if name == "itself" else transform(attention_loss)
+        )(W)
     for fn in (
         transform(js.autocast(attention_loss, F16)),
         js.autocast(transform(attention_loss), F16, rules={"": F16}),  # Even the smallest.
@@ -115,7 +117,7 @@ def test_composition_in_either_order(name):
 def test_a_jitted_function_that_has_run_in_float32():
     jitted = jax.jit(layer)
     exact = jitted(W, X)
-    assert 0 < error(js.autocast(jitted, F16)(W, X), exact) < 1e-3
+    assert 0 < error(js.autocast(jitted, F16)(W, X), in_float32(layer)(W, X)) < 1e-3
     assert error(js.autocast(jitted, "bf16")(W, X), exact) > 1e-3
     assert (jitted(W, X) == exact).all()
 
@@ -304,7 +306,7 @@ def test_unreduced_products_can_be_summed():
     with jax.set_mesh(mesh):
         args = jax.device_put((W, X), (jax.P("a"), jax.P(None, "a")))
         actual = jax.jit(js.autocast(total, F16))(*args)
-    assert 0 < error(actual, 6 * X @ W) < 2e-3
+    assert 0 < error(actual, 6 * np.float64(X) @ np.float64(W)) < 2e-3
 
 
 def test_explicit_shardings_survive():
@@ -322,7 +324,7 @@ def test_explicit_shardings_survive():
 def test_symbolic_shapes():
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), jnp.float32)
     exported = jax.export.export(jax.jit(js.autocast(layer, F16)))(W, shape)
-    assert 0 < error(exported.call(W, X), layer(W, X)) < 1e-3
+    assert 0 < error(exported.call(W, X), in_float32(layer)(W, X)) < 1e-3
 
 
 def test_profiles_show_the_users_names_and_lines():
@@ -364,7 +366,7 @@ def test_a_stopped_gradient_stays_stopped_after_a_checkpointed_stretch():
         frozen = lax.stop_gradient(layer(w, X))
         return (layer(w, X) * jax.pure_callback(np.sign, X, frozen)).sum()
 
-    assert 0 < error(jax.grad(js.autocast(loss, F16))(W), jax.grad(loss)(W)) < 3e-3
+    assert 0 < error(jax.grad(js.autocast(loss, F16))(W), in_float32(jax.grad(loss))(W)) < 3e-3
 
 
 @pytest.mark.parametrize("platform, barriers", [("cuda", 1), ("tpu", 0)])

@@ -269,6 +269,9 @@ def test_a_nan_that_rounding_caused():
 
 
 def test_a_finite_pass_far_from_float32_names_the_matmul_to_blame():
+    if error(X @ W, np.float64(X) @ np.float64(W)) > 1e-5:
+        pytest.skip("A float32 rule gives TF32 here, which is too coarse for this loss too.")
+
     def loss(p, x):
         healthy = sum(jnp.tanh(x @ p[name]).mean() for name in "abd")
         return healthy + jnp.mean(((x + 300) @ p["c"] - 300 * p["c"].sum(0)) ** 2)

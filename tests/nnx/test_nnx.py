@@ -51,7 +51,8 @@ def draws(model):
 def test_autocast_updates_the_module(transform, call):
     ours, exact = Model(), Model()
     result = transform(lambda m: call(lambda f: js.nnx.autocast(f, F16), m))(ours)
-    assert 0 < error(result, call(lambda f: f, exact)) < 3e-3
+    with jax.default_matmul_precision("highest"):  # TF32 rounds as float16 does.
+        assert 0 < error(result, call(lambda f: f, exact)) < 3e-3
     assert draws(ours) == draws(exact) == 1
     assert error(nnx.state(ours, nnx.BatchStat), nnx.state(exact, nnx.BatchStat)) < 1e-4
 
