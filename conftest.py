@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +26,16 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--rehearse-gpu", action="store_true", help="see tests/rehearsal.py")
     parser.addoption("--skip-missing", action="store_true", help="skip what lacks a package")
-    parser.addoption("--every", type=int, default=1, metavar="N", help="run every Nth test")
+    parser.addoption("--half", type=int, choices=[0, 1], help="run one fixed half of the tests")
 
 
-@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    # The tests of JAX's names are quick, and are the first to tell versions apart.
-    step = config.getoption("--every")
-    items[:] = [x for i, x in enumerate(items) if i % step == 0 or x.path.parent.name == "jaxpr"]
+    def is_chosen(item):
+        # The tests of JAX's names are quick, and are the first to tell versions apart.
+        return item.path.parent.name == "jaxpr" or zlib.crc32(item.nodeid.encode()) % 2 == half
+
+    if (half := config.getoption("--half")) is not None:
+        items[:] = filter(is_chosen, items)
 
 
 def pytest_configure(config):
