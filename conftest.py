@@ -35,6 +35,7 @@ def pytest_collection_modifyitems(config, items):
         return item.path.parent.name == "jaxpr" or zlib.crc32(item.nodeid.encode()) % 2 == half
 
     if (half := config.getoption("--half")) is not None:
+        config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
         items[:] = filter(is_chosen, items)
 
 
