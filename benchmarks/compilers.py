@@ -5,14 +5,19 @@ cycles are the compiler's estimate.
 """
 
 import collections
+import contextlib
+import importlib.metadata
 import importlib.util
 import math
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
+import mock_driver
 import numpy as np
 from jax.experimental import topologies
 
@@ -30,10 +35,22 @@ _H100 = """
     l2_cache_size: 52428800 device_memory_size: 84978434048 memory_bandwidth: 3352320000000
 """
 _GPU_TARGET = """
-    gpu_device_info {{ {device} cuda_compute_capability {{ major: {major} minor: 0 }} }}
-    platform_name: 'CUDA' dnn_version_info {{ major: 9 minor: 29 }}
+    gpu_device_info {{
+        {device} cuda_compute_capability {{ major: {major} minor: 0 }}
+        dnn_version: '9.23.2' runtime_version: '13.0.0' driver_version: '13.0.0'
+    }}
+    platform_name: 'CUDA' dnn_version_info {{ major: 9 minor: 23 patch: 2 }}
     runtime_version {{ major: 13 minor: 0 }} device_description_str: 'NVIDIA H100 80GB HBM3'
 """
+# What a GPU's plan needs, with the start of the version where only some work without a device.
+_GPU_PACKAGES = {
+    "jax-cuda13-plugin": "0.12.",
+    "nvidia-cudnn-cu13": "9.23.",
+    "nvidia-cublas": "",
+    "nvidia-cuda-nvcc": "",
+    "nvidia-cuda-nvrtc": "",
+    "nvidia-cuda-runtime": "",
+}
 # Without these, libtpu asks the cloud's metadata server which machine it is on.
 _TPU_ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -87,9 +104,20 @@ class Plan(NamedTuple):
         return sum(i.repeats * i.result_bytes for i in found) / MIB
 
 
+def missing(chip: str) -> str | None:
+    """What has to be installed before a chip's programs can be compiled, if anything."""
+    if chip in TPUS:
+        return None if importlib.util.find_spec("libtpu") else "libtpu"
+    for package, version in _GPU_PACKAGES.items():
+        found = next(iter(importlib.metadata.distributions(name=package)), None)
+        if found is None or not found.version.startswith(version):
+            return f"{package}=={version}*" if version else package
+    return None if shutil.which("cc") else "a C compiler, as `cc`"
+
+
 def available(chip: str) -> bool:
     """Whether the compiler for a chip is installed."""
-    return importlib.util.find_spec("libtpu" if chip in TPUS else "jax_cuda13_plugin") is not None
+    return missing(chip) is None
 
 
 def mesh(chip: str, count: int = 1) -> jax.sharding.Mesh:
@@ -98,11 +126,30 @@ def mesh(chip: str, count: int = 1) -> jax.sharding.Mesh:
         os.environ.update(_TPU_ENVIRONMENT)
         devices = topologies.get_topology_desc(TPUS[chip], "tpu").devices[:count]
     else:
+        mock_driver.load_unless_real()
         target = _GPU_TARGET.format(device=_H100, major=GPUS[chip])
         devices = topologies.get_topology_desc(
             chip, "cuda", target_config=target, topology=f"1x1x{count}"
         ).devices
     return jax.sharding.Mesh(np.array(devices), ("data",))
+
+
+@contextlib.contextmanager
+def as_if_on(chip: str) -> Iterator[None]:
+    """Makes JAX accept what cuDNN accepts on a chip. Trace and lower inside this.
+
+    Otherwise JAX asks the host's own card, and refuses heads of more than 128 features.
+    """
+    if chip in TPUS:
+        yield
+        return
+    from jax._src.cudnn import fused_attention_stablehlo  # The check has no public hook.
+
+    def is_at_least(capability: str) -> bool:
+        return GPUS[chip] >= float(capability)
+
+    with mock.patch.object(fused_attention_stablehlo, "check_compute_capability", is_at_least):
+        yield
 
 
 def placed(tree: Any, on: jax.sharding.Mesh, split: bool = False) -> Any:
@@ -119,13 +166,20 @@ def plan(
     fn: Callable[..., Any], *args: Any, chip: str = "H100", triton: bool = False, **jit_options: Any
 ) -> Plan:
     """The plan for `fn` on one chip. `args` are pytrees of arrays or of `jax.ShapeDtypeStruct`."""
-    return compile_plan(jax.jit(fn, **jit_options).lower(*placed(args, mesh(chip))), chip, triton)
+    with as_if_on(chip):
+        lowered = jax.jit(fn, **jit_options).lower(*placed(args, mesh(chip)))
+    return compile_plan(lowered, chip, triton)
 
 
 def compile_plan(lowered: jax.stages.Lowered, chip: str = "H100", triton: bool = False) -> Plan:
-    # Autotuning needs a device. Without Triton every matmul shows as a named cuBLASLt call.
-    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": triton}
-    compiled = lowered.compile(options if chip in GPUS else None)
+    """The plan of a program that was lowered for a `mesh` of that chip."""
+    options = {
+        "xla_gpu_autotune_level": 0,  # Autotuning needs a device.
+        "xla_gpu_enable_triton_gemm": triton,  # Without it every matmul is a named cuBLASLt call.
+        "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO",
+    }
+    with as_if_on(chip):  # XLA's partitioner calls back into JAX, which traces the kernel again.
+        compiled = lowered.compile(options if chip in GPUS else None)
     return Plan(compiled, compiled.as_text())
 
 

@@ -52,7 +52,8 @@ def step_plan(loss: Any, args: Any, optimizer: Any, policy: str, **options: Any)
     mesh = compilers.mesh(chip, options.pop("cards", 1))
     init, step = js.make_train_step(loss, optimizer, policy, **options)
     state = compilers.placed(jax.eval_shape(init, args[0]), mesh)
-    lowered = step.lower(state, *compilers.placed(args[1:], mesh, split=True))
+    with compilers.as_if_on(chip):
+        lowered = step.lower(state, *compilers.placed(args[1:], mesh, split=True))
     return compilers.compile_plan(lowered, chip)
 
 
