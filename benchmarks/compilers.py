@@ -1,14 +1,14 @@
 """Compiles a JAX function for GPUs or a TPU on a machine that has none, and sums up the plan.
 
-`make plans` installs the compilers. Nothing is executed: a plan shows memory and kernels, and its
-cycles are the compiler's estimate.
+`make plans` installs the compilers. Nothing is executed: a plan shows memory and kernels, with
+cuDNN's real attention among them. A GPU's time and a TPU's cycles are estimates.
+Run this file to check that the GPU's compiler is installed.
 """
 
 import collections
 import contextlib
 import importlib.metadata
 import importlib.util
-import math
 import os
 import re
 import shutil
@@ -16,9 +16,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+import hlo_parser
 import jax
 import mock_driver
 import numpy as np
+import roofline
 from jax.experimental import topologies
 
 GPUS = {"A100": 8, "H100": 9, "B200": 10}  # Compute capabilities. All else is as on an H100.
@@ -59,34 +61,31 @@ _TPU_ENVIRONMENT = {
     "TPU_WORKER_ID": "0",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
-_INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")
-
-
-class _Instruction(NamedTuple):
-    opcode: str
-    result_bytes: float
-    operand_bytes: float
-    repeats: int
-    line: str
 
 
 class Plan(NamedTuple):
     compiled: jax.stages.Compiled
     hlo: str
+    chip: str
 
     @property
     def temp_mib(self) -> float:
         return self.compiled.memory_analysis().temp_size_in_bytes / MIB
 
     @property
-    def traffic_mib(self) -> float:
-        """The operands and results of a GPU's kernels. Branches are not counted.
+    def kernels(self) -> list[roofline.Kernel]:
+        """A GPU's kernels, each with its estimated time."""
+        return roofline.kernels(self.hlo, self.chip)
 
-        In a loop, a kernel that touches one slice of a stacked array is charged for all of it, so
-        the figure is an upper bound.
-        """
-        kernels = (i for i in _run(self.hlo) if i.opcode in ("fusion", "custom-call", "copy"))
-        return sum(i.repeats * (i.result_bytes + i.operand_bytes) for i in kernels) / MIB
+    @property
+    def ms(self) -> float:
+        """The estimated time on one GPU, without collectives."""
+        return roofline.estimate_ms(self.hlo, self.chip)
+
+    @property
+    def traffic_mib(self) -> float:
+        """What a GPU's kernels read and write."""
+        return sum(kernel.traffic_mib for kernel in self.kernels)
 
     @property
     def megacycles(self) -> float:
@@ -100,8 +99,12 @@ class Plan(NamedTuple):
 
     def collective_mib(self, kind: str) -> float:
         """What each device has received from collectives of a kind, such as "all-gather"."""
-        found = (i for i in _run(self.hlo) if i.opcode in (kind, f"{kind}-done"))
-        return sum(i.repeats * i.result_bytes for i in found) / MIB
+
+        def received(instruction: hlo_parser.Instruction) -> float:
+            return instruction.result_bytes if instruction.opcode in (kind, f"{kind}-done") else 0
+
+        run = hlo_parser.executed(hlo_parser.parse(self.hlo), received)
+        return sum(repeats * received(instruction) for instruction, repeats in run) / MIB
 
 
 def missing(chip: str) -> str | None:
@@ -120,6 +123,12 @@ def available(chip: str) -> bool:
     return missing(chip) is None
 
 
+def require(chip: str) -> None:
+    """Ends the program if the compiler for a chip is not installed."""
+    if needed := missing(chip):
+        raise SystemExit(f"error: a plan for the {chip} needs {needed}. See docs/benchmarks.md.")
+
+
 def mesh(chip: str, count: int = 1) -> jax.sharding.Mesh:
     """Devices to compile for, along an axis called "data"."""
     if chip in TPUS:
@@ -128,9 +137,13 @@ def mesh(chip: str, count: int = 1) -> jax.sharding.Mesh:
     else:
         mock_driver.load_unless_real()
         target = _GPU_TARGET.format(device=_H100, major=GPUS[chip])
-        devices = topologies.get_topology_desc(
-            chip, "cuda", target_config=target, topology=f"1x1x{count}"
-        ).devices
+        try:
+            devices = topologies.get_topology_desc(
+                chip, "cuda", target_config=target, topology=f"1x1x{count}"
+            ).devices
+        except NotImplementedError as error:
+            error.add_note("Without a GPU, JAX loads its CUDA plugin only if JAX_PLATFORMS=cpu.")
+            raise
     return jax.sharding.Mesh(np.array(devices), ("data",))
 
 
@@ -180,27 +193,8 @@ def compile_plan(lowered: jax.stages.Lowered, chip: str = "H100", triton: bool =
     }
     with as_if_on(chip):  # XLA's partitioner calls back into JAX, which traces the kernel again.
         compiled = lowered.compile(options if chip in GPUS else None)
-    return Plan(compiled, compiled.as_text())
+    return Plan(compiled, compiled.as_text(), chip)
 
 
-def _run(hlo: str, header: str = "ENTRY", repeats: int = 1) -> Iterator[_Instruction]:
-    """The instructions of a computation, and of the loops in it whose length is known."""
-    sizes: dict[str, float] = {}
-    for line in hlo[hlo.index(f"\n{header} ") :].partition("\n}")[0].splitlines():
-        if not (match := _INSTRUCTION.match(line)):
-            continue
-        name, result_type, opcode, operands = match.groups()
-        arrays = re.findall(r"(\w+)\[([\d,]*)\]", result_type)
-        if arrays and arrays[-1][0] == "s8" and "," not in arrays[-1][1]:
-            arrays.pop()  # cuBLASLt's scratch space, not data.
-        sizes[name] = sum(_bytes(*array) for array in arrays)
-        read = sum(sizes.get(x, 0) for x in set(re.findall(r"%[\w.\-]+", operands)))
-        yield _Instruction(opcode, sizes[name], read, repeats, line)
-        if opcode == "while" and (trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', line)):
-            body = re.findall(r"body=(%[\w.\-]+)", line)[0]
-            yield from _run(hlo, body, repeats * int(trips[1]))
-
-
-def _bytes(dtype: str, shape: str) -> float:
-    bits = int(found[0]) if (found := re.search(r"\d+", dtype)) else 8
-    return bits / 8 * math.prod(int(n) for n in shape.split(",") if n)
+if __name__ == "__main__":
+    require("H100")
