@@ -1,8 +1,10 @@
-"""What the compilers plan for an H100, eight of them and a TPU. Needs none of the hardware."""
+"""What the compilers plan for a GPU, eight of them and a TPU. Needs none of the hardware."""
 
 import argparse
+import ast
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,91 +13,120 @@ import jax
 import jax.numpy as jnp
 import optax
 import reference_models as models
+from masks import MASKS, attention_args, attention_loss
 from measuring import example, interleaved, peak_mib, plan_columns, report, write_json
+from workloads import WORKLOADS, TrainStep, expert_step, our_step
 
 import jmp_scaling as js
 
 POLICY = "mixed_bfloat16"
-MODELS = {
-    "GPT": (models.gpt_loss, models.gpt_args()),
-    "GPT under scan": (models.gpt_loss, models.scanned(models.gpt_args())),
-    "MLP": (models.mlp_loss, models.mlp_args()),
-    "convnet": (models.convnet_loss, models.convnet_args()),
-}
+FUSED = {"attention": "fused"}  # The default takes a kernel only on a live device.
 SHARDED_MLP = models.mlp_args(width=1024, hidden=4096, tokens=65536)
-Rows = list[dict[str, Any]]
+COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
+Loss = Callable[..., jax.Array]
+Rows = list[dict[str, object]]
 
 
-def ways_to_cast(loss: Callable[..., Any]) -> dict[str, Any]:
-    careful = models.cast_by_hand(functools.partial(loss, attention=models.wide_attention))
-    return {
-        "by hand": models.cast_by_hand(loss),
-        **({"by hand, float32 scores": careful} if loss is models.gpt_loss else {}),
-        "float32": loss,
-        "autocast": js.autocast(loss, POLICY),
-        "recompute=True": js.autocast(loss, POLICY, recompute=True),
-    }
-
-
-def compare(name: str, ways: dict[str, Any], args: Any, chip: str = "H100") -> Rows:
-    """The plan of each way's gradient, over the first's."""
-    plans = [compilers.plan(jax.value_and_grad(fn), *args, chip=chip) for fn in ways.values()]
-    return [
-        {"chip": chip, "model": name, "way": way} | plan_columns(plan, plans[0])
-        for way, plan in zip(ways, plans, strict=True)
-    ]
-
-
-def step_plan(loss: Any, args: Any, optimizer: Any, policy: str, **options: Any) -> compilers.Plan:
-    """The plan of a whole train step, with the batch split over `cards`."""
-    chip = options.pop("chip", "H100")
-    mesh = compilers.mesh(chip, options.pop("cards", 1))
-    init, step = js.make_train_step(loss, optimizer, policy, **options)
-    state = compilers.placed(jax.eval_shape(init, args[0]), mesh)
+def plan_of(
+    train_step: TrainStep, args: Sequence[Any], chip: str = "H100", cards: int = 1
+) -> compilers.Plan:
+    """The plan of a whole step on `(params, *batch)`, with the batch split over `cards`."""
+    mesh = compilers.mesh(chip, cards)
+    state = compilers.placed(jax.eval_shape(train_step.init, args[0]), mesh)
     with compilers.as_if_on(chip):
-        lowered = step.lower(state, *compilers.placed(args[1:], mesh, split=True))
-    return compilers.compile_plan(lowered, chip)
+        lowered = train_step.step.lower(state, *compilers.placed(args[1:], mesh, split=True))
+    return compilers.compile_plan(lowered, chip, triton=chip == "B200")  # For its block formats.
 
 
-def memory() -> Rows:
-    rows = []
-    for name, (loss, args) in MODELS.items():
-        ways = ways_to_cast(loss)
-        if name == "GPT":  # Without a driver the default's attention is the kernel's stand-in.
-            plain = functools.partial(js.autocast, loss, POLICY, attention="plain")
-            ways |= {"attention='plain'": plain(), "plain, recompute=True": plain(recompute=True)}
-        rows += compare(name, ways, args)
+def step_plan(
+    loss: Loss,
+    args: Sequence[Any],
+    optimizer: optax.GradientTransformation,
+    policy: str,
+    chip: str = "H100",
+    cards: int = 1,
+    **options: object,
+) -> compilers.Plan:
+    """The plan of `make_train_step`'s step."""
+    train_step = TrainStep(*js.make_train_step(loss, optimizer, policy, **options))
+    return plan_of(train_step, args, chip, cards)
+
+
+def collective_columns(plan: compilers.Plan) -> dict[str, int]:
+    return {f"{kind} MiB": round(plan.collective_mib(kind)) for kind in COLLECTIVES}
+
+
+def slowest_kernels(plan: compilers.Plan, count: int) -> Rows:
+    """Kernels of one name and result, such as each layer's copy, share a row."""
+    groups = collections.defaultdict(list)
+    for kernel in plan.kernels:
+        groups[kernel.kind, kernel.signature].append(kernel)
+    rows = [
+        {
+            "estimate ms": sum(kernel.ms for kernel in group),
+            "plan traffic MiB": sum(kernel.traffic_mib for kernel in group),
+            "runs": sum(kernel.repeats for kernel in group),
+            "kind": kind,
+            "kernel": signature,
+        }
+        for (kind, signature), group in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row["estimate ms"])[:count]
+
+
+def workloads(
+    names: Sequence[str] = tuple(WORKLOADS),
+    policies: Sequence[str] = (POLICY,),
+    chip: str = "H100",
+    options: Mapping[str, object] = {},
+    sizes: Mapping[str, object] = {},
+    kernels: int = 0,
+) -> Rows:
+    """Each workload's step, as the expert's and under each policy."""
+    rows: Rows = []
+    for name in names:
+        workload = WORKLOADS[name](**sizes)
+        chosen = {**(FUSED if workload.has_attention else {}), **options}
+        steps = {"expert": expert_step(workload)}
+        steps |= {policy: our_step(workload, policy, **chosen) for policy in policies}
+        plans = {way: plan_of(step, workload.args, chip) for way, step in steps.items()}
+        expert_ms, expert_mib = plans["expert"].ms, plans["expert"].temp_mib
+        for way, plan in plans.items():
+            by_kind = dict.fromkeys(("matmul ms", "attention ms", "other ms"), 0.0)
+            for kernel in plan.kernels:
+                by_kind[f"{kernel.kind} ms"] += kernel.ms
+            ms = plan.ms
+            rows.append(
+                {"chip": chip, "workload": name, "way": way}
+                | {"estimate ms": ms, "plan temp MiB": plan.temp_mib}
+                | {"time ratio": ms / expert_ms, "temp ratio": plan.temp_mib / expert_mib}
+                | by_kind
+            )
+            if kernels:
+                print(f"The slowest kernels of {name}, {way}. ", end="")
+                report(slowest_kernels(plan, kernels))
+                print()
     return rows
 
 
-def tpu() -> Rows:
-    two_layers = models.gpt_loss, models.gpt_args(layers=2)
-    rows = []
-    for chip, name, (loss, args) in [
-        ("v5e", "GPT, 2 layers", two_layers),
-        ("v5e", "MLP", MODELS["MLP"]),
-        ("v5e", "convnet", MODELS["convnet"]),
-        ("tpu7x", "GPT, 2 layers", two_layers),
-    ]:
-        ways = ways_to_cast(loss)
-        del ways["recompute=True"]  # With no barrier, XLA itself decides what a TPU keeps.
-        rows += compare(name, ways, args, chip)
+def masks(
+    chip: str = "H100", options: Mapping[str, object] = {}, sizes: Mapping[str, int] = {}
+) -> Rows:
+    """The gradient of one attention by its queries, keys and values."""
+    rows: Rows = []
+    for mask in MASKS:
+        loss = js.autocast(functools.partial(attention_loss, mask), POLICY, **{**FUSED, **options})
+        plan = compilers.plan(jax.grad(loss, (0, 1, 2)), *attention_args(**sizes), chip=chip)
+        forward = sum(
+            kernel.repeats
+            for kernel in plan.kernels
+            if kernel.kind == "attention" and "Backward" not in kernel.instruction.target
+        )
+        rows.append(
+            {"chip": chip, "mask": mask, "plan temp MiB": plan.temp_mib}
+            | {"estimate ms": plan.ms, "forward kernels": forward}
+        )
     return rows
-
-
-def attention() -> Rows:
-    """The Llama at 4096 tokens. An H100's plan has no cuDNN call, which needs a driver."""
-    cast = functools.partial(js.autocast, models.llama_loss, POLICY)
-    ways = {
-        "by hand": models.cast_by_hand(models.llama_loss),
-        "attention='plain'": cast(attention="plain"),
-        "default": cast(),
-        "attention='blockwise'": cast(attention="blockwise"),
-        "both blockwise": cast(attention="blockwise", logits="blockwise"),
-    }
-    rows = compare("Llama", ways, models.llama_args())
-    # One sequence and a smaller vocabulary, so that the hand cast fits a v5e.
-    return rows + compare("Llama, small", ways, models.llama_args(vocab=32000, batch=1), "v5e")
 
 
 def lengths() -> Rows:
@@ -115,31 +146,39 @@ def devices() -> Rows:
     mesh = compilers.mesh("H100", 8)
     sharded = compilers.placed(SHARDED_MLP, mesh, split=True)
     like_params = jax.tree.map(lambda x: x.sharding, sharded[0])
+    ways = {
+        "by hand": models.cast_by_hand(models.mlp_loss),
+        "autocast": js.autocast(models.mlp_loss, POLICY),
+        "recompute=True": js.autocast(models.mlp_loss, POLICY, recompute=True),
+    }
     plans = {
         f"sharded parameters, {way}": compilers.compile_plan(
             jax.jit(jax.grad(fn), out_shardings=like_params).lower(*sharded)
         )
-        for way, fn in ways_to_cast(models.mlp_loss).items()
+        for way, fn in ways.items()
     }
     for policy in (POLICY, "mixed_float16", "mixed_float8"):
         plans[f"4 micro-batches, {policy}"] = step_plan(
             models.mlp_loss, SHARDED_MLP, optax.adamw(1e-4), policy, cards=8, microbatches=4
         )
-    kinds = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
-    return [
-        {"plan": name} | {f"{kind} MiB": round(plan.collective_mib(kind)) for kind in kinds}
-        for name, plan in plans.items()
-    ]
+    return [{"plan": name} | collective_columns(plan) for name, plan in plans.items()]
 
 
 def compile_time() -> Rows:
-    def from_cold(fn: Any, layers: int) -> None:
-        jax.clear_caches()
-        compilers.plan(jax.value_and_grad(fn), *models.gpt_args(layers))
+    """The seconds to trace the GPT's gradient and compile it, with cuDNN's attention."""
 
-    rows, ways = [], ways_to_cast(models.gpt_loss)
+    def from_cold(loss: Loss, layers: int) -> None:
+        jax.clear_caches()
+        compilers.plan(jax.value_and_grad(loss), *models.gpt_args(layers))
+
+    with_cudnn = functools.partial(models.gpt_loss, attention=models.fused_attention)
+    ways = {
+        "by hand": models.cast_by_hand(with_cudnn),
+        "autocast": js.autocast(models.gpt_loss, POLICY, **FUSED),
+    }
+    rows: Rows = []
     for layers in (4, 16, 40):
-        calls = {w: functools.partial(from_cold, ways[w], layers) for w in ("by hand", "autocast")}
+        calls = {way: functools.partial(from_cold, loss, layers) for way, loss in ways.items()}
         by_hand, ours = (median / 1e3 for median, _ in interleaved(calls, rounds=3).values())
         rows.append(
             {"layers": layers, "by hand s": by_hand, "autocast s": ours, "ratio": ours / by_hand}
@@ -148,14 +187,17 @@ def compile_time() -> Rows:
 
 
 def microbatches() -> Rows:
-    plans = {
-        count: step_plan(*MODELS["GPT"], optax.adamw(1e-4), POLICY, microbatches=count)
-        for count in (1, 2, 4, 8, 16)
-    }
-    return [{"microbatches": n, "plan temp MiB": plan.temp_mib} for n, plan in plans.items()]
+    job = models.gpt_loss, models.gpt_args(), optax.adamw(1e-4), POLICY
+    plans = {n: step_plan(*job, microbatches=n, **FUSED) for n in (1, 2, 4, 8, 16)}
+    return [
+        {"microbatches": n, "plan temp MiB": plan.temp_mib, "estimate ms": plan.ms}
+        for n, plan in plans.items()
+    ]
 
 
-def lora_loss(params: Any, tokens: jax.Array) -> jax.Array:
+def lora_loss(
+    params: Any, tokens: jax.Array, attention: models.Attention = models.grouped_attention
+) -> jax.Array:
     """The Llama, in whose layers a weight may be a dict with an adapter."""
 
     def dot(x: jax.Array, p: Any) -> jax.Array:
@@ -163,7 +205,7 @@ def lora_loss(params: Any, tokens: jax.Array) -> jax.Array:
             return x @ (js.dequantize(p) if isinstance(p, js.Quantized) else p)
         return dot(x, p["w"]) + (x @ p["lora_a"].astype(x.dtype)) @ p["lora_b"].astype(x.dtype)
 
-    return models.llama_loss(params, tokens, dot=dot)
+    return models.llama_loss(params, tokens, attention, dot)
 
 
 def lora_args(stacked: bool, base: str | None = None) -> Any:
@@ -191,9 +233,8 @@ def lora() -> Rows:
     def plain(adapters: Any, opt_state: Any, base: Any, tokens: jax.Array) -> Any:
         def loss(adapters: Any) -> jax.Array:
             pick = lambda a, b: b if a is None else a
-            return lora_loss(
-                jax.tree.map(pick, adapters, base, is_leaf=lambda x: x is None), tokens
-            )
+            params = jax.tree.map(pick, adapters, base, is_leaf=lambda x: x is None)
+            return lora_loss(params, tokens, models.fused_attention)
 
         updates, opt_state = adamw.update(jax.grad(loss)(adapters), opt_state, adapters)
         return optax.apply_updates(adapters, updates), opt_state
@@ -209,17 +250,17 @@ def lora() -> Rows:
         state = adapters, jax.eval_shape(adamw.init, adapters), base
         plans = {"plain optax": compilers.plan(plain, *state, tokens, donate_argnums=(0, 1))}
         for policy in (POLICY, "bfloat16", "mixed_float16", "mixed_float8"):
-            plans[policy] = step_plan(lora_loss, args, adamw, policy, trainable="lora")
+            plans[policy] = step_plan(lora_loss, args, adamw, policy, trainable="lora", **FUSED)
         for format in ("int8", "nvfp4"):
             quantized = lora_args(stacked, format)
             plans[f"{POLICY}, {format} base"] = step_plan(
-                lora_loss, quantized, adamw, POLICY, trainable="lora"
+                lora_loss, quantized, adamw, POLICY, trainable="lora", **FUSED
             )
         rows += whole_steps(plans, layers="scanned" if stacked else "unrolled")
     return rows
 
 
-def whole_steps(plans: dict[str, compilers.Plan], **columns: Any) -> Rows:
+def whole_steps(plans: dict[str, compilers.Plan], **columns: str) -> Rows:
     peaks = {way: peak_mib(plan.compiled) for way, plan in plans.items()}
     first = next(iter(peaks.values()))
     return [columns | {"way": w, "plan MiB": x, "ratio": x / first} for w, x in peaks.items()]
@@ -241,69 +282,143 @@ def storage() -> Rows:
             "bfloat16",
         ),
     }
-    rows = whole_steps({way: step_plan(models.llama_loss, args, *how) for way, how in ways.items()})
+    plans = {way: step_plan(models.llama_loss, args, *how, **FUSED) for way, how in ways.items()}
+    rows = whole_steps(plans)
     count = sum(x.size for x in jax.tree.leaves(args[0]))
     return [row | {"bytes a parameter": row["plan MiB"] * 2**20 / count} for row in rows]
 
 
-def main_job() -> Rows:
-    """The step that `examples/train_lm.py --size SIZE` runs."""
-    lm, rows = example("train_lm"), []
-    for chip, name in [("H100", "large"), ("v5e", "medium")]:
-        size = lm.SIZES[name]
-        tokens = jax.ShapeDtypeStruct((size.rows, size.length), "int32")
-        args = jax.eval_shape(functools.partial(lm.init_params, model=size.model), tokens), tokens
-        optimizer, policies = lm.make_optimizer(lm.STEPS, size), ("float32", POLICY)
-        plans = [step_plan(size.loss_fn, args, optimizer, p, chip=chip) for p in policies]
-        for policy, plan in zip(policies, plans, strict=True):
-            row = {
-                "chip": chip,
-                "size": name,
-                "policy": policy,
-                "peak MiB": peak_mib(plan.compiled),
-            }
-            rows.append(row | plan_columns(plan, plans[0]))
+def main_job_plan(
+    size_name: str, policy: str, chip: str, cards: int = 1, **options: object
+) -> compilers.Plan:
+    """The plan of the step that `examples/train_lm.py --size SIZE` runs."""
+    lm = example("train_lm")
+    size = lm.SIZES[size_name]
+    tokens = jax.ShapeDtypeStruct((size.rows, size.length), "int32")
+    args = jax.eval_shape(functools.partial(lm.init_params, model=size.model), tokens), tokens
+    optimizer = lm.make_optimizer(lm.STEPS, size)
+    return step_plan(size.loss_fn, args, optimizer, policy, chip, cards, **options)
+
+
+def main_job(
+    policies: Sequence[str] = (POLICY,), chip: str = "H100", size_name: str = "large"
+) -> Rows:
+    """On one card, and with the same batch split over eight. The estimate has no collectives."""
+    size, rows = example("train_lm").SIZES[size_name], []
+    for policy, cards in [("float32", 1), *((p, n) for p in policies for n in (1, 8))]:
+        options = {} if policy == "float32" else FUSED  # cuDNN's kernel takes only 16 bits.
+        plan = main_job_plan(size_name, policy, chip, cards, **options)
+        ms = plan.ms
+        rows.append(
+            {"chip": chip, "cards": cards, "policy": policy, "estimate ms, no collectives": ms}
+            | {"tokens a second": 1e3 * size.rows * (size.length - 1) / ms}
+            | {"plan temp MiB": plan.temp_mib, "peak MiB": peak_mib(plan.compiled)}
+            | {name: mib for name, mib in collective_columns(plan).items() if mib}
+        )
     return rows
 
 
-# Each table, with a chip whose compiler it needs.
-TABLES = {
-    table.__name__: (table, chip)
-    for table, chip in [
-        (memory, "H100"),
-        (attention, "v5e"),
-        (lengths, "H100"),
-        (lora, "H100"),
-        (storage, "H100"),
-        (devices, "H100"),
-        (microbatches, "H100"),
-        (compile_time, "H100"),
-        (tpu, "v5e"),
-        (main_job, "v5e"),
+def tpu() -> Rows:
+    """Each model's gradient, over the same model cast by hand."""
+    gpt = models.gpt_loss, models.gpt_args(layers=2)
+    blockwise = {"attention": "blockwise", "logits": "blockwise"}
+    rows: Rows = []
+    for chip, name, (loss, args) in [
+        ("v5e", "GPT, 2 layers", gpt),
+        ("v5e", "MLP", (models.mlp_loss, models.mlp_args())),
+        ("v5e", "convnet", (models.convnet_loss, models.convnet_args())),
+        # One sequence and a smaller vocabulary, so that the hand cast fits.
+        ("v5e", "Llama", (models.llama_loss, models.llama_args(vocab=32000, batch=1))),
+        ("tpu7x", "GPT, 2 layers", gpt),
+    ]:
+        ways = {"by hand": models.cast_by_hand(loss), "float32": loss}
+        ways["autocast"] = js.autocast(loss, POLICY)
+        if name == "Llama":
+            ways["both blockwise"] = js.autocast(loss, POLICY, **blockwise)
+        plans = {
+            way: compilers.plan(jax.value_and_grad(fn), *args, chip=chip)
+            for way, fn in ways.items()
+        }
+        rows += [
+            {"chip": chip, "model": name, "way": way} | plan_columns(plan, plans["by hand"])
+            for way, plan in plans.items()
+        ]
+    return rows
+
+
+def tpu_main_job() -> Rows:
+    """The medium size, on one v5e."""
+    plans = {policy: main_job_plan("medium", policy, "v5e") for policy in ("float32", POLICY)}
+    return [
+        {"policy": policy, "peak MiB": peak_mib(plan.compiled)}
+        | plan_columns(plan, plans["float32"])
+        for policy, plan in plans.items()
     ]
-}
+
+
+def tables(flags: argparse.Namespace) -> dict[str, tuple[Callable[[], Rows], str]]:
+    """Each table, with a chip whose compiler it needs."""
+    chip, options, sizes = flags.chip, dict(flags.option), dict(flags.size)
+    on_gpu = {
+        "workloads": lambda: workloads(
+            flags.workload, flags.policy, chip, options, sizes, flags.kernels
+        ),
+        "masks": lambda: masks(chip, options, sizes),
+        "main_job": lambda: main_job(flags.policy, chip),
+    }
+    on_gpu |= {f.__name__: f for f in (lengths, lora, storage, devices, microbatches, compile_time)}
+    on_tpu = {f.__name__: (f, "v5e") for f in (tpu, tpu_main_job)}
+    return {name: (table, chip) for name, table in on_gpu.items()} | on_tpu
+
+
+def assignment(text: str) -> tuple[str, object]:
+    """Reads NAME=VALUE. A value that is no Python literal is a string."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, and got {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    table = parser.add_argument("table", nargs="*")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    add = parser.add_argument_group("for workloads").add_argument
+    add("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--kernels", type=int, default=0, metavar="N", help="list each step's N slowest kernels")
+    add = parser.add_argument_group("for workloads and masks").add_argument
+    assignments = dict(nargs="+", type=assignment, default=[], metavar="NAME=VALUE")
+    add("--option", **assignments, help="of autocast, such as recompute=True")
+    add("--size", **assignments, help="such as batch=4")
+    add = parser.add_argument_group("for workloads and main_job").add_argument
+    add("--policy", nargs="+", type=example("flags").policy_name, default=[POLICY])
+    add("--chip", choices=compilers.GPUS, default="H100", help="also for masks")
+    table.help = f"any of {', '.join(tables(parser.parse_args([])))} (default: all)"
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="*", help=f"any of {', '.join(TABLES)} (default: all)")
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    options = parser.parse_args()
-    if unknown := set(options.table) - set(TABLES):
-        parser.error(f"unknown table {sorted(unknown)}: choose from {list(TABLES)}")
-    chosen = [TABLES[name] for name in options.table or TABLES]
-    if missing := [chip for _, chip in chosen if not compilers.available(chip)]:
-        raise SystemExit(
-            f"error: the compiler for {missing[0]} is not installed. Use `make plans`."
-        )
-    jax.config.update("jax_platforms", "cpu")
+    parser = make_parser()
+    flags = parser.parse_args()
+    known = tables(flags)
+    if unknown := set(flags.table) - set(known):
+        parser.error(f"unknown table {sorted(unknown)}: choose from {list(known)}")
     rows: Rows = []
-    for table, _ in chosen:
-        print(f"\n## {table.__name__}\n")
+    for name in flags.table or known:
+        table, chip = known[name]
+        if chip in compilers.TPUS and (needed := compilers.missing(chip)):
+            print(f"\nSkipped the table {name}: it needs {needed}.")
+            continue
+        compilers.require(chip)
+        print(f"\n## {name}\n", flush=True)
         report(new := table())
         rows += new
-    write_json(rows, options.json)
+    write_json(rows, flags.json)
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
     main()

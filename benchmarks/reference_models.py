@@ -1,11 +1,16 @@
-"""The models on which memory and traffic are measured. Their arguments are abstract."""
+"""The models on which time and memory are measured. Their arguments are abstract."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+
+Attention = Callable[..., jax.Array]  # Of queries, keys and values: (batch, length, heads, 64).
+Implementation = Literal["cudnn", "xla"]
 
 
 def f32(*shape: int) -> jax.ShapeDtypeStruct:
@@ -26,61 +31,82 @@ def gpt_args(
     return params, jax.ShapeDtypeStruct((batch, length), jnp.int32)
 
 
-def scanned(args: Any, layers: str = "h") -> Any:
-    """The same arguments with the layers' parameters stacked, which makes the loss scan."""
+def scanned(args: Any, layers: str = "layers") -> Any:
+    """The Llama's arguments with the layers' parameters stacked, which makes its loss scan."""
     params, tokens = args
     stacked = jax.tree.map(lambda *xs: xs[0].update(shape=(len(xs), *xs[0].shape)), *params[layers])
     return params | {layers: stacked}, tokens
 
 
-def plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Causal, with scores in the dtype of `q`."""
+def plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool = True) -> jax.Array:
+    """With scores in the dtype of `q`."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8
-    causal = jnp.tril(jnp.ones(scores.shape[-2:], bool))
-    scores = jnp.where(causal, scores, jnp.finfo(scores.dtype).min)
+    if causal:
+        scores = jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -1e9)
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
 
 
-def wide_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Causal, with float32 scores whatever the dtype of `q`."""
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="xla")
+def fused_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    causal: bool = True,
+    implementation: Implementation = "cudnn",
+) -> jax.Array:
+    """cuDNN's kernel. "xla" computes the same anywhere, with float32 scores."""
+    attend = functools.partial(
+        jax.nn.dot_product_attention, is_causal=causal, implementation=implementation
+    )
+    batch, length = q.shape[:2]
+    if length % 2 == 0:
+        return attend(q, k, v)
+    # JAX refuses the gradient at an odd length, so pad by one and pass the true length.
+    lengths = jnp.full(batch, length, jnp.int32)
+    q, k, v = (jnp.pad(z, ((0, 0), (0, 1), (0, 0), (0, 0))) for z in (q, k, v))
+    return attend(q, k, v, query_seq_lengths=lengths, key_value_seq_lengths=lengths)[:, :length]
 
 
-def fused_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """cuDNN's kernel on a GPU. Elsewhere its stand-in, so that the benchmark can be rehearsed."""
-    kernel = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+# Norms and losses compute in float32, so that casting a model by hand is a fair baseline.
+def _layer_norm(p: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+    return (jax.nn.standardize(x.astype(jnp.float32)) * p["g"] + p["b"]).astype(x.dtype)
 
 
-def gpt_loss(params: Any, tokens: jax.Array, attention: Any = plain_attention) -> jax.Array:
-    """Norm statistics and the loss stay in float32, so that casting by hand is a fair baseline."""
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    logits = logits.astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    def norm(p: Any, x: jax.Array) -> jax.Array:
-        y = x.astype(jnp.float32)
-        y -= y.mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-5) * p["g"] + p["b"]
-        return y.astype(x.dtype)
 
-    def dense(p: Any, x: jax.Array) -> jax.Array:
+def _transformer(params: Any, x: jax.Array, attention: Attention) -> jax.Array:
+    """The positions, blocks and last norm that the GPT and the ViT share."""
+
+    def dense(p: dict[str, jax.Array], x: jax.Array) -> jax.Array:
         return x @ p["w"] + p["b"]
 
-    def block(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
-        qkv = jnp.split(dense(p["qkv"], norm(p["ln1"], x)), 3, -1)
-        q, k, v = (z.reshape(batch, length, -1, 64) for z in qkv)
+    x += params["wpe"]
+    for p in params["h"]:
+        qkv = jnp.split(dense(p["qkv"], _layer_norm(p["ln1"], x)), 3, -1)
+        q, k, v = (z.reshape(*x.shape[:2], -1, 64) for z in qkv)
         x += dense(p["out"], attention(q, k, v).reshape(x.shape))
-        return x + dense(p["down"], jax.nn.gelu(dense(p["up"], norm(p["ln2"], x)))), None
+        x += dense(p["down"], jax.nn.gelu(dense(p["up"], _layer_norm(p["ln2"], x))))
+    return _layer_norm(params["lnf"], x)
 
-    batch, length = tokens.shape
-    x = params["wte"][tokens] + params["wpe"][:length]
-    if isinstance(params["h"], list):
-        for p in params["h"]:
-            x, _ = block(x, p)
-    else:
-        x, _ = jax.lax.scan(block, x, params["h"])
-    logits = (norm(params["lnf"], x) @ params["wte"].T).astype(jnp.float32)
-    return (
-        jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, tokens[..., None], -1)[..., 0]
-    ).mean()
+
+def gpt_loss(params: Any, tokens: jax.Array, attention: Attention = plain_attention) -> jax.Array:
+    x = _transformer(params, params["wte"][tokens], attention)
+    return _cross_entropy(x @ params["wte"].T, jnp.roll(tokens, -1, 1))
+
+
+def vit_args(layers: int, width: int, batch: int, tokens: int) -> Any:
+    """Patches of 16 x 16 x 3 values, and 1000 classes."""
+    params = gpt_args(layers, width, 1000, batch, tokens)[0] | dict(embed=f32(768, width))
+    return params, f32(batch, tokens, 768), jax.ShapeDtypeStruct((batch,), jnp.int32)
+
+
+def vit_loss(
+    params: Any, patches: jax.Array, labels: jax.Array, attention: Attention = plain_attention
+) -> jax.Array:
+    x = _transformer(params, patches @ params["embed"], functools.partial(attention, causal=False))
+    return _cross_entropy(x.mean(1) @ params["wte"].T, labels)
 
 
 def llama_args(
@@ -109,7 +135,10 @@ def grouped_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 
 
 def llama_loss(
-    params: Any, tokens: jax.Array, attention: Any = grouped_attention, dot: Any = jnp.matmul
+    params: Any,
+    tokens: jax.Array,
+    attention: Attention = grouped_attention,
+    dot: Callable[..., jax.Array] = jnp.matmul,
 ) -> jax.Array:
     """Stacked layers run under `scan` and `checkpoint`. `dot(x, weight)` is a layer's matmul."""
     batch, length = tokens.shape
@@ -137,9 +166,11 @@ def llama_loss(
             x, _ = block(x, p)
     else:
         x, _ = jax.lax.scan(jax.checkpoint(block), x, params["layers"])
-    logits = (norm(params["norm"], x) @ params["embed"].T).astype(jnp.float32)
-    targets = jnp.take_along_axis(logits, jnp.roll(tokens, -1, 1)[..., None], -1)[..., 0]
-    return (jax.nn.logsumexp(logits, -1) - targets).mean()
+    x, labels = norm(params["norm"], x), jnp.roll(tokens, -1, 1)
+    logits = (x @ params["embed"].T).astype(jnp.float32)
+    return (
+        jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    ).mean()
 
 
 def mlp_args(layers: int = 2, width: int = 4096, hidden: int = 14336, tokens: int = 8192) -> Any:
@@ -154,25 +185,55 @@ def mlp_loss(params: Any, x: jax.Array, dot: Callable[..., jax.Array] = jnp.matm
     return jnp.mean(x * x).astype(jnp.float32)
 
 
+def _conv_args(size: int, inputs: int, outputs: int) -> dict[str, jax.ShapeDtypeStruct]:
+    return dict(w=f32(size, size, inputs, outputs), g=f32(outputs), b=f32(outputs))
+
+
+def _conv_norm(p: dict[str, jax.Array], x: jax.Array, stride: int = 1) -> jax.Array:
+    """A convolution, and BatchNorm with the batch's own statistics."""
+    y = jax.lax.conv_general_dilated(
+        x, p["w"], (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return (jax.nn.standardize(y.astype(jnp.float32), (0, 1, 2)) * p["g"] + p["b"]).astype(x.dtype)
+
+
 def convnet_args(blocks: int = 4, channels: int = 128, batch: int = 64, size: int = 56) -> Any:
-    layer = dict(w=f32(3, 3, channels, channels), g=f32(channels), b=f32(channels))
-    return [[layer, layer]] * blocks, f32(batch, size, size, channels)
+    return [[_conv_args(3, channels, channels)] * 2] * blocks, f32(batch, size, size, channels)
 
 
 def convnet_loss(params: Any, x: jax.Array) -> jax.Array:
-    """Residual blocks of convolution, BatchNorm in float32, and ReLU."""
-
-    def layer(p: Any, x: jax.Array) -> jax.Array:
-        y = jax.lax.conv_general_dilated(
-            x, p["w"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
-        return (jax.nn.standardize(y.astype(jnp.float32), (0, 1, 2)) * p["g"] + p["b"]).astype(
-            x.dtype
-        )
-
+    """Residual blocks of one size."""
     for first, second in params:
-        x = jax.nn.relu(x + layer(second, jax.nn.relu(layer(first, x))))
+        x = jax.nn.relu(x + _conv_norm(second, jax.nn.relu(_conv_norm(first, x))))
     return jnp.mean(jnp.square(x.astype(jnp.float32)))
+
+
+def resnet_args(stages: tuple[int, ...], batch: int, size: int) -> Any:
+    """`stages` has the number of bottleneck blocks in each stage."""
+
+    def block(inputs: int, n: int) -> dict[str, Any]:
+        return dict(a=_conv_args(1, inputs, n), b=_conv_args(3, n, n), c=_conv_args(1, n, 4 * n))
+
+    blocks, channels = [], 64
+    for index, count in enumerate(stages):
+        n = 64 << index
+        first = block(channels, n) | dict(skip=_conv_args(1, channels, 4 * n))
+        channels = 4 * n
+        blocks.append([first] + [block(channels, n)] * (count - 1))
+    params = dict(stem=_conv_args(7, 3, 64), stages=blocks, head=f32(channels, 1000))
+    return params, f32(batch, size, size, 3), jax.ShapeDtypeStruct((batch,), jnp.int32)
+
+
+def resnet_loss(params: Any, images: jax.Array, labels: jax.Array) -> jax.Array:
+    x = jax.nn.relu(_conv_norm(params["stem"], images, 2))
+    x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+    for index, stage in enumerate(params["stages"]):
+        for p in stage:
+            stride = 2 if index and "skip" in p else 1
+            y = jax.nn.relu(_conv_norm(p["a"], x))
+            y = _conv_norm(p["c"], jax.nn.relu(_conv_norm(p["b"], y, stride)))
+            x = jax.nn.relu(y + (_conv_norm(p["skip"], x, stride) if "skip" in p else x))
+    return _cross_entropy(x.mean((1, 2)) @ params["head"], labels)
 
 
 def stack_args(layers: int = 20, width: int = 1024, batch: int = 8) -> Any:
@@ -192,14 +253,19 @@ def cast_by_hand(loss: Callable[..., Any], dtype: Any = jnp.bfloat16) -> Callabl
     return lambda *args: loss(*jax.tree.map(cast, args))
 
 
-def materialise(args: Any) -> Any:
-    """Seeded arrays for `(params, batch)`, with weights scaled by their fan-in."""
+def seeded(args: Any) -> Any:
+    """NumPy arrays for `(params, *batch)`, with weights scaled by their fan-in."""
     rng = np.random.default_rng(0)
 
-    def draw(x: Any, scale: float) -> jax.Array:
+    def draw(x: jax.ShapeDtypeStruct, scale: float) -> np.ndarray:
         if x.dtype == jnp.int32:
-            return jnp.asarray(rng.integers(0, 256, x.shape, np.int32))
-        return jnp.asarray(rng.standard_normal(x.shape, np.float32) * scale)
+            return rng.integers(0, 256, x.shape, np.int32)
+        return rng.standard_normal(x.shape, np.float32) * scale
 
     params = jax.tree.map(lambda x: draw(x, (x.shape[-1] / x.size) ** 0.5), args[0])
-    return params, jax.tree.map(lambda x: draw(x, 1.0), args[1])
+    return params, *jax.tree.map(lambda x: draw(x, 1.0), args[1:])
+
+
+def materialise(args: Any) -> Any:
+    """The `seeded` arrays, on JAX's default device."""
+    return jax.tree.map(jnp.asarray, seeded(args))
