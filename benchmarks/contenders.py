@@ -4,7 +4,6 @@ A contender takes a loss and a compute dtype, or None to leave the loss as it is
 `init(params)` and a jitted `step(state, batch)` that donates its state and returns `(state, loss)`.
 """
 
-import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from reference_models import cast_by_hand, fused_attention
+from reference_models import cast_by_hand
 
 import jmp_scaling as js
 
@@ -76,10 +75,6 @@ def _recipe(loss: Any, dtype: Any) -> Any:
         return [moved, count % 2000], finite, value / scale, grads
 
     return _selecting_step(lambda: [jnp.float32(SCALE), jnp.int32(0)], gradient)
-
-
-def with_fused_attention(loss: Any, dtype: Any) -> Any:
-    return _recipe(functools.partial(loss, attention=fused_attention), dtype)
 
 
 def _jmp(loss: Any, dtype: Any) -> Any:

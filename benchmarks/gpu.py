@@ -19,6 +19,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 SECONDS = 470
+# Named here because `workloads.py` imports the package, which only the parts have on their path.
+WORKLOADS = ("gpt2", "llama_1b", "llama_8b_layers", "vit_b", "resnet_50")
 _DESCRIBE = """
 import jax
 first = jax.devices()[0]
@@ -54,11 +56,8 @@ def parts(toy: bool, card: str = "") -> dict[str, Part]:
         "tests-other": tests(
             *(f"--ignore=tests/{name}" for name in ("autocast", "train", "nnx", "project", "plans"))
         ),
-        "transformer": benchmark("run", "--gpu", "--work", "transformer"),
-        "llama": benchmark("run", "--gpu", "--work", "llama"),
-        "convnet": benchmark("run", "--gpu", "--work", "convnet"),
-        "updates": benchmark("run", "--gpu", "--work", "small batch", "update"),
-        "compiling": benchmark("run", "--gpu", "--cold", "--work", "transformer"),
+        **{name: benchmark("time_workloads", name) for name in WORKLOADS},
+        "updates": benchmark("run", "--work", "small batch", "update"),
         "formats": benchmark("formats"),
         "main-job": Part(["examples/train_lm.py", *job], ("flax", "tqdm")),
     }

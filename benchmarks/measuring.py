@@ -23,6 +23,17 @@ def example(name: str) -> Any:
 peak_mib = example("reference").peak_mib
 
 
+def repeatable(step: Callable[..., Any], state: Any, *batch: Any) -> Callable[[], Any]:
+    """A call that takes the next step each time, since a step donates its state."""
+
+    def call() -> Any:
+        nonlocal state
+        state, result = step(state, *batch)
+        return state, result
+
+    return call
+
+
 def interleaved(
     calls: Mapping[str, Callable[[], Any]], rounds: int
 ) -> dict[str, tuple[float, float]]:

@@ -5,27 +5,21 @@ import os
 import re
 import sys
 
+import compilers
 import contenders
 import formats
 import gpu
 import jax
 import jax.numpy as jnp
+import mock_driver
 import pytest
 import reference_models as models
+import roofline
 import run as benchmark
+import time_workloads
+import workloads
 
 from tests.helpers import error
-
-
-def few(entrants):
-    if jax.__version_info__ < (0, 11):  # Its own attention cannot run in float16 on a CPU.
-        entrants = [e for e in entrants if (e.name, e.dtype) != (benchmark.FUSED, "float16")]
-    return [
-        e
-        for e in entrants
-        if e.name.startswith(("float32", "ours, make", "by hand, cu"))
-        or e.name == contenders.BASELINE
-    ]
 
 
 def rows_of(module, monkeypatch, tmp_path, *args):
@@ -46,24 +40,82 @@ def test_every_contender_takes_the_same_step(name):
     assert error(movement(contenders.installed()[name]), movement(contenders.float32)) < 1e-2
 
 
+def test_the_cpu_benchmark_at_toy_size(monkeypatch, tmp_path):
+    rows = rows_of(benchmark, monkeypatch, tmp_path, "--toy", "--rounds", "2", "--work", "update")
+    ratios = {row["contender"]: row["over by hand"] for row in rows}
+    assert ratios.keys() == {"float32", *contenders.installed()}
+    assert ratios[contenders.BASELINE] == 1
+
+
+@pytest.mark.parametrize("length", [16, 17])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_experts_attention_is_the_models(length, causal):
+    qkv = jax.random.normal(jax.random.key(0), (3, 2, length, 2, 64))
+    fused = models.fused_attention(*qkv, causal, implementation="xla")
+    assert error(fused, models.plain_attention(*qkv, causal)) < 1e-2  # A GPU multiplies in TF32.
+
+
 @pytest.mark.slow
-@pytest.mark.slowest
-def test_the_gpu_mode_at_toy_size(monkeypatch, tmp_path):
-    monkeypatch.setattr(benchmark, "entrants", lambda *xs, all=benchmark.entrants: few(all(*xs)))
-    rows = rows_of(
-        benchmark,
-        monkeypatch,
-        tmp_path,
-        "--gpu",
-        "--toy",
-        "--rounds",
-        "2",
-        "--work",
-        "transformer",
-        "update",
-    )
-    assert {row["dtype"] for row in rows} == {"float32", "float16", "bfloat16", "float8"}
-    assert all({"ms", "spread", "over by hand", "peak MiB"} <= row.keys() for row in rows)
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_a_pytorch_twin_has_the_jax_models_loss_and_gradient(name):
+    torch = pytest.importorskip("torch")
+    import torch_amp
+
+    workload = workloads.toy(name)
+    args = models.seeded(workload.args)
+    with jax.default_matmul_precision("highest"):
+        loss, grads = jax.jit(jax.value_and_grad(workload.loss))(*args)
+    params, *batch = torch_amp.tensors(args, "cpu")
+    weights = [x.requires_grad_() for x in jax.tree.leaves(params)]
+    twin = torch_amp.LOSSES[workload.loss.__name__](params, *batch)
+    twin_grads = [g.numpy() for g in torch.autograd.grad(twin, weights)]
+    expected = jax.tree.leaves(torch_amp.tensors([jax.device_get(grads)], "cpu"))
+    assert twin.item() == pytest.approx(float(loss), rel=1e-5)
+    assert error(twin_grads, [g.numpy() for g in expected]) < 1e-3
+
+
+@pytest.mark.slow
+def test_timing_a_workload_at_toy_size(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setenv("PYTHONPATH", str(gpu.ROOT), prepend=os.pathsep)
+    rows = rows_of(time_workloads, monkeypatch, tmp_path, "vit_b", "--toy", "--rounds", "2")
+    ours, expert, pytorch = rows
+    assert ours["first loss"] == pytest.approx(expert["first loss"], rel=0.01)
+    assert ours["over expert"] == ours["ms"] / expert["ms"]
+    assert bool(ours["estimate ms"]) == bool(roofline.chip_of(jax.devices()[0].device_kind))
+    assert pytorch["note"] == "not installed"
+
+
+def test_a_workload_that_is_out_of_time_fails_with_its_table(monkeypatch, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="no timing for mixed_bfloat16, expert"):
+        rows_of(time_workloads, monkeypatch, tmp_path, "gpt2", "--toy", "--seconds", "0.01")
+    assert "out of time" in capsys.readouterr().out
+
+
+def test_the_gpu_run_has_a_part_for_each_workload():
+    assert gpu.WORKLOADS == tuple(workloads.WORKLOADS)
+    assert time_workloads.SECONDS < gpu.SECONDS < 8 * 60
+
+
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_the_mock_driver_never_replaces_a_real_one(monkeypatch, has_driver):
+    def load(name):
+        if name == "libcuda.so.1" and not has_driver:
+            raise OSError(name)
+
+    built = []
+    monkeypatch.setattr(mock_driver.ctypes, "CDLL", load)
+    monkeypatch.setattr(mock_driver, "_installed_file", lambda package, pattern: pattern)
+    monkeypatch.setattr(mock_driver, "_build_and_load", lambda: built.append("mock"))
+    mock_driver.load_unless_real.__wrapped__()
+    assert built == ([] if has_driver else ["mock"])
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setattr(compilers, "_GPU_PACKAGES", {"jax": "0.1."})
+    assert not compilers.available("H100")
+    with pytest.raises(SystemExit, match=r"needs jax==0\.1\.\*"):
+        compilers.require("H100")
 
 
 def test_missing_peers_are_skipped(monkeypatch):
