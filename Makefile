@@ -3,12 +3,12 @@
 PYTHON ?= python3
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 ENV = .venv-$(TAG)
-# Otherwise libtpu looks for a TPU, and asks the cloud's metadata server which machine this is.
+# Otherwise JAX looks for a GPU, and libtpu asks the cloud's metadata server which machine this is.
 NO_HARDWARE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
 # Modules are compiled at their first import, not at installation, so that has to be stored.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train finetune test test-environment lint docs benchmark gpu plans test-plans
+.PHONY: train finetune test test-environment lint docs benchmark gpu plans test-plans plans-environment
 .PRECIOUS: $(ENV)-%/ready
 
 train: $(ENV)-examples/ready
@@ -28,11 +28,23 @@ benchmark: $(ENV)-test/ready
 gpu: $(ENV)-gpu/ready
 	$(<D)/bin/python benchmarks/gpu.py $(ARGS)
 
-plans: $(ENV)-plans/ready
-	$(NO_HARDWARE) $(<D)/bin/python benchmarks/plans.py $(ARGS)
+# The plans need jax 0.12, which needs Python 3.12.
+ifeq ($(TAG),3.11)
+plans test-plans plans-environment:
+	@python=$$(.ci/find-python 3.12 3.13 3.14); \
+	[ -n "$$python" ] || { echo "The plans need Python 3.12 or later. Pass it as PYTHON=..." >&2; exit 1; }; \
+	$(MAKE) --no-print-directory $@ PYTHON="$$python"
+else
+plans: plans-environment
+	$(NO_HARDWARE) $(ENV)-plans/bin/python benchmarks/plans.py $(ARGS)
 
-test-plans: $(ENV)-plans/ready
-	$(NO_HARDWARE) $(<D)/bin/python -m pytest -q tests/plans $(ARGS)
+test-plans: plans-environment
+	$(NO_HARDWARE) $(ENV)-plans/bin/python -m pytest -q -n 2 --dist worksteal tests/plans $(ARGS)
+
+# Fails without the GPU's compiler, where the tests would only be skipped.
+plans-environment: $(ENV)-plans/ready
+	@$(NO_HARDWARE) $(<D)/bin/python benchmarks/compilers.py
+endif
 
 lint: $(ENV)-dev/ready
 	$(<D)/bin/ruff check .
