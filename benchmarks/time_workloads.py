@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -23,6 +24,15 @@ from workloads import WORKLOADS, Workload
 EXPERT, PYTORCH = "expert", "PyTorch, compiled"  # Any other contender is a policy of ours.
 SECONDS = 440  # For all contenders, so that `gpu.py` does not stop the part before its table.
 Row = dict[str, object]
+
+
+def estimate_on(device_kind: str, hlo: str) -> float | str:
+    """The estimated milliseconds, or a blank for a card whose peaks are unknown."""
+    try:
+        return roofline.estimate_ms(hlo, chip) if (chip := roofline.chip_of(device_kind)) else ""
+    except Exception as error:  # Another XLA may print what the parser cannot read.
+        warnings.warn(f"No estimate: {error!r}", stacklevel=1)  # The timing is still worth having.
+        return ""
 
 
 def time_jax(contender: str, workload: Workload, rounds: int) -> Row:
@@ -41,10 +51,10 @@ def time_jax(contender: str, workload: Workload, rounds: int) -> Row:
     loss = float(result if contender == EXPERT else result.loss)
     first_seconds = time.perf_counter() - start
     ms, spread = interleaved({contender: call}, rounds)[contender]
-    hlo, chip = executable.as_text(), roofline.chip_of(device.device_kind)
+    hlo = executable.as_text()
     return {
         "ms": ms,
-        "estimate ms": roofline.estimate_ms(hlo, chip) if chip else "",
+        "estimate ms": estimate_on(device.device_kind, hlo),
         "spread": f"{spread:.0%}",
         "peak MiB": peak_mib(executable),
         "cuDNN attention": "__cudnn$fmha" in hlo if workload.has_attention else "",

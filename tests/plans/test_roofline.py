@@ -11,6 +11,7 @@ import plans
 import pytest
 import reference_models as models
 import roofline
+import time_workloads
 import workloads
 from reference_models import f32
 
@@ -55,8 +56,14 @@ def test_a_tiny_kernel_takes_a_launch():
 
 
 def test_only_a_card_with_known_peaks_has_an_estimate():
-    assert roofline.chip_of("NVIDIA H100 80GB HBM3") == "H100"
-    assert roofline.chip_of("NVIDIA H100 PCIe") is None
+    on = functools.partial(time_workloads.estimate_on, hlo=BRANCHES)
+    assert on("NVIDIA H100 80GB HBM3") == pytest.approx(2 * 4 * 2**20 / BYTES)
+    assert on("NVIDIA H100 PCIe") == ""
+
+
+def test_a_program_that_cannot_be_read_does_not_cost_its_timing():
+    with pytest.warns(UserWarning, match="No estimate"):
+        assert time_workloads.estimate_on("NVIDIA H200", "no program") == ""
 
 
 @needs_compiler("H100")
