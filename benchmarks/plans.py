@@ -52,10 +52,6 @@ def step_plan(
     return plan_of(train_step, args, chip, cards)
 
 
-def collective_columns(plan: compilers.Plan) -> dict[str, int]:
-    return {f"{kind} MiB": round(plan.collective_mib(kind)) for kind in COLLECTIVES}
-
-
 def slowest_kernels(plan: compilers.Plan, count: int) -> Rows:
     """Kernels of one name and result, such as each layer's copy, share a row."""
     groups = collections.defaultdict(list)
@@ -161,7 +157,10 @@ def devices() -> Rows:
         plans[f"4 micro-batches, {policy}"] = step_plan(
             models.mlp_loss, SHARDED_MLP, optax.adamw(1e-4), policy, cards=8, microbatches=4
         )
-    return [{"plan": name} | collective_columns(plan) for name, plan in plans.items()]
+    return [
+        {"plan": name} | {f"{kind} MiB": round(plan.collective_mib(kind)) for kind in COLLECTIVES}
+        for name, plan in plans.items()
+    ]
 
 
 def compile_time() -> Rows:
@@ -313,7 +312,7 @@ def main_job(
             {"chip": chip, "cards": cards, "policy": policy, "estimate ms, no collectives": ms}
             | {"tokens a second": 1e3 * size.rows * (size.length - 1) / ms}
             | {"plan temp MiB": plan.temp_mib, "peak MiB": peak_mib(plan.compiled)}
-            | {name: mib for name, mib in collective_columns(plan).items() if mib}
+            | {f"{kind} MiB": mib for kind in COLLECTIVES if (mib := plan.collective_mib(kind))}
         )
     return rows
 
