@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 import hlo_parser
 from hlo_parser import Instruction
 
+Kind = Literal["matmul", "attention", "other"]
+
 
 class Chip(NamedTuple):
     device_kind: str  # As JAX names the card that has these peaks.
@@ -34,7 +36,7 @@ ATTENTION_SHARE = 0.55  # An assumption.
 class Kernel(NamedTuple):
     """A kernel's totals, over all the times that it runs."""
 
-    kind: Literal["matmul", "attention", "other"]
+    kind: Kind
     ms: float
     traffic_mib: float
     flops: float
@@ -74,16 +76,17 @@ def _is_kernel(instruction: Instruction) -> bool:
 
 def _kernel(instruction: Instruction, repeats: int, chip: Chip) -> Kernel:
     products = list(_products(instruction))
-    kind = "attention" if "cudnn$fmha" in instruction.target else "matmul" if products else "other"
-    share = ATTENTION_SHARE if kind == "attention" else MATMUL_SHARE
+    is_attention = "cudnn$fmha" in instruction.target
+    kind: Kind = "attention" if is_attention else "matmul" if products else "other"
+    share = ATTENTION_SHARE if is_attention else MATMUL_SHARE
     traffic = hlo_parser.traffic_bytes(instruction)
     seconds = max(
         sum(flops / (chip.teraflops[bits] * 1e12 * share) for flops, bits in products),
         traffic / (chip.bytes_a_second * MEMORY_SHARE),
         LAUNCH_SECONDS,
     )
-    totals = 1e3 * seconds, traffic / 2**20, sum(flops for flops, _ in products)
-    return Kernel(kind, *(repeats * total for total in totals), repeats, instruction)
+    ms, mib, flops = 1e3 * seconds, traffic / 2**20, sum(flops for flops, _ in products)
+    return Kernel(kind, repeats * ms, repeats * mib, repeats * flops, repeats, instruction)
 
 
 def _products(instruction: Instruction) -> Iterator[tuple[float, int]]:

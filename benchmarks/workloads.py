@@ -5,7 +5,7 @@ parameters. We get the model as plain float32 code. Both clip by the global norm
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,8 @@ class Workload(NamedTuple):
 
 class TrainStep(NamedTuple):
     init: Callable[[optax.Params], Any]
-    step: jax.stages.Wrapped  # `step(state, *batch)` donates the state, and returns the next first.
+    # Jitted. `step(state, *batch)` donates the state, and returns the next state first.
+    step: Callable[..., tuple[Any, Any]]
 
 
 def gpt2(
@@ -57,7 +58,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "resnet_50": resnet,
 }
 _TOY_LLAMA = dict(layers=2, width=128, hidden=64, vocab=256, batch=2, length=32, kv_heads=1)
-_TOY_SIZES = {
+_TOY_SIZES: dict[str, Mapping[str, object]] = {
     "gpt2": dict(layers=1, width=128, vocab=256, batch=2, length=32),
     "llama_1b": _TOY_LLAMA,
     "llama_8b_layers": _TOY_LLAMA,
@@ -77,7 +78,7 @@ def optimizer(
     return optax.chain(clip(1.0), optax.adamw(1e-3))
 
 
-def our_step(workload: Workload, policy: str, **options: object) -> TrainStep:
+def our_step(workload: Workload, policy: str, **options: Any) -> TrainStep:
     tx = optimizer(js.clip_by_global_norm)
     return TrainStep(*js.make_train_step(workload.loss, tx, policy, **options))
 
