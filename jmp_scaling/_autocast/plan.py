@@ -87,6 +87,10 @@ class Call(Step):
     plans: tuple[Plan, ...]
     keep: rewrite.Keep
 
+    @property
+    def can_checkpoint(self) -> bool:
+        return all(placed.step.can_checkpoint for plan in self.plans for placed in plan)
+
     def apply(self, region: Region, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
         eqn, keep = region.eqn, self.keep if checkpoints else None
         bodies = [body.jaxpr for body in calls.bodies(eqn)]

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import types
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jmp_scaling._jaxpr import calls
 from jmp_scaling._jaxpr.evaluate import Values, variables
@@ -82,8 +82,10 @@ class Step(abc.ABC):
     plans, and a jitted layer that is called forty times is rewritten once.
     """
 
-    # Whether a checkpoint of ours may go around it. That would override any checkpoint inside it.
-    can_checkpoint: ClassVar[bool] = True
+    @property
+    def can_checkpoint(self) -> bool:
+        """Whether a checkpoint of ours may go around it, which overrides any inside it."""
+        return True
 
     @abc.abstractmethod
     def apply(self, region: Region, args: Sequence[Any]) -> Sequence[Any]:

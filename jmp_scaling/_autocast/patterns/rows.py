@@ -6,7 +6,7 @@ Such a region can run a block of rows at a time, whatever it does to each row.
 import dataclasses
 import heapq
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,13 +67,17 @@ class Reach:
     def indices(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(node.index for node in self.nodes))
 
-    def follow(self, cut: Cut) -> dict[Value, Cut]:
-        """Where some positions of the dot's result lie, in each value that still has them."""
+    def follow(self, cut: Cut, also_resized: bool = False) -> dict[Value, Cut]:
+        """Where some positions of the dot's result lie, in each value that still has them.
+
+        With `also_resized`, an axis is followed even where it is padded or joined with more.
+        """
         found = {self.first.outputs[0]: cut}
         for node in self.nodes[1:]:
-            moved = {
-                cuts.forward(node.eqn, i, found[x]) for i, x in enumerate(node.inputs) if x in found
-            }
+            own = [(i, found[x]) for i, x in enumerate(node.inputs) if x in found]
+            moved = {cuts.forward(node.eqn, *pair) for pair in own}
+            if also_resized and node.op in (Op.CONCATENATE, Op.PAD, Op.SLICE):
+                moved = {Cut(*at[:3]) for _, at in own}
             if len(moved) == 1 and (only := moved.pop()):
                 found.update(dict.fromkeys(node.outputs, only))
         return found
@@ -199,8 +203,6 @@ class Blockwise(Step):
         skipping: For an attention with a fixed mask.
     """
 
-    can_checkpoint: ClassVar[bool] = False
-
     name: str
     first: int
     row_size: int
@@ -208,6 +210,10 @@ class Blockwise(Step):
     size: int
     matmuls: tuple[tuple[int, Step], ...]
     skipping: Skipping | None = None
+
+    @property
+    def can_checkpoint(self) -> bool:
+        return False
 
     def placed(self, graph: Graph, reach: Reach) -> Placed:
         rows = self.cut.length(reach.first.outputs[0].shape)
