@@ -36,36 +36,58 @@ def match(divide: Node) -> Softmax | None:
     total = _reduction(divide.inputs[1], exp.outputs[0], Op.REDUCE_SUM)
     if not total:
         return None
-    scores, axes, nodes = exp.inputs[0], traits.reduced_axes(total[-1].eqn), [divide, *total, exp]
+    scores, axes, nodes = exp.inputs[0], total[0], [divide, *total[1], exp]
     if shift := scores.made_by(Op.SUBTRACT):
         largest = _reduction(shift.inputs[1], shift.inputs[0], Op.REDUCE_MAX)
-        if largest and traits.reduced_axes(largest[-1].eqn) == axes:
-            scores, nodes = shift.inputs[0], [*nodes, shift, *largest]
+        if largest and largest[0] == axes:
+            scores, nodes = shift.inputs[0], [*nodes, shift, *largest[1]]
     values = [node.outputs[0] for node in nodes[1:]]
     if any(x.is_output or not set(x.users) <= set(nodes) for x in values):
         return None
     return Softmax(scores, divide.outputs[0], axes, tuple(nodes))
 
 
-def _reduction(value: Value, of: Value, kind: Op) -> list[Node] | None:
-    """The nodes that make `value`, last first, if it is a reduction of `of` with `keepdims`."""
+def _reduction(value: Value, of: Value, kind: Op) -> tuple[tuple[int, ...], list[Node]] | None:
+    """If `value` is a reduction of `of` with `keepdims`: its axes, and its nodes, last first."""
     nodes, start = [], value
     while (node := value.maker) and node.op != kind:
         if node.op == Op.MAXIMUM and node.inputs[0].literal == -np.inf:  # `initial=-inf`.
             value = node.inputs[1]
         elif node.op == Op.STOP_GRADIENT and kind == Op.REDUCE_MAX:
             value = node.inputs[0]
-        elif traits.only_adds_or_drops_unit_axes(node.eqn):
+        elif node.op == Op.TRANSPOSE or traits.only_adds_or_drops_unit_axes(node.eqn):
             value = node.inputs[0]
         else:
             return None
         nodes.append(node)
-    if node is None or node.inputs[0] is not of:
+    if node is None:
         return None
-    axes = traits.reduced_axes(node.eqn)
+    nodes.append(node)
+    order = list(range(len(of.shape)))  # For each axis of `of`, that axis in what is reduced.
+    if node.inputs[0] is not of:  # Under `vmap`, the array may be reduced before it is transposed.
+        if not (moved := of.made_by(Op.TRANSPOSE)) or moved.inputs[0] is not node.inputs[0]:
+            return None
+        order = list(moved.eqn.params["permutation"])
+    axes = tuple(sorted(map(order.index, traits.reduced_axes(node.eqn))))
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(of.shape))
     is_scalar = start.shape == () and len(axes) == len(kept)
-    return [*nodes, node] if start.shape == kept or is_scalar else None
+    is_aligned = start.shape == kept and all(
+        _source_axis(axis, nodes) == order[axis] for axis, size in enumerate(kept) if size != 1
+    )
+    return (axes, nodes) if is_aligned or is_scalar else None
+
+
+def _source_axis(axis: int, nodes: list[Node]) -> int:
+    """Follows an axis that is longer than 1 back through a reduction's nodes, to its operand."""
+    for node in nodes:
+        before, after = node.inputs[-1].shape, node.outputs[0].shape
+        if node.op == Op.TRANSPOSE:
+            axis = node.eqn.params["permutation"][axis]
+        else:
+            gone = traits.reduced_axes(node.eqn) if node is nodes[-1] else ()
+            long = [a for a, size in enumerate(before) if size != 1 and a not in gone]
+            axis = long[sum(size != 1 for size in after[:axis])]
+    return axis
 
 
 def find(context: Context) -> Iterator[Placed]:
