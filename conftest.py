@@ -83,29 +83,11 @@ def strict():
 
 @pytest.fixture
 def twin(monkeypatch):
-    """Makes cuDNN's "xla" twin, which takes the same arguments, the only attention kernel.
-
-    Returns the forms that it has been called with.
-    """
+    """Makes `tests.twin.Twin` the only attention kernel. Returns the forms that it is given."""
     from jmp_scaling._ops import attention_kernels, kernel_check
-
-    forms = []
-
-    class Twin(attention_kernels.Cudnn):
-        name, implementation = "twin", "xla"
-
-        def runs_on(self, target, form):
-            return target.is_live
-
-        def is_installed(self):
-            return True
-
-        def __call__(self, form, *arrays):
-            forms.append(form)
-            # A CPU lacks its float16 algorithm.
-            wide = [x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in arrays]
-            return super().__call__(form, *wide).astype(form.dtype)
+    from tests.twin import Twin
 
     monkeypatch.setattr(attention_kernels, "KERNELS", [Twin()])
-    monkeypatch.setattr(kernel_check, "_verdicts", {})
-    return forms
+    monkeypatch.setattr(Twin, "forms", [])
+    monkeypatch.setattr(kernel_check, "_warned", set())
+    return Twin.forms

@@ -56,11 +56,15 @@ class Options:
             _compile_rules(rules),
             as_flag(recompute, "recompute"),
             as_flag(enabled, "enabled"),
-            as_choice(attention, "attention", "auto", "blockwise", "plain"),
+            as_choice(attention, "attention", "auto", "fused", "blockwise", "plain"),
             as_choice(logits, "logits", "whole", "blockwise"),
             as_flag(strict_rules, "strict_rules"),
             as_flag(widen_params, "widen_params"),
         )
+
+    def without_insisting(self) -> "Options":
+        """For a report, which must also describe an attention that can have no kernel."""
+        return dataclasses.replace(self, attention="auto") if self.attention == "fused" else self
 
     def with_rules(self, rules: Rules) -> "Options":
         return dataclasses.replace(self, rules=_compile_rules(rules))

@@ -12,10 +12,13 @@ from jmp_scaling._autocast.choice import Choice, Groups, check_rules, unfollowed
 from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.kernels import computing_in
 from jmp_scaling._autocast.options import Options, Rules
+from jmp_scaling._autocast.patterns.attention import is_attention
 from jmp_scaling._autocast.patterns.logits import is_output_layer
+from jmp_scaling._autocast.patterns.recognition import attentions
 from jmp_scaling._autocast.plan import Planner, all_steps
 from jmp_scaling._autocast.projections import attention_projections
 from jmp_scaling._autocast.sites import Origin, Site
+from jmp_scaling._autocast.steps import Plan
 from jmp_scaling._autocast.survey import Survey, survey
 from jmp_scaling._autocast.tracing import input_paths, trace_pure, trace_widened, with_wide_params
 from jmp_scaling._base.checks import check_callable
@@ -23,6 +26,7 @@ from jmp_scaling._formats.format import is_wide
 from jmp_scaling._jaxpr import matmuls
 from jmp_scaling._jaxpr.markers import SETTLED_SCOPE
 from jmp_scaling._jaxpr.tracing import Traced, trace
+from jmp_scaling._ops.rows import ATTENTION_BLOCK
 from jmp_scaling._policy import PolicyLike, recipe_of
 
 P = ParamSpec("P")
@@ -36,7 +40,7 @@ def autocast(
     rules: Rules | None = None,
     strict_rules: bool = True,
     widen_params: bool = False,
-    attention: Literal["auto", "blockwise", "plain"] = "auto",
+    attention: Literal["auto", "fused", "blockwise", "plain"] = "auto",
     logits: Literal["whole", "blockwise"] = "whole",
     recompute: bool = False,
     enabled: bool = True,
@@ -60,8 +64,10 @@ def autocast(
         widen_params: Shows `fn` the 16-bit arrays of its first argument as float32, as the train
             steps do. Each is widened where it is used, so no float32 copy of them all is made.
         attention: "auto" runs attention as a fused kernel where the device has one that fits.
-            "blockwise" does too, and otherwise takes a block of queries at a time, so that no
-            device holds all the scores. "plain" leaves it as written.
+            "fused" insists on a kernel, and raises an error that says why if there is none. It
+            needs no live device. "blockwise" is like "auto", but without a kernel it takes a block
+            of queries at a time, so that no device holds all the scores. "plain" leaves attention
+            as written.
         logits: "blockwise" evaluates a wide output layer and its loss a block of rows at a time. It
             saves memory and costs time.
         recompute: Saves memory in the backward pass by recomputing the matmuls' operands, at the
@@ -105,12 +111,7 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
         differentiable = any(isinstance(x, jax.core.Tracer) for x in inputs)
         keep = rewrite.what_to_keep(options) if differentiable else None
         plan = call.planner.plan(call.survey)
-        if options.logits == "blockwise" and not any(map(is_output_layer, all_steps(plan))):
-            warnings.warn(
-                "logits='blockwise' found no output layer and loss that it could divide, so the "
-                "logits stay whole. explain(fn, policy, logits='blockwise')(*args) says why.",
-                stacklevel=2,
-            )
+        _warn_of_idle_options(call, plan)
         with jax.named_scope(SETTLED_SCOPE):
             outputs = rewrite.run(traced.jaxpr, plan, keep, *traced.inputs)
         return traced.rebuild(outputs)
@@ -154,6 +155,27 @@ def survey_call(
         check_rules(found.sites, options)
     groups = Groups(small_matmuls(found.sites), attention_projections(found))
     return SurveyedCall(traced, origins, found, Planner(options, groups))
+
+
+def _warn_of_idle_options(call: SurveyedCall, plan: Plan) -> None:
+    options, steps = call.planner.options, list(all_steps(plan))
+    if options.logits == "blockwise" and not any(map(is_output_layer, steps)):
+        warnings.warn(
+            "logits='blockwise' found no output layer and loss that it could divide, so the "
+            "logits stay whole. explain(fn, policy, logits='blockwise')(*args) says why.",
+            stacklevel=3,
+        )
+    if options.attention in ("auto", "plain") or any(map(is_attention, steps)):
+        return
+    contexts = map(call.planner.context, call.survey.bodies())
+    lengths = [found.lengths[0] for context in contexts for _, found in attentions(context)]
+    if options.attention == "fused" or not lengths or max(lengths) > ATTENTION_BLOCK:
+        option = f"attention={options.attention!r}"
+        warnings.warn(
+            f"{option} found no attention that it could take, so it changes nothing. "
+            f"explain(fn, policy, {option})(*args) lists each attention, with the reason.",
+            stacklevel=3,
+        )
 
 
 def _warn_if_useless(call: SurveyedCall) -> None:

@@ -78,10 +78,9 @@ class Passes:
 
     def function(self, options: Options, watch: Watch | None = None) -> Callable[..., Any]:
         """The call as `autocast` plans it with these options, as a function of its `values`."""
-        traced = self.call.traced
-        plan = dataclasses.replace(self.call.planner, options=options, watch=watch).plan(
-            self.call.survey
-        )
+        traced, options = self.call.traced, options.without_insisting()
+        planner = dataclasses.replace(self.call.planner, options=options, watch=watch)
+        plan = planner.plan(self.call.survey)
         return lambda *values: traced.rebuild(rewrite.run(traced.jaxpr, plan, None, *values))
 
     def _gradient_jaxpr(self, options: Options | None, scale: float) -> Any:

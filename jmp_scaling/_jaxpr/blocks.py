@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jaxpr import calls, cuts, sources, traits
 from jmp_scaling._jaxpr.cuts import Cut
 from jmp_scaling._jaxpr.graph import Node, Value
@@ -157,15 +158,15 @@ def varying_axes(
     return {axis for axis, n in enumerate(value.shape) if n > 1 and varies(value, Cut(axis), 32)}
 
 
-def without_explicit_axes(fn: Callable[..., Any], shardings: Sequence[Any]) -> Callable[..., Any]:
+def without_explicit_axes(fn: Callable[..., Any], shardings: PyTree) -> Callable[..., Any]:
     """`fn`, free to reshape and slice as on an Auto mesh. Its results get these shardings."""
-    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    mesh = next((s.mesh for s in jax.tree.leaves(shardings) if s.mesh.explicit_axes), None)
     if mesh is None:
         return fn
 
     def wrapped(*args: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
-            specs = [s.spec for s in shardings]
+            specs = jax.tree.map(lambda s: s.spec, shardings)
             return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
     return wrapped

@@ -96,7 +96,10 @@ class Constants:
         for const in jaxpr.consts:
             digest.update(np.asarray(const).tobytes())
         if (key := digest.hexdigest()) not in _results:
-            _results[key] = run_now(lambda: np.asarray(jax.jit(core.jaxpr_as_fun(jaxpr))()[0]))
+            # Nothing in it is an argument, and XLA's constant folding is a slow interpreter.
+            options = {"xla_disable_hlo_passes": "constant_folding"}
+            compiled = jax.jit(core.jaxpr_as_fun(jaxpr), compiler_options=options)
+            _results[key] = run_now(lambda: np.asarray(compiled()[0]))
             if len(_results) > _CAPACITY:
                 _results.popitem(last=False)
         return _results[key]

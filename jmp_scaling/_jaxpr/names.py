@@ -39,6 +39,7 @@ class Op(enum.StrEnum):
     AND = "and"
     OR = "or"
     NOT = "not"
+    EQUAL = "eq"
     NOT_EQUAL = "ne"
     CONVERT = "convert_element_type"
     STOP_GRADIENT = "stop_gradient"

@@ -26,7 +26,7 @@ def wrapper_primitive(name: str) -> core.Primitive:
     mlir.register_lowering(primitive, mlir.lower_fun(call))
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = _transpose
-    batching.primitive_batchers[primitive] = _batch
+    batching.primitive_batchers[primitive] = batch_as_call
     primitive.to_lojax = call  # type: ignore[method-assign]  # For `jax_custom_jvp3`.
     return primitive
 
@@ -47,6 +47,6 @@ def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any
     return [found.get(i) for i in range(len(args))]
 
 
-def _batch(args: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
+def batch_as_call(args: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
     results = jax.vmap(functools.partial(call, **params), tuple(axes))(*args)
     return results, [0] * len(results)

@@ -1,29 +1,39 @@
-"""Attention that becomes a fused kernel when the program is lowered for a device that has one.
-
-The backward kernel needs the forward kernel's statistics, whose layout is each kernel's own. So the
-backward pass runs the forward kernel too, and XLA merges that with the first call.
-"""
+"""Attention that becomes a fused kernel when the program is lowered for a device that has one."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jmp_scaling._base.tree import replaced
+from jmp_scaling._jaxpr import shards
 from jmp_scaling._jaxpr.linear import linear
-from jmp_scaling._jaxpr.shards import on_shards
-from jmp_scaling._jaxpr.target import Target, by_target
-from jmp_scaling._ops.attention_form import Band, Form, in_blocks, plain
-from jmp_scaling._ops.attention_kernels import Kernel
-from jmp_scaling._ops.kernel_check import passes_check
+from jmp_scaling._jaxpr.target import Arrays, Target, by_target
+from jmp_scaling._ops.attention_check import find_refusal
+from jmp_scaling._ops.attention_form import Form, in_blocks, plain
+from jmp_scaling._ops.attention_kernels.kernel import Kernel, of_some, vjp_of_some
+from jmp_scaling._ops.kernel_check import warn_of_fallback
 
-_CHECKED_LENGTH = 256
+# For `on_shards`: the batch, the keys' heads, and the queries' heads within each group.
+_QUERIES, _KEYS, _LOGSUMEXP = "b _ hg _", "b _ h _", "b hg _"
+
+
+class NoKernel(NamedTuple):
+    """Why no kernel runs. It is `unexpected` if the device has one that fits the form."""
+
+    reason: str
+    unexpected: bool = False
+
+
+def cannot_fuse(reason: str, source: str) -> ValueError:
+    return ValueError(
+        f"attention='fused' needs a kernel for the attention at {source}, and there is none: "
+        f"{reason}. With attention='auto' such an attention runs without a kernel."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,151 +42,146 @@ class FusedAttention:
 
     Attributes:
         form: What it computes.
-        kernels: Those that can express it.
-        blockwise: Whether it runs in blocks where none of them does.
+        kernels: The kernels that can compute that form on some device.
+        blockwise: Whether it must take linear memory, and so runs in blocks where no kernel does.
+        required_at: If the lack of a kernel is an error, the `file:line` that the error names.
     """
 
     form: Form
     kernels: tuple[Kernel, ...]
-    blockwise: bool
+    blockwise: bool = False
+    required_at: str | None = None
 
-    def __call__(self, *arrays: Any) -> jax.Array:
-        return _attend(self, *arrays)
+    def __call__(self, *arrays: Array) -> Array:
+        return _attend(self._for_arrays(*arrays), *arrays)
 
-    def kernel_for(self, target: Target) -> Kernel | None:
-        """The kernel that will run there, once it has passed its check on any live device."""
-        for kernel in self.kernels:
-            if kernel.runs_on(target, self.form) and _can_split(kernel, target, self.form):
-                return kernel if not target.is_live or _is_sound(kernel, self.form) else None
+    def kernel_for(self, target: Target) -> Kernel | NoKernel:
+        """The kernel that will run there, once it has passed its checks."""
+        kernel = next(filter(None, (kernel.on(target) for kernel in self.kernels)), None)
+        if kernel is None:
+            return NoKernel(f"no kernel for {target}")
+        if why := kernel.objection(self.form):
+            return NoKernel(f"for {kernel.name} on this device, {why}")
+        if self.blockwise and not kernel.takes_linear_memory(self.form):
+            return NoKernel(f"{kernel.name} would need the mask whole on this device")
+        if why := shards.objection(target, self.form.keys[0]):
+            return NoKernel(f"{kernel.name} attention cannot be split over devices: {why}", True)
+        is_offline = target.device is not None and not target.is_live
+        if is_offline and kernel.needs_live_device and not self.required_at:
+            return NoKernel(
+                f"{kernel.name} attention cannot be tried, as the program is compiled for a device "
+                "that is not this host's default (attention='fused' uses it untried)",
+                True,
+            )
+        why = find_refusal(kernel, self.form, target)
+        return NoKernel(why, True) if why else kernel
+
+    def _kernel_or_fallback(self, target: Target) -> Kernel | None:
+        if isinstance(found := self.kernel_for(target), Kernel):
+            return found
+        if self.required_at:
+            raise cannot_fuse(found.reason, self.required_at)
+        if found.unexpected:
+            warn_of_fallback(found.reason)
         return None
 
-    def _without_kernel(self, *arrays: Any) -> jax.Array:
+    def _for_arrays(self, *arrays: Array) -> "FusedAttention":
+        return dataclasses.replace(self, form=self.form.for_arrays(*arrays))
+
+    def _without_kernel(self, *arrays: Array) -> list[Array]:
         return (in_blocks if self.blockwise else plain)(self.form, *arrays)
 
-    def _forward(self, *arrays: Any, moving: Sequence[int] = ()) -> jax.Array:
-        def run(attend: Callable[..., Any], *arrays: Any) -> list[Any]:
-            # With gradients to come, this must be the very call that the backward pass makes.
-            return [_vjp(attend, moving, arrays)[0] if moving else attend(*arrays)]
+    def _forward(self, moving: Sequence[int], *arrays: Array) -> list[Array]:
+        """The result and the scores' logsumexp."""
 
-        def choose(target: Target) -> Any:
-            kernel = self.kernel_for(target)
-            return kernel and self._split(kernel, target, run, [*range(len(arrays))], [0])
+        def choose(target: Target) -> Arrays | None:
+            if not (kernel := self._kernel_or_fallback(target)):
+                return None
 
-        return by_target(lambda *xs: [self._without_kernel(*xs)], choose, *arrays)[0]
+            def run(*arrays: Array) -> list[Array]:
+                return kernel.forward(self.form.for_arrays(*arrays), moving, *arrays)
 
-    def _backward(self, moving: Sequence[int], cotangent: Any, *arrays: Any) -> list[Any]:
-        def run(attend: Callable[..., Any], cotangent: Any, *arrays: Any) -> list[Any]:
-            return list(_vjp(attend, moving, arrays)[1](cotangent))
+            return self._split(run, self._axes, [_QUERIES, _LOGSUMEXP], target)
 
-        def choose(target: Target) -> Any:
-            if kernel := self.kernel_for(target):
-                return self._split(kernel, target, run, [0, *range(len(arrays))], moving)
-            if target.platform in ("cuda", "rocm"):  # Or XLA would keep the float32 scores.
-                return lambda *xs: run(self._without_kernel, *lax.optimization_barrier(xs))
-            return None
+        def mapped(*stacks: Array) -> list[Array]:
+            arrays = self._folded(stacks)
+            return self._unfolded(self._for_arrays(*arrays)._forward(moving, *arrays))
 
-        return by_target(functools.partial(run, self._without_kernel), choose, cotangent, *arrays)
+        return by_target(self._without_kernel, choose, *arrays, mapped=mapped)
 
-    def _derivative(self, arrays: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def _backward(self, moving: Sequence[int], *args: Array) -> list[Array]:
+        """The gradients, from the cotangent, the results of `_forward`, and the arrays."""
+
+        def without_kernel(cotangent: Array, out: Array, lse: Array, *arrays: Array) -> list[Array]:
+            attend = lambda *xs: self._without_kernel(*xs)[0]
+            return list(vjp_of_some(attend, moving, arrays)[1](cotangent))
+
+        def behind_barrier(cotangent: Array, out: Array, lse: Array, *arrays: Array) -> list[Array]:
+            return without_kernel(cotangent, out, lse, *lax.optimization_barrier(arrays))
+
+        def choose(target: Target) -> Arrays | None:
+            if not (kernel := self._kernel_or_fallback(target)):
+                # Without the barrier, XLA would keep the float32 scores.
+                return behind_barrier if target.platform in ("cuda", "rocm") else None
+
+            def run(*args: Array) -> list[Array]:
+                return kernel.backward(self.form.for_arrays(*args[3:]), moving, *args)
+
+            inputs = [_QUERIES, _QUERIES, _LOGSUMEXP, *self._axes]
+            return self._split(run, inputs, [self._axes[i] for i in moving], target)
+
+        def mapped(*stacks: Array) -> list[Array]:
+            folded = self._folded(stacks)
+            grads = self._unfolded(self._for_arrays(*folded[3:])._backward(moving, *folded))
+            is_shared = [len(args[3 + i]) == 1 for i in moving]
+            pairs = zip(grads, is_shared, strict=True)
+            return [x.sum(1, keepdims=True) if shared else x for x, shared in pairs]
+
+        return by_target(without_kernel, choose, *args, mapped=mapped)
+
+    def _derivative(
+        self, arrays: Sequence[Array], tangents: Sequence[Array | SymbolicZero]
+    ) -> tuple[Array, Array]:
         moving = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
 
-        def forward_mode(moved: list[Any], *arrays: Any) -> jax.Array:
-            fn = _of_some(self._without_kernel, moving, arrays)
+        def forward_mode(moved: list[Array], out: Array, lse: Array, *arrays: Array) -> Array:
+            fn = of_some(lambda *xs: self._without_kernel(*xs)[0], moving, arrays)
             return jax.jvp(fn, [arrays[i] for i in moving], moved)[1]
 
-        out, backward = (
-            self._forward(*arrays, moving=moving),
-            functools.partial(self._backward, moving),
-        )
-        return out, linear(forward_mode, backward, [tangents[i] for i in moving], arrays, like=out)
+        out, logsumexp = self._forward(moving, *arrays)
+        kept = [*lax.stop_gradient([out, logsumexp]), *arrays]
+        backward = functools.partial(self._backward, moving)
+        return out, linear(forward_mode, backward, [tangents[i] for i in moving], kept, like=out)
 
-    def _split(
-        self,
-        kernel: Kernel,
-        target: Target,
-        run: Any,
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-    ) -> Callable[..., Sequence[Any]]:
-        """`run` with the kernel on each device. Its arguments and results are like these arrays."""
+    @property
+    def _axes(self) -> list[str]:
+        if not (extra := self.form.extra):
+            return [_QUERIES, _KEYS, _KEYS]
+        batch, heads = "b" if extra[0] > 1 else "_", "hg" if extra[1] > 1 else "_"
+        return [_QUERIES, _KEYS, _KEYS, f"{batch} {heads} _ _"]
 
-        def attend(*arrays: Any) -> jax.Array:
-            return kernel(self.form.for_arrays(*arrays), *arrays)
-
+    def _split(self, run: Arrays, inputs: list[str], outputs: list[str], target: Target) -> Arrays:
         if not target.partitioned:
-            return functools.partial(run, attend)
-        batch, heads = (n > 1 for n in (self.form.extra or (1, 1))[:2])
-        letters = ["b_h_"] * 3 + [("b" if batch else "_") + ("h" if heads else "_") + "__"]
-        return on_shards(
-            functools.partial(run, attend),
-            [letters[i] for i in inputs],
-            [letters[i] for i in outputs],
-            {"b": self.form.keys[0], "h": self.form.keys[2]},
-            target,
-        )
+            return run
+        batch, _, heads, _ = self.form.keys
+        sizes = {"b": batch, "h": heads, "g": self.form.queries[2] // heads}
+        return shards.on_shards(run, inputs, outputs, sizes, target)
+
+    def _folded(self, stacks: Sequence[Array]) -> list[Array]:
+        """Makes the axis of a `vmap` part of the batch."""
+        batch = self.form.keys[0]
+        whole = (jnp.broadcast_to(x, (len(x), batch, *x.shape[2:])) for x in stacks)
+        return [lax.collapse(x, 0, 2) for x in whole]
+
+    def _unfolded(self, arrays: Sequence[Array]) -> list[Array]:
+        return [x.reshape(-1, self.form.keys[0], *x.shape[1:]) for x in arrays]
 
 
 @functools.partial(jax.jit, static_argnums=0)  # So that equal layers are traced once.
-def _attend(attention: FusedAttention, *arrays: Any) -> jax.Array:
-    with_rule = jax.custom_jvp(lambda *arrays: attention._forward(*arrays))
+def _attend(attention: FusedAttention, *arrays: Array) -> Array:
+    def primal(*arrays: Array) -> Array:
+        return attention._forward((), *arrays)[0]
+
+    with_rule = jax.custom_jvp(primal)
     with_rule.defjvp(attention._derivative, symbolic_zeros=True)
     return with_rule(*arrays)
-
-
-def _of_some(fn: Callable[..., Any], moving: Sequence[int], arrays: Sequence[Any]) -> Any:
-    return lambda *xs: fn(*replaced(arrays, moving, xs))
-
-
-def _vjp(fn: Callable[..., Any], moving: Sequence[int], arrays: Sequence[Any]) -> Any:
-    return jax.vjp(_of_some(fn, moving, arrays), *(arrays[i] for i in moving))
-
-
-def _can_split(kernel: Kernel, target: Target, form: Form) -> bool:
-    if not target.partitioned:
-        return True
-    if target.mesh is None or target.mesh.manual_axes:
-        return False
-    # See `on_shards` for why a TPU can split only the batch, and only along a mesh's one axis.
-    size = target.mesh.size
-    return kernel.platform != "tpu" or (
-        size in target.mesh.shape.values() and form.keys[0] % size == 0
-    )
-
-
-def _is_sound(kernel: Kernel, form: Form) -> bool:
-    """Compares the kernel's result and gradients with the plain ones, on a small `form`."""
-    length, group, features = _CHECKED_LENGTH, form.queries[2] // form.keys[2], form.queries[3]
-    whole = (2, 2 * group, length, length)
-    small = dataclasses.replace(
-        form,
-        queries=(2, length, 2 * group, features),
-        keys=(2, length, 2, features),
-        scale=features**-0.5,
-        band=Band(*(limit and min(limit, length // 4) for limit in form.band)),
-        extra=form.extra
-        and tuple(n if m > 1 else 1 for n, m in zip(whole, form.extra, strict=True)),
-    )
-
-    def results(attend: Callable[..., Any]) -> Any:
-        rng = np.random.default_rng(0)
-        shapes = [
-            small.queries,
-            small.queries,
-            small.keys,
-            small.keys,
-            *filter(None, [small.extra]),
-        ]
-        cotangent, *arrays = (jnp.asarray(rng.standard_normal(s), form.dtype) for s in shapes)
-        moving = range(3 if form.extra_is_mask else len(arrays))
-        if form.extra_is_mask:
-            arrays[3] = (arrays[3] > 0).at[..., 0].set(True)
-
-        def both(cotangent: Any, *arrays: Any) -> Any:
-            out, pullback = _vjp(functools.partial(attend, small), moving, arrays)
-            return out, *pullback(cotangent)
-
-        return jax.jit(both)(cotangent, *arrays)
-
-    return passes_check(
-        f"{kernel.name} attention", small, lambda: results(kernel), lambda: results(plain)
-    )

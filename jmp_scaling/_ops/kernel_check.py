@@ -1,55 +1,96 @@
-"""Trying a kernel once on its device, before any program relies on it."""
+"""Trying a kernel once, before any program relies on it."""
 
+import gc
+import re
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from jax import Array
 
 from jmp_scaling._base.eager import run_now
 
+Results: TypeAlias = Callable[[], Sequence[Array]]
+
 _TOLERANCE = 0.05  # Rounding to bfloat16 gives a tenth of this, and a wrong mask or scale far more.
-_verdicts: dict[Hashable, bool] = {}
+# XLA reports CUDA's and cuDNN's failed allocations as INTERNAL, so only the text tells them apart.
+_TRANSIENT = re.compile(
+    r"^(RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED)\b"
+    r"|(?i:out.of.memory|alloc(ation)?_failed)"
+)
+_ON_CHIP_MEMORY = re.compile(r"(?i)\b[sv]mem\b|shared memory")  # Too small on every attempt.
+
+_verdicts: dict[Hashable, str | None] = {}
+_warned: set[str] = set()
 
 
-def passes_check(
-    name: str,
-    variant: Hashable,
-    kernel: Callable[[], Sequence[Any]],
-    plain: Callable[[], Sequence[Any]],
-) -> bool:
-    """Whether a kernel compiles on the default device and agrees with its plain form. Warns if not.
+class KernelFallbackWarning(RuntimeWarning):
+    """A kernel that should have run could not, and slower code runs in its place."""
+
+
+def warn_of_fallback(reason: str) -> None:
+    """Warns once for each reason."""
+    if reason not in _warned:
+        warnings.warn(
+            f"{reason[0].upper()}{reason[1:]}. The plain form runs in its place. Results are "
+            "right, but slower.",
+            KernelFallbackWarning,
+            stacklevel=2,
+        )
+        _warned.add(reason)
+
+
+def find_problem(name: str, variant: Hashable, trial: Callable[[], str | None]) -> str | None:
+    """What is wrong with a kernel, if anything. Each variant is tried once.
+
+    A transient failure, such as a full memory, says nothing about the kernel. To fall back on it
+    would give the processes of one job different programs, so it is retried once and then raised.
 
     Args:
-        name: The kernel's.
-        variant: All that may select other code in it. Each variant is tried once.
-        kernel: Runs it on a small input.
-        plain: Gives what it should.
+        name: The kernel's name.
+        variant: All that may select other code in it.
+        trial: Raises, or returns what is wrong, or returns None.
     """
-    if (name, variant) not in _verdicts:
-        problem = run_now(lambda: _find_problem(kernel, plain))
-        _verdicts[name, variant] = problem is None
-        if problem:
-            warnings.warn(
-                f"The {name} kernel {problem} on this {jax.devices()[0].device_kind}, so the plain "
-                "form runs in its place. Results are right, but slower.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-    return _verdicts[name, variant]
+    for is_retry in (False, True):
+        if (name, variant) in _verdicts:
+            break
+        try:
+            _verdicts[name, variant] = run_now(trial)
+        except Exception as error:
+            if not _is_transient(error):
+                message = " ".join(str(error).split())[:200]
+                _verdicts[name, variant] = f"fails ({type(error).__name__}: {message})"
+            elif is_retry:
+                error.add_note(
+                    f"This happened while jmp_scaling tried the {name} kernel, which needs a few "
+                    "MiB on the device. Free some memory and call the function again."
+                )
+                raise
+            else:
+                gc.collect()
+    problem = _verdicts[name, variant]
+    return problem and f"the {name} kernel {problem}"
 
 
-def _find_problem(
-    kernel: Callable[[], Sequence[Any]], plain: Callable[[], Sequence[Any]]
-) -> str | None:
-    try:
-        results = [np.asarray(x).astype(np.float64) for x in kernel()]
-    except Exception as error:
-        return f"fails ({type(error).__name__}: {str(error).strip()[:200]})"
-    for ours, expected in zip(
-        results, (np.asarray(x).astype(np.float64) for x in plain()), strict=True
-    ):
-        if not np.linalg.norm(ours - expected) <= _TOLERANCE * np.linalg.norm(expected):
-            return "gives wrong results"
+def _is_transient(error: Exception) -> bool:
+    if isinstance(error, MemoryError | OSError):
+        return True
+    return bool(_TRANSIENT.search(str(error))) and not _ON_CHIP_MEMORY.search(str(error))
+
+
+def disagreement(results: Sequence[Array], expected: Sequence[Array]) -> str | None:
+    """What to say of a kernel whose results differ from the plain form's by more than rounding."""
+    for pair in zip(results, expected, strict=True):
+        ours, exact = (np.asarray(x).astype(np.float64) for x in pair)
+        if not np.linalg.norm(ours - exact) <= _TOLERANCE * np.linalg.norm(exact):
+            return f"gives wrong results on this {jax.devices()[0].device_kind}"
     return None
+
+
+def passes_check(name: str, variant: Hashable, kernel: Results, plain: Results) -> bool:
+    """Whether a kernel runs on the default device and agrees with its plain form. Warns if not."""
+    if problem := find_problem(name, variant, lambda: disagreement(kernel(), plain())):
+        warn_of_fallback(problem)
+    return not problem

@@ -163,7 +163,8 @@ def _scaled_dot(
         # `shard_map`, unless it first sees it after it has split the program.
         x, w, y = ("b" + term if batch else term for term in ("mk", "nk", "mn"))
         counts = dict(zip(x + w, args[2].shape + args[3].shape, strict=True))
-        run = on_shards(kernel, [x, w] * 2, [y], counts, target)
+        inputs, output = [" ".join(term) for term in (x, w, x, w)], " ".join(y)
+        run = on_shards(kernel, inputs, [output], counts, target)
     (product,) = run(*args)
     labels = batch + rows + columns
     product = product.reshape([sizes[x] for x in labels])

@@ -149,7 +149,8 @@ def explain(
         opaque = tuple(
             f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque
         )
-        steps = all_steps(call.planner.plan(call.survey))
+        planner = dataclasses.replace(call.planner, options=settings.without_insisting())
+        steps = all_steps(planner.plan(call.survey))
         counts = collections.Counter(filter(None, (step.describe() for step in steps)))
         rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
         regions = tuple(attentions_in(call)), tuple(whole_logits_in(call))

@@ -9,6 +9,7 @@ from jmp_scaling._autocast.transform import SurveyedCall
 from jmp_scaling._jaxpr import sources
 from jmp_scaling._jaxpr.target import Target
 from jmp_scaling._ops import attention_kernels
+from jmp_scaling._ops.attention_kernels import Kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +44,8 @@ def attentions_in(call: SurveyedCall) -> Iterator[AttentionInfo]:
             way, form = "blockwise" if placed else "plain", ""
             if placed and isinstance(placed.step, Fused):
                 way, reason = _way(placed.step, Target.default(found.scores.aval.sharding.mesh))
-                names, form = (
-                    tuple(k.name for k in placed.step.attention.kernels),
-                    _form(placed.step),
-                )
+                names = tuple(kernel.name for kernel in placed.step.attention.kernels)
+                form = str(placed.step.attention.form)
             yield AttentionInfo(
                 site.number, sources.source_line(site.eqn), found.lengths, way, reason, names, form
             )
@@ -54,22 +53,16 @@ def attentions_in(call: SurveyedCall) -> Iterator[AttentionInfo]:
 
 def _way(step: Fused, target: Target) -> tuple[str, str]:
     fused = step.attention
-    if (kernel := fused.kernel_for(target)) and kernel.is_installed():
-        return kernel.name, ""
-    own = [k for k in attention_kernels.KERNELS if k.platform == target.platform]
-    if not own:
-        reason = f"no kernel for {target.platform}"
-    elif why := own[0].why_not(fused.form):
-        reason = f"for {own[0].name}, {why}"
+    own = [k for k in attention_kernels.KERNELS if k.on(target)]
+    if own and not own[0].is_installed():
+        reason = f"{own[0].name} is not installed"
+    elif own and own[0] not in fused.kernels:
+        reason = f"for {own[0].name}, {own[0].objection(fused.form) or 'too short to pay'}"
+    elif isinstance(found := fused.kernel_for(target), Kernel):
+        return found.name, ""
     else:
-        reason = f"{own[0].name} does not run on this device or this mesh"
+        reason = found.reason
     return "blockwise" if fused.blockwise else "plain", reason
-
-
-def _form(step: Fused) -> str:
-    form = step.attention.form
-    mask = ("a mask" if form.extra_is_mask else "a bias") if form.extra else str(form.band)
-    return f"scale {form.scale:.4g}, {mask}, {form.queries[2]} heads on {form.keys[2]}"
 
 
 def whole_logits_in(call: SurveyedCall) -> Iterator[str]:

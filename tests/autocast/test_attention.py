@@ -1,66 +1,23 @@
 """Recognising attention, and running it in a kernel or in blocks."""
 
+import contextlib
 import functools
 
-import equinox as eqx
-import flax.linen as nn
-import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
 import jmp_scaling as js
 from tests import spellings
+from tests.attention_checks import BF16, F16, check, largest_array, results, spelt, with_extras
 from tests.helpers import equations, error, normal
-from tests.spellings import PRODUCTS, SOFTMAXES, TREATMENTS, by_einsum, extras, qkv
+from tests.spellings import PRODUCTS, SOFTMAXES, TREATMENTS, by_einsum, qkv
 
-F16, BF16 = "mixed_float16", "mixed_bfloat16"
+IDLE = "found no attention that it could take"
 LONG = 300  # Two blocks and a rest.
-
-
-def results(fn, *args):
-    """The value, and the gradient of each floating argument."""
-    leaves, tree = jax.tree.flatten(args)
-    floats = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
-
-    def both(*leaves):
-        of_floats = lambda *xs: fn(
-            *tree.unflatten((dict(enumerate(leaves)) | dict(zip(floats, xs, strict=True))).values())
-        )
-        out, pullback = jax.vjp(of_floats, *(leaves[i] for i in floats))
-        return out, *pullback(normal(9, *out.shape))
-
-    return jax.jit(both)(*leaves)
-
-
-def check(fn, *args, way, policy=F16, **options):
-    """That `fn` runs in that way, and agrees with float32 to rounding."""
-    (info,) = js.explain(fn, policy, **options)(*args).attentions
-    assert info.way == way, info
-    with jax.default_matmul_precision("highest"):
-        expected = results(fn, *args)
-    for ours, exact in zip(
-        results(js.autocast(fn, policy, **options), *args), expected, strict=True
-    ):
-        assert (
-            error(ours, exact) < (3e-3 if policy == F16 else 2e-2)
-            if exact.any()
-            else not ours.any()
-        )
-    return info
-
-
-def spelt(product, treatment, softmax=jax.nn.softmax):
-    return lambda q, k, v, e: product(q, k, v, lambda s: treatment(s, e), softmax)
-
-
-def with_extras(*args):
-    return *args, extras(*args[:2])
 
 
 CAUSAL = spelt(by_einsum, TREATMENTS["causal"])
@@ -70,8 +27,9 @@ CAUSAL = spelt(by_einsum, TREATMENTS["causal"])
 def test_each_treatment_in_a_kernel(twin, name):
     info = check(spelt(by_einsum, TREATMENTS[name]), *with_extras(*qkv()), way="twin")
     assert twin
-    assert ("causal" in info.form) == name.startswith("causal")
-    assert ("window of 8 back" in info.form) == (name == "window")
+    is_causal = name.startswith("causal") or name in ("documents", "left padding")
+    assert ("causal" in info.form) == is_causal
+    assert ("window of 8 back" in info.form) == name.endswith("window")
 
 
 @pytest.mark.parametrize("name", TREATMENTS)
@@ -88,8 +46,8 @@ def test_each_treatment_in_blocks(name):
 def test_scale_and_grouping_are_read_from_the_graph(twin, name):
     args = with_extras(*qkv(heads=6, kv_heads=2))
     info = check(spelt(PRODUCTS[name], TREATMENTS["causal"]), *args, way="twin", policy=BF16)
-    scale = {"by_einsum": 0.3536, "by_matmul": 0.25, "keys_first": 1, "grouped": 0.3}[name]
-    assert info.form == f"scale {scale}, causal, 6 heads on 2"
+    scale = {"by_einsum": 0.3536, "by_matmul": 0.25, "keys_first": 1, "grouped": 0.3, "folded": 0.2}
+    assert info.form == f"scale {scale[name]}, causal, 6 heads on 2"
 
 
 @given(
@@ -105,54 +63,66 @@ def test_random_spellings(twin, product, treatment, softmax, heads, lengths, att
     fn = spelt(PRODUCTS[product], TREATMENTS[treatment], SOFTMAXES[softmax])
     args = with_extras(*qkv(*lengths, *heads))
     (info,) = js.explain(fn, F16, attention=attention)(*args).attentions
-    assert info.way != "plain" or "odd length" in info.reason or "one block" in info.reason
+    assert info.way != "plain" or "one block" in info.reason
     check(fn, *args, way=info.way, attention=attention)
 
 
-X = normal(4, 2, 32, 16)
+@pytest.mark.parametrize("features, value_features", [(20, 20), (24, 16), (8, 24)])
+@pytest.mark.parametrize("lengths", [(33, 33), (17, 40), (32, 19)])
+def test_any_length_and_any_width_of_a_head(twin, features, value_features, lengths):
+    q, k, _ = qkv(*lengths, features=features)
+    v = normal(2, *k.shape[:3], value_features)
+    check(functools.partial(by_einsum, treat=lambda s: s), q, k, v, way="twin")
 
 
-def linen():
-    layer = nn.MultiHeadDotProductAttention(2)
-    fn = lambda p, x: layer.apply(p, x, mask=nn.make_causal_mask(x[..., 0]))
-    return fn, layer.init(jax.random.key(0), X)
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_jaxs_own_attention_with_no_mask(twin, kv_heads):
+    fn = lambda *xs: jax.nn.dot_product_attention(*xs)
+    info = check(fn, *qkv(heads=4, kv_heads=kv_heads), way="twin")
+    assert info.form == f"scale 0.3536, no mask, 4 heads on {kv_heads}"
 
 
-def flax_nnx():
-    graph, state = nnx.split(nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0)))
-    return lambda p, x: nnx.merge(graph, p)(x, mask=nnx.make_causal_mask(x[..., 0])), state
+def test_a_softmax_whose_sums_are_transposed_is_no_softmax(twin):
+    def misaligned(s):
+        exp = jnp.exp(s)
+        return exp / exp.sum(-1, keepdims=True).swapaxes(0, 1)
+
+    check(functools.partial(by_einsum, treat=lambda s: s, softmax=misaligned), *qkv(), way="plain")
 
 
-def equinox():
-    arrays, rest = eqx.partition(
-        eqx.nn.MultiheadAttention(2, 16, key=jax.random.key(0)), eqx.is_array
-    )
-    one = lambda p, x: eqx.combine(p, rest)(x, x, x, mask=jnp.tri(32, dtype=bool))
-    return jax.vmap(one, (None, 0)), arrays
+def test_a_group_of_heads_that_is_folded_into_the_queries(twin):
+    def fn(q, k, v):
+        scores = q.reshape(2, 2, -1, 8) @ k.mT
+        weights = jax.nn.softmax(spellings.causal(scores.reshape(2, 2, 3, 32, 32)))
+        return weights.reshape(scores.shape) @ v
+
+    args = normal(0, 2, 6, 32, 8) / 3, normal(1, 2, 2, 32, 8), normal(2, 2, 2, 32, 8)
+    assert check(fn, *args, way="twin").form == "scale 1, causal, 6 heads on 2"
 
 
-def haiku():
-    layer = lambda x: hk.MultiHeadAttention(2, 8, w_init=hk.initializers.VarianceScaling())(
-        x, x, x, mask=np.tri(32, dtype=bool)[None, None]
-    )
-    net = hk.without_apply_rng(hk.transform(layer))
-    return net.apply, net.init(jax.random.key(0), X)
+@pytest.mark.parametrize("shape", [(65536, 16, 2, 8), (2, 16, 65536, 8)])
+def test_a_batch_or_a_head_count_beyond_cudas_grid_is_plain(twin, shape):
+    x = jax.ShapeDtypeStruct(shape, jnp.float32)
+    (info,) = js.explain(lambda *xs: CAUSAL(*xs, None), BF16)(x, x, x).attentions
+    assert (info.way, "above 65535" in info.reason) == ("plain", True)
 
 
-def jax_nn():
-    def fn(w, x):
-        q = (x @ w).reshape(2, 32, 2, 8)
-        return jax.nn.dot_product_attention(q, q[:, :, :1], q[:, :, 1:], is_causal=True)
+def test_sinks_run_in_blocks():
+    def fn(q, k, v, sinks):
+        def softmax(s):
+            column = jnp.broadcast_to(sinks[None, :, None, None], (*s.shape[:3], 1))
+            return jax.nn.softmax(jnp.concatenate([s, column], -1))[..., :-1]
 
-    return fn, normal(5, 16, 16, scale=0.25)
+        return by_einsum(q, k, v, spellings.causal, softmax)
+
+    info = check(fn, *qkv(LONG), normal(3, 2), way="blockwise", attention="blockwise")
+    assert "sinks" in info.reason
 
 
-@pytest.mark.parametrize("make", [linen, flax_nnx, equinox, haiku, jax_nn])
-def test_the_frameworks_layers(twin, make):
-    fn, params = make()
-    (info,) = js.explain(fn, F16)(params, X).attentions
-    assert (info.way, "causal" in info.form) == ("twin", True)
-    assert error(results(js.autocast(fn, F16), params, X), results(fn, params, X)) < 3e-3
+@pytest.mark.parametrize("attention", ["blockwise", "fused"])
+def test_an_option_that_reaches_nothing_warns(attention):
+    with pytest.warns(match=f"attention='{attention}' {IDLE}"):
+        js.autocast(jnp.matmul, BF16, attention=attention)(normal(0, 4, 4), normal(1, 4, 4))
 
 
 def in_shard_map(f):
@@ -208,6 +178,24 @@ def test_derivatives_that_a_kernel_lacks(twin, name, treatment, attention):
     assert error(ours, exact) < 5e-3
 
 
+@pytest.mark.parametrize("name", ["left padding", "bias"])
+@pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
+def test_a_vmap_around_autocast_joins_the_kernels_batch(twin, name, order):
+    q, k, v, e = with_extras(*qkv())
+    attend = spelt(by_einsum, TREATMENTS[name])
+    loss = lambda q, bias: jnp.sin(attend(q, k, v, e | {"bias": bias})).sum()
+
+    def grads(f):
+        if order == "vmap of grad":
+            return jax.vmap(jax.grad(f, (0, 1)), (0, None))
+        return jax.grad(lambda *xs: jax.vmap(f, (0, None))(*xs).sum(), (0, 1))
+
+    args = jnp.stack([q, -q, q / 2]), e["bias"]
+    ours = jax.jit(grads(js.autocast(loss, F16, attention="fused")))(*args)
+    assert error(ours, grads(loss)(*args)) < 3e-3
+    assert (6, 32, 2, 8) in [form.queries for form in twin]
+
+
 def test_eagerly(twin):
     args = with_extras(*qkv())
     assert error(js.autocast(CAUSAL, F16)(*args), CAUSAL(*args)) < 2e-3
@@ -257,7 +245,8 @@ def test_what_no_kernel_can_express(twin, treat, softmax, reason, in_blocks):
     fn = functools.partial(by_einsum, treat=treat, softmax=softmax)
     args = [x.astype(jnp.float16).astype(jnp.float32) for x in qkv(LONG)]
     assert reason in js.explain(fn, F16)(*args).attentions[0].reason
-    check(fn, *args, way="blockwise" if in_blocks else "plain", attention="blockwise")
+    with contextlib.nullcontext() if in_blocks else pytest.warns(match=IDLE):
+        check(fn, *args, way="blockwise" if in_blocks else "plain", attention="blockwise")
     assert not twin
 
 
@@ -271,12 +260,8 @@ def test_probabilities_that_are_also_returned(twin, attention):
     report = js.explain(fn, F16, attention=attention)(*args)
     assert report.attentions[0].way == "plain"
     assert "also returned" in str(report)
-    assert error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
-
-
-def largest_array(fn, *args):
-    eqns = equations(jax.make_jaxpr(fn)(*args))
-    return max(v.aval.size for eqn in eqns for v in eqn.outvars if hasattr(v.aval, "size"))
+    with contextlib.nullcontext() if attention == "auto" else pytest.warns(match=IDLE):
+        assert error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
 
 
 @pytest.mark.parametrize(
@@ -307,7 +292,8 @@ def test_blocks_that_a_fixed_mask_rules_out_are_skipped(name, share):
 
 @pytest.mark.parametrize("mode", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize(
-    "way, name", [("twin", "causal"), ("twin", "bias"), ("blockwise", "padding")]
+    "way, name",
+    [("twin", "causal"), ("twin", "bias"), ("twin", "left padding"), ("blockwise", "documents")],
 )
 def test_a_sharded_batch_and_heads_are_not_gathered(twin, mode, way, name):
     loss = lambda q, k, v, e: jnp.sin(
@@ -323,7 +309,8 @@ def test_a_sharded_batch_and_heads_are_not_gathered(twin, mode, way, name):
     expected, spec = grad(loss)(*args), jax.P("b", None, "h")
     with jax.set_mesh(jax.make_mesh((2, 2), ("b", "h"), (mode,) * 2, devices=jax.devices("cpu"))):
         args = jax.device_put(
-            args, (spec, spec, spec, {"lengths": jax.P("b"), "bias": jax.P(None, "h")})
+            args,
+            (spec, spec, spec, dict.fromkeys(args[3], jax.P("b")) | {"bias": jax.P(None, "h")}),
         )
         compiled = grad(cast).lower(*args).compile()
         assert error(compiled(*args), expected) < 3e-3
@@ -351,7 +338,9 @@ def test_an_export_holds_no_kernel(twin):
 def test_a_symbolic_batch_is_left_as_written(twin):
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 32, 2, 8"), jnp.float32)
     fn = lambda *xs: CAUSAL(*xs, None)
-    exported = jax.export.export(jax.jit(js.autocast(fn, F16, attention="blockwise")))(*[shape] * 3)
+    with pytest.warns(match=IDLE):
+        cast = jax.jit(js.autocast(fn, F16, attention="blockwise"))
+        exported = jax.export.export(cast)(*[shape] * 3)
     assert error(exported.call(*qkv()), fn(*qkv())) < 2e-3
 
 
@@ -368,7 +357,10 @@ def test_diagnose_finds_a_fault_inside(twin):
 
 @pytest.mark.parametrize(
     "option, choices",
-    [("attention", "'auto', 'blockwise' or 'plain'"), ("logits", "'whole' or 'blockwise'")],
+    [
+        ("attention", "'auto', 'fused', 'blockwise' or 'plain'"),
+        ("logits", "'whole' or 'blockwise'"),
+    ],
 )
 def test_an_unknown_way_lists_the_choices(option, choices):
     with pytest.raises(ValueError, match=f"{option} must be {choices}, not 'flash'"):

@@ -1,13 +1,11 @@
-"""Kernels: the user's own, and the check of ours."""
+"""The user's own kernels."""
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jmp_scaling as js
-from jmp_scaling._ops import attention_kernels
-from tests.helpers import error, normal
-from tests.spellings import by_einsum, qkv
+from tests.helpers import normal
 
 X = normal(0, 4, 4)
 
@@ -61,39 +59,3 @@ def test_other_errors_get_no_such_note():
     with pytest.raises(TypeError) as caught:
         js.autocast(lambda x: x @ x[:3], "mixed_bfloat16")(X)
     assert "cast_inputs" not in str(getattr(caught.value, "__notes__", ""))
-
-
-def fails(out):
-    raise RuntimeError("no engine")
-
-
-@jax.custom_jvp
-def with_wrong_gradient(out):
-    return out
-
-
-with_wrong_gradient.defjvps(lambda tangent, out, x: 2 * tangent)
-
-
-@pytest.mark.parametrize(
-    "spoil, problem",
-    [
-        (fails, "fails .RuntimeError: no engine"),
-        (lambda out: out * 1.1, "gives wrong results"),
-        (lambda out: out * jnp.nan, "gives wrong results"),
-        (with_wrong_gradient, "gives wrong results"),
-    ],
-)
-def test_a_kernel_that_fails_its_check_warns_once_and_is_not_used(
-    twin, monkeypatch, spoil, problem
-):
-    kind = type(attention_kernels.KERNELS[0])
-    sound = kind.__call__
-    monkeypatch.setattr(kind, "__call__", lambda *args: spoil(sound(*args)))
-    loss = lambda *xs: jnp.sin(by_einsum(*xs, lambda s: s)).sum()
-    grad = lambda f: jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*qkv())
-    with pytest.warns(RuntimeWarning, match=f"The twin attention kernel {problem}") as caught:
-        ours = grad(js.autocast(loss, "mixed_float16"))
-    assert len(caught) == 1
-    assert error(ours[1], grad(loss)[1]) < 3e-3
-    assert js.explain(loss, "mixed_float16")(*qkv()).attentions[0].way == "plain"

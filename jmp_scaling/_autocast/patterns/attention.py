@@ -1,26 +1,28 @@
 """Choosing how each attention runs: in a fused kernel, in blocks, or as written."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jmp_scaling._autocast.lowering import HalfMatmul
-from jmp_scaling._autocast.patterns import fused, masks
+from jmp_scaling._autocast.patterns import fused, masks, softmax
+from jmp_scaling._autocast.patterns.fixed_masks import fixed_mask, is_fixed_matrix
+from jmp_scaling._autocast.patterns.masking import choose_masking
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.patterns.recognition import Attention, attentions
 from jmp_scaling._autocast.patterns.rows import Blockwise, Rows, Skipping, Unfit
 from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.steps import Placed
-from jmp_scaling._jaxpr import traits
-from jmp_scaling._jaxpr.cuts import Cut
+from jmp_scaling._autocast.steps import Placed, Step
+from jmp_scaling._jaxpr import sources, traits
 from jmp_scaling._jaxpr.graph import Node
 from jmp_scaling._jaxpr.names import Op
 from jmp_scaling._ops import attention_kernels
-from jmp_scaling._ops.attention import FusedAttention
+from jmp_scaling._ops.attention import FusedAttention, cannot_fuse
 from jmp_scaling._ops.attention_form import Form
 from jmp_scaling._ops.attention_kernels import Kernel
 from jmp_scaling._ops.rows import ATTENTION_BLOCK
+
+_IN_BLOCKS = "an attention runs"
 
 
 class Outcome(NamedTuple):
@@ -39,10 +41,28 @@ class Outcome(NamedTuple):
     objection: str
 
 
+def is_attention(step: Step) -> bool:
+    return isinstance(step, fused.Fused) or (
+        isinstance(step, Blockwise) and step.name == _IN_BLOCKS
+    )
+
+
 def find(context: Context) -> Iterator[Placed]:
-    if context.options.attention != "plain":
-        kernels = [kernel for kernel in attention_kernels.KERNELS if kernel.is_installed()]
-        yield from (outcome.placed for outcome in outcomes(context, kernels) if outcome.placed)
+    if context.options.attention == "plain":
+        return
+    kernels = [kernel for kernel in attention_kernels.KERNELS if kernel.is_installed()]
+    for site, attention, placed, objection in outcomes(context, kernels):
+        if placed:
+            yield placed
+        elif context.options.attention == "fused" and _is_surely_attention(site, attention):
+            missing = [k.name for k in attention_kernels.KERNELS if k not in kernels]
+            reason = "; ".join([objection, *(f"{name} is not installed" for name in missing)])
+            raise cannot_fuse(reason, sources.source_line(site.eqn))
+
+
+def _is_surely_attention(site: Site, attention: Attention) -> bool:
+    """An MLP whose activation is written with `exp` has neither a softmax nor a batch."""
+    return site.sizes.batch != 1 or any(map(softmax.match, attention.reach.nodes))
 
 
 def outcomes(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
@@ -62,7 +82,7 @@ def outcomes(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
 
 
 def _fused(context: Context, attention: Attention, kernels: list[Kernel]) -> Placed:
-    constants, blockwise = context.survey.constants, context.options.attention == "blockwise"
+    constants, way = context.survey.constants, context.options.attention
     steps = [context.chosen[node.index] for node in (attention.first, attention.second)]
     dtypes = {step.recipe.result if isinstance(step, HalfMatmul) else None for step in steps}
     if len(dtypes) > 1 or (dtype := dtypes.pop()) is None:
@@ -71,42 +91,42 @@ def _fused(context: Context, attention: Attention, kernels: list[Kernel]) -> Pla
     sharding = attention.scores.aval.sharding
     if sharding.mesh.explicit_axes and shape.layout.is_split_within_a_head(sharding.spec):
         raise Unfit("it is split over devices along more than its batch and its heads")
-    form = fused.form_of(attention, shape, dtype)
-    _willing(kernels, form)  # Computing a mask takes time, so first see whether it could matter.
-    mask = masks.fixed_mask(attention, shape.treatment.terms, constants)
-    varying: tuple[int, ...] = ()
-    banded = dataclasses.replace(form, band=mask.band) if mask and mask.band is not None else None
-    if banded and any(kernel.why_not(banded) is None for kernel in kernels):
-        form = banded
-    elif blockwise:
+
+    form = fused.form_of(shape, dtype)
+    _willing(kernels, form, way)  # Computing a mask takes time, so first see whether it matters.
+    terms = masks.Splitter(attention, constants).parts(shape.treatment.terms)
+    form, masking = choose_masking(form, attention, shape.layout, terms, constants)
+    if way == "blockwise" and form.is_dense:
         raise Unfit("a kernel would need its mask or its bias whole")
-    else:
-        form, varying = fused.with_dense_terms(form, attention, shape, constants)
-    in_blocks = blockwise and form.queries[1] > ATTENTION_BLOCK
-    step = fused.Fused(
-        FusedAttention(form, _willing(kernels, form), in_blocks),
-        attention.first.index,
-        shape.repeats,
-        varying,
+    operation = FusedAttention(
+        form,
+        _willing(kernels, form, way),
+        blockwise=way == "blockwise" and form.queries[1] > ATTENTION_BLOCK,
+        required_at=sources.source_line(attention.first.eqn) if way == "fused" else None,
     )
-    rows, keys = attention.lengths
-    return Placed(
-        attention.reach.indices, step, attention.reach.borrowed(context.graph, rows * keys)
-    )
+    step = fused.Fused(operation, attention.first.index, shape.repeats, masking)
+    reach, (rows, keys) = attention.reach, attention.lengths
+    borrowed = {node.index for term in terms for node in term.path}
+    borrowed.update(reach.borrowed(context.graph, rows * keys))
+    return Placed(reach.indices, step, tuple(sorted(borrowed.difference(reach.indices))))
 
 
-def _willing(kernels: list[Kernel], form: Form) -> tuple[Kernel, ...]:
-    objections = {kernel: kernel.why_not(form) for kernel in kernels}
-    if all(objections.values()):
-        raise Unfit(
-            "; ".join(f"for {k.name}, {why}" for k, why in objections.items())
-            or "no kernel is installed"
+def _willing(kernels: list[Kernel], form: Form, way: str) -> tuple[Kernel, ...]:
+    """The kernels that take a form and, unless one is insisted on, pay at its length."""
+    length, objections = min(form.queries[1], form.keys[1]), {}
+    for kernel in kernels:
+        is_short = way != "fused" and length < kernel.least_length
+        objections[kernel] = (
+            f"shorter than {kernel.least_length}" if is_short else kernel.objection(form)
         )
+    if all(objections.values()):
+        reasons = "; ".join(f"for {kernel.name}, {why}" for kernel, why in objections.items())
+        raise Unfit(reasons or "no kernel is installed")
     return tuple(kernel for kernel, why in objections.items() if not why)
 
 
 def _in_blocks(context: Context, attention: Attention) -> Placed:
-    (rows, keys), cut = attention.lengths, Cut(attention.query_axis)
+    (rows, keys), cut = attention.lengths, attention.rows
     if rows <= ATTENTION_BLOCK:
         raise Unfit("it fits in one block")
     divided, skipping = Rows.of(attention.reach, cut), None
@@ -114,26 +134,26 @@ def _in_blocks(context: Context, attention: Attention) -> Placed:
         with contextlib.suppress(Unfit):
             skipping = _skipping(context, attention)
     steps = context.steps_of(attention.reach.indices)
-    step = Blockwise(
-        "an attention runs", attention.first.index, keys, cut, ATTENTION_BLOCK, steps, skipping
-    )
+    step = Blockwise(_IN_BLOCKS, attention.first.index, keys, cut, ATTENTION_BLOCK, steps, skipping)
     return step.placed(context.graph, attention.reach)
 
 
 def _skipping(context: Context, attention: Attention) -> Skipping | None:
     """Which keys each block can leave out, as their weights are 0 and they affect no other's."""
-    softmax, constants = attention.softmax(), context.survey.constants
-    keys = attention.cuts[attention.key_axis]
+    own, constants = attention.softmax(), context.survey.constants
+    keys = attention.cuts[attention.keys]
     for node in attention.reach.nodes[1:]:
-        is_after = node.position > softmax.nodes[0].position and node is not attention.second
-        if node in softmax.nodes or node is attention.second:
+        is_after = node.position > own.nodes[0].position and node is not attention.second
+        if node in own.nodes or node is attention.second:
             continue
         if not all(x in keys and not keys[x].shift for x in node.outputs) or (
             is_after and not _keeps_zero(node, attention, context)
         ):
             return None
-    found = masks.treatment(attention, softmax.scores, constants)
-    if (mask := masks.fixed_mask(attention, found.terms, constants)) is None:
+    found = masks.treatment(attention, own.scores, constants)
+    terms = masks.Splitter(attention, constants, leaves_jaxpr=True).parts(found.terms)
+    fixed = [term for term in terms if is_fixed_matrix(term, attention, constants)]
+    if not fixed or (mask := fixed_mask(attention, fixed, constants)) is None:
         return None
     starts = range(0, attention.lengths[0], ATTENTION_BLOCK)
     spans = tuple(
@@ -148,12 +168,13 @@ def _skipping(context: Context, attention: Attention) -> Skipping | None:
     before = (
         attention.reach.nodes[: attention.reach.nodes.index(found.stop) + 1] if found.stop else ()
     )
-    has_other_masks = mask.band is None or any(
+    is_only_a_band = mask.band is not None and len(fixed) == len(terms)
+    has_other_masks = not is_only_a_band or any(
         n.op in (Op.SELECT, Op.ADD, Op.SUBTRACT) for n in before
     )
     may_be_empty = has_other_masks and mask.fill > -float("inf")
-    position = softmax.scores.maker.position if may_be_empty and softmax.scores.maker else None
-    return Skipping(Cut(attention.key_axis), spans, position, mask.fill)
+    position = own.scores.maker.position if may_be_empty and own.scores.maker else None
+    return Skipping(attention.keys, spans, position, mask.fill)
 
 
 def _keeps_zero(node: Node, attention: Attention, context: Context) -> bool:

@@ -2,27 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jmp_scaling._autocast.patterns import masks
 from jmp_scaling._autocast.patterns.layout import Layout, repeats_along
+from jmp_scaling._autocast.patterns.masking import Masking, Source
 from jmp_scaling._autocast.patterns.recognition import Attention
 from jmp_scaling._autocast.patterns.rows import Unfit
 from jmp_scaling._autocast.steps import Region, Step
-from jmp_scaling._jaxpr.blocks import Block, Window, varying_axes, without_explicit_axes
+from jmp_scaling._base.axes import vary, varying
+from jmp_scaling._jaxpr.blocks import Block, without_explicit_axes
 from jmp_scaling._jaxpr.constants import Constants
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.graph import Value
 from jmp_scaling._ops.attention import FusedAttention
-from jmp_scaling._ops.attention_form import Band, Form
-
-_FAR_BELOW = -30000.0  # float16 holds it, and its `exp` is 0.
+from jmp_scaling._ops.attention_form import Form
 
 
 class Shape(NamedTuple):
@@ -30,7 +27,6 @@ class Shape(NamedTuple):
 
     layout: Layout
     treatment: masks.Treatment
-    scores: Value  # The softmax's operand.
     repeats: int  # How often the model has repeated each head of the keys and the values.
 
 
@@ -53,40 +49,22 @@ def shape_of(attention: Attention, constants: Constants) -> Shape:
     if own != set(attention.reach.nodes) or any(x.is_output for x in attention.reach.large):
         raise Unfit("its scores or weights are also returned or used elsewhere")
     layout = Layout.of(attention, softmax.scores)
-    k, v = attention.first.inputs[attention.key_side], second.inputs[1 - attention.weights_side]
-    repeats = 1
+    (_, k, v), repeats = attention.operands, 1
     if layout.heads and not layout.groups and not attention.scores.aval.sharding.mesh.explicit_axes:
         last = layout.heads[-1]
         repeats = math.gcd(
             *(repeats_along(x, at.get(last)) for x, at in [(k, layout.k), (v, layout.v)])
         )
-    return Shape(layout, treatment, softmax.scores, repeats)
+    return Shape(layout, treatment, repeats)
 
 
-def form_of(attention: Attention, shape: Shape, dtype: np.dtype) -> Form:
+def form_of(shape: Shape, dtype: np.dtype) -> Form:
     """Its form, as if it had no mask and no bias."""
-    queries = (*shape.layout.lengths(shape.layout.query_groups), shape.layout.features)
-    batch, keys, heads = shape.layout.lengths(shape.layout.key_groups)
-    return Form(
-        queries, (batch, keys, heads // shape.repeats, queries[3]), dtype, shape.treatment.scale
-    )
-
-
-def with_dense_terms(
-    form: Form, attention: Attention, shape: Shape, constants: Constants
-) -> tuple[Form, tuple[int, ...]]:
-    """The form with all masks and biases as one array, and the axes that it differs along."""
-    varying = varying_axes(shape.scores, constants.aliases, constant=attention.scores)
-    own = [axis for axis, cut in shape.layout.scores.items() if cut.axis in varying]
-    lengths = shape.layout.lengths(shape.layout.score_groups)
-    extra = tuple(
-        n if set(group) & set(own) else 1
-        for n, group in zip(lengths, shape.layout.score_groups, strict=True)
-    )
-    is_mask = all(term.visible is not None for term in shape.treatment.terms)
-    return dataclasses.replace(form, band=Band(), extra=extra, extra_is_mask=is_mask), tuple(
-        sorted(varying)
-    )
+    layout, (features, value_features) = shape.layout, shape.layout.features
+    batch, length, heads = layout.lengths(layout.key_groups)
+    queries = (*layout.lengths(layout.query_groups), features)
+    keys = batch, length, heads // shape.repeats, features
+    return Form(queries, keys, value_features, dtype, shape.treatment.scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,77 +75,51 @@ class Fused(Step):
         attention: The operation.
         first: The index of the first dot's equation.
         repeats: As in `Shape`.
-        varying: The axes of the softmax's operand that its masks and biases differ along.
+        masking: How its masks and biases reach the operation.
     """
 
     attention: FusedAttention
     first: int
     repeats: int
-    varying: tuple[int, ...]
+    masking: Masking
 
-    def apply(self, region: Region, args: Sequence[Any]) -> Sequence[Any]:
+    def apply(self, region: Region, args: Sequence[Array]) -> Sequence[Array]:
         graph, form = region.graph, self.attention.form
         found = Attention.at(graph, graph.nodes_at(self.first)[0])
         assert found is not None
-        scores, result = found.softmax().scores, found.second.outputs[0]
-        layout = Layout.of(found, scores)
+        layout, result = Layout.of(found, found.softmax().scores), found.second.outputs[0]
 
-        def operands(*args: Any) -> list[Any]:
+        def operands(*args: Array) -> list[Array]:
             known = dict(zip(graph.values(region.invars), args, strict=True))
-            values = [found.first.inputs[1 - found.key_side], found.first.inputs[found.key_side]]
-            values.append(found.second.inputs[1 - found.weights_side])
-            q, k, v = layout.to_kernel(*map(Block(known, {}).get, values))
+            q, k, v = layout.to_kernel(*map(Block(known, {}).get, found.operands))
             # Taking the first of each head's copies sends it all of their gradient.
             k, v = (x.reshape(*form.keys[:3], self.repeats, -1)[:, :, :, 0] for x in (k, v))
-            extra = []
-            if form.extra:
-                is_empty, dense = self._terms(known, found, scores, layout)
-                q, extra = jnp.where(is_empty, jnp.zeros_like(q), q), [dense]
-            return [*(lax.convert_element_type(x, form.dtype) for x in (q, k, v)), *extra]
+            narrow = [lax.convert_element_type(x, form.dtype) for x in (q, k, v)]
+            return [*narrow, *self.masking.arrays(Source(graph, found, layout, known))]
 
-        def back(out: Any) -> list[Any]:
+        def back(out: Array) -> list[Array]:
             return [layout.from_kernel(out.astype(result.aval.dtype), result.shape)]
 
         mesh = found.scores.aval.sharding.mesh
         if not mesh.explicit_axes:
-            return back(self.attention(*operands(*args)))
-        specs = layout.specs(found.scores.aval.sharding.spec, form.extra)
+            return back(self._attend(*operands(*args)))
+        spec = layout.spec(found.scores.aval.sharding.spec)
+        whole = jax.NamedSharding(mesh, jax.P())
+        kinds = jax.eval_shape(without_explicit_axes(operands, whole), *args)
+        specs = [spec] * 3 + [
+            jax.P(spec[0] if x.shape[0] > 1 else None, spec[2] if x.shape[1] > 1 else None)
+            for x in kinds[3:]
+        ]
         arrays = without_explicit_axes(operands, [jax.NamedSharding(mesh, s) for s in specs])(*args)
-        local = jax.shard_map(self._on_shards, mesh=mesh, in_specs=tuple(specs), out_specs=specs[0])
+        local = jax.shard_map(self._attend, mesh=mesh, in_specs=tuple(specs), out_specs=spec)
         return without_explicit_axes(back, [result.aval.sharding])(local(*arrays))
 
-    def _on_shards(self, *arrays: Any) -> jax.Array:
-        form = self.attention.form.for_arrays(*arrays)
-        return dataclasses.replace(self.attention, form=form)(*arrays)
-
-    def _terms(
-        self, known: Mapping[Value, Any], found: Attention, scores: Value, layout: Layout
-    ) -> Any:
-        """All masks and biases as one array: what the code makes of scores of 0.
-
-        In a row that is all masked, the scores are replaced or lost in rounding, and that array
-        alone decides the weights. A kernel gives the same if the row's query is 0.
-        """
-        form = self.attention.form
-        fixed: Any = {
-            a: Cut(a) for a, n in enumerate(scores.shape) if n > 1 and a not in self.varying
-        }
-        zeros = lambda shape: jnp.zeros(shape, found.scores.aval.dtype)
-        block = Block({**known, found.scores: zeros}, dict.fromkeys(fixed, Window(0, 1)))
-        dense = layout.scores_to_kernel(block.get(scores, fixed), form.extra or ()).astype(
-            jnp.float32
-        )
-        # The shift changes no weight, and puts the bias's best entries where 16 bits are finest.
-        largest = lax.stop_gradient(
-            jnp.maximum(dense.max(-1, keepdims=True), jnp.finfo(jnp.float32).min)
-        )
-        dense = jnp.maximum(dense - largest, _FAR_BELOW)
-        if form.extra_is_mask:
-            dense = dense == dense.max(-1, keepdims=True)
-        dense = dense if form.extra_is_mask else lax.convert_element_type(dense, form.dtype)
-        return (largest <= masks.MASKED).swapaxes(1, 2), dense
+    def _attend(self, *arrays: Array) -> Array:
+        # In `shard_map`, a derivative rule needs its arguments to vary along the same mesh axes.
+        axes = frozenset().union(*map(varying, arrays))
+        return self.masking.attend(self.attention, *(vary(x, axes) for x in arrays))
 
     def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
-        # Then XLA merges the backward pass's call of the forward kernel with the first.
+        # Then XLA merges what the backward pass repeats of the forward pass with the original.
         form = self.attention.form
-        return [form.queries, form.keys, *filter(None, [form.extra])]
+        return [x.shape for x in (*form.arguments[:3], form.result)]

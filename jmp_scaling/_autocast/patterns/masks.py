@@ -1,45 +1,69 @@
-"""Reading what is done to attention's scores before the softmax, and which of that is fixed."""
+"""Reading what is done to attention's scores before the softmax: scales, masks and biases.
+
+    scores = jnp.where(causal & padding, (q @ k.mT) * scale + bias, -1e9)
+
+has three terms: the masks `causal` and `padding`, and `bias`.
+"""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array
 
 from jmp_scaling._autocast.patterns.recognition import Attention
-from jmp_scaling._jaxpr import cuts, traits
-from jmp_scaling._jaxpr.blocks import Window, varying_axes
+from jmp_scaling._jaxpr import calls, cuts, traits
+from jmp_scaling._jaxpr.blocks import varying_axes
 from jmp_scaling._jaxpr.constants import Constants
 from jmp_scaling._jaxpr.cuts import Cut
 from jmp_scaling._jaxpr.graph import Node, Value
 from jmp_scaling._jaxpr.names import Op
-from jmp_scaling._ops.attention_form import Band
-from jmp_scaling._ops.rows import ATTENTION_BLOCK
+from jmp_scaling._ops.attention_form import MASKED
 
-# A score this low is a mask. Real ones are taken to be nowhere near it, and are lost when added to
-# it.
-MASKED = -(2.0**26)
 LAYOUT = (Op.TRANSPOSE, Op.RESHAPE, Op.SQUEEZE, Op.BROADCAST, Op.CONVERT, *traits.PLACEMENTS)
 
 
 class Term(NamedTuple):
-    """A mask or a bias.
+    """A mask or a bias: one operand of a node.
 
     Attributes:
-        value: Booleans, or what is added.
-        rows: Where the queries lie in it, if it differs along them.
-        keys: The same for the keys.
-        visible: For booleans, which of the two leaves a score alone. None for a bias.
+        node: The node that reads it.
+        operand: Its index among that node's operands.
+        places: Where each axis of the scores lies in it, unless it is broadcast along that axis.
+        visible: For a mask, whether it leaves a score alone where it is nonzero, or where it is
+            zero. None for a bias.
         amount: The score that a mask puts in, or the factor on a bias, as the softmax sees them.
+        summand: The node and the operand by which it is added to other things, or None if it
+            replaces the score. Where masks of different summands meet, their amounts add up.
+        path: The nodes between it and the scores.
     """
 
-    value: Value
-    rows: Cut | None
-    keys: Cut | None
+    node: Node
+    operand: int
+    places: Mapping[Cut, Cut]
     visible: bool | None
     amount: float
+    summand: tuple[Node, int] | None
+    path: tuple[Node, ...] = ()
+
+    @property
+    def value(self) -> Value:
+        return self.node.inputs[self.operand]
+
+    def varying(self, constants: Constants) -> dict[Cut, Cut]:
+        """Those of its `places` along which its values may differ."""
+        axes = varying_axes(self.value, constants.aliases)
+        return {axis: cut for axis, cut in self.places.items() if cut.axis in axes}
+
+    def from_operand(self, maker: Node, operand: int) -> "Term | None":
+        """The term moved to an operand of its maker. None if the axes cannot be followed there."""
+        found = {axis: cuts.backward(maker.eqn, cut) for axis, cut in self.places.items()}
+        if None in found.values():
+            return None
+        places = {axis: cut for axis, each in found.items() if each and (cut := each[operand])}
+        return self._replace(node=maker, operand=operand, places=places, path=(*self.path, maker))
 
 
 class Treatment(NamedTuple):
@@ -72,7 +96,7 @@ def treatment(attention: Attention, value: Value, constants: Constants) -> Treat
             sign = 1 if node.op == Op.ADD else -1
             terms.append(_term(attention, node, 1 - own[0], None, sign * scale))
         elif node.op == Op.SELECT and len(others) == 2 and own != [0] and number is not None:
-            if number * scale > MASKED or others[0].aval.dtype != bool:
+            if not number * scale <= MASKED or others[0].aval.dtype != bool:
                 break
             terms.append(_term(attention, node, 0, own == [2], number * scale))
         elif node.op not in LAYOUT or node.inputs[0].size != value.size:
@@ -84,130 +108,125 @@ def treatment(attention: Attention, value: Value, constants: Constants) -> Treat
 def _term(
     attention: Attention, node: Node, operand: int, visible: bool | None, amount: float
 ) -> Term:
-    def place(axis: int) -> Cut | None:
-        cut = attention.cuts[axis].get(node.outputs[0])
-        return (cuts.backward(node.eqn, cut) or [None] * 3)[operand] if cut else None
-
-    return Term(
-        node.inputs[operand],
-        place(attention.query_axis),
-        place(attention.key_axis),
-        visible,
-        amount,
-    )
+    result = node.outputs[0]
+    found = {axis: at[result] for axis, at in attention.cuts.items() if result in at}
+    places = {
+        axis: place
+        for axis, cut in found.items()
+        if (place := (cuts.backward(node.eqn, cut) or [None] * 3)[operand])
+    }
+    summand = (node, operand) if visible is None else None
+    return Term(node, operand, places, visible, amount, summand)
 
 
-class FixedMask(NamedTuple):
-    """What the fixed terms rule out.
+class Splitter(NamedTuple):
+    """Takes terms apart, so that a causal mask is found beside padding, however they were combined.
 
     Attributes:
-        first: For each query, the first key that it sees.
-        end: And one past the last.
-        fill: The highest score that a key outside those gets.
-        band: The band that all the terms together amount to, if they are no more than one.
+        attention: The attention whose terms they are.
+        constants: What is known of the jaxpr's inputs.
+        leaves_jaxpr: Whether to follow a term into the jaxprs around this one.
     """
 
-    first: np.ndarray
-    end: np.ndarray
-    fill: float
-    band: Band | None
+    attention: Attention
+    constants: Constants
+    leaves_jaxpr: bool = False
 
+    def parts(self, terms: list[Term]) -> list[Term]:
+        """Terms that together do the same, without those that do nothing."""
+        return [part for term in terms for part in self._parts(term)]
 
-def fixed_mask(attention: Attention, terms: list[Term], constants: Constants) -> FixedMask | None:
-    """None if the fixed terms leave some query with no key."""
-    rows, keys = attention.lengths
-    parts = [part for term in terms for part in _conjuncts(term, constants)]
-    fixed = [part for part in parts if _is_fixed_matrix(part, constants)]
-    if not fixed:
-        return FixedMask(
-            np.zeros(rows, int), np.full(rows, keys), -math.inf, None if parts else Band()
-        )
-    size = min(rows, ATTENTION_BLOCK)
+    def _parts(self, term: Term) -> Iterator[Term]:
+        number = self.constants.number(term.value)
+        if number is not None and (number != 0) == bool(term.visible):
+            return
+        pieces = None
+        if (node := self._maker(term.value)) and not self.constants.is_fixed(term.value):
+            pieces = (self._of_bias if term.visible is None else self._of_mask)(term, node)
+        if pieces is None or None in pieces:
+            yield term
+        else:
+            yield from self.parts([piece for piece in pieces if piece])
 
-    def summary(start: Any) -> Any:
-        block = constants.block({"rows": Window(start, size), "keys": Window(0, keys)})
-        seen, is_bare, fill = jnp.ones((size, keys), bool), jnp.array(True), jnp.float32(-jnp.inf)
-        for part in fixed:
-            x = _as_matrix(block, part)
-            if part.visible is None:
-                x = x.astype(jnp.float32) * part.amount
-                own, is_bare = x > MASKED, is_bare & jnp.all((x == 0) | (x <= MASKED))
-                fill = jnp.maximum(fill, jnp.where(own, -jnp.inf, x).max())
-            else:
-                own, fill = (x != 0) == part.visible, jnp.maximum(fill, part.amount)
-            seen &= own
-        columns = [seen.argmax(1), keys - seen[:, ::-1].argmax(1), seen.sum(1), is_bare, fill]
-        return jnp.stack([jnp.broadcast_to(x, size).astype(jnp.float32) for x in columns], 1)
+    def _maker(self, value: Value) -> Node | None:
+        return (self.constants.resolved(value) if self.leaves_jaxpr else value).maker
 
-    starts = np.minimum(np.arange(0, rows, size), rows - size)  # The last may overlap.
-    table = np.empty((rows, 5))
-    table[(starts[:, None] + np.arange(size)).ravel()] = constants.compute(
-        lambda: lax.map(summary, jnp.asarray(starts, jnp.int32))
-    ).reshape(-1, 5)
-    first, end, count = table[:, :3].T.astype(int)
-    if not count.all():
+    def _of_mask(self, term: Term, node: Node) -> list[Term | None] | None:
+        if not term.places.keys() >= {self.attention.rows, self.attention.keys}:
+            return None  # It is small already.
+        is_boolean = node.outputs[0].aval.dtype == bool
+        # Flax multiplies masks of zeros and ones.
+        if (node.op == Op.MULTIPLY and term.visible) or (
+            is_boolean and node.op == (Op.AND if term.visible else Op.OR)
+        ):
+            return [term.from_operand(node, 0), term.from_operand(node, 1)]
+        if node.op == Op.SELECT and len(node.inputs) == 3 and node.inputs[0].aval.dtype == bool:
+            for i in (1, 2):  # As in `jnp.tril(mask)`, one branch may hide every key.
+                number = self.constants.number(node.inputs[i])
+                if number is not None and (number != 0) != term.visible:
+                    condition = term._replace(visible=i == 1).from_operand(node, 0)
+                    return [condition, term.from_operand(node, 3 - i)]
+        is_test = node.op in (Op.EQUAL, Op.NOT_EQUAL) and self.constants.number(node.inputs[1]) == 0
+        if is_test or (node.op in LAYOUT and _keeps_zeros(node)):
+            visible = term.visible != (node.op == Op.EQUAL)
+            return [term._replace(visible=visible).from_operand(node, 0)]
+        found = self._as_function_of_booleans(term)
+        if found is None or bool(found[1]) == bool(found[2]):
+            return None
+        return [found[0]._replace(visible=bool(found[2]) == term.visible)]
+
+    def _of_bias(self, term: Term, node: Node) -> list[Term | None] | None:
+        if not jnp.issubdtype(term.value.aval.dtype, jnp.floating):
+            return None
+        if found := self._as_function_of_booleans(term):
+            booleans, if_false, if_true = found
+            masked, kept = sorted([if_false * term.amount, if_true * term.amount])
+            if masked <= MASKED and kept == 0:
+                return [booleans._replace(visible=if_true == 0, amount=masked)]
+        numbers = [self.constants.number(x) for x in node.inputs]
+        if node.op in (Op.ADD, Op.SUBTRACT):
+            amounts = term.amount, term.amount if node.op == Op.ADD else -term.amount
+            return [
+                term._replace(amount=amount, summand=(node, i)).from_operand(node, i)
+                for i, amount in enumerate(amounts)
+            ]
+        if node.op == Op.SELECT and len(numbers) == 3 and node.inputs[0].aval.dtype == bool:
+            for i in (1, 2):
+                if (number := numbers[i]) is not None and number * term.amount <= MASKED:
+                    mask = term._replace(visible=i == 1, amount=number * term.amount)
+                    return [mask.from_operand(node, 0), term.from_operand(node, 3 - i)]
+        if node.op in LAYOUT and _keeps_zeros(node):
+            return [term.from_operand(node, 0)]
         return None
-    is_all = len(fixed) == len(parts) and table[:, 3].all() and (count == end - first).all()
-    return FixedMask(
-        first, end, float(table[:, 4].max()), _as_band(first, end, keys) if is_all else None
-    )
+
+    def _as_function_of_booleans(self, term: Term) -> tuple[Term, float, float] | None:
+        """For `(1 - mask) * -1e9`, say: the term moved to `mask`, and its two values."""
+        steps: list[Term] = []
+        while not steps or term.value.aval.dtype != bool:
+            node = self._maker(term.value)
+            if node is None or not (node.op in traits.ELEMENTWISE or node.op in LAYOUT):
+                return None
+            unknown = [i for i, x in enumerate(node.inputs) if self.constants.number(x) is None]
+            if len(unknown) != 1 or (moved := term.from_operand(node, unknown[0])) is None:
+                return None
+            steps.append(term := moved)
+        if_false, if_true = self.constants.compute(lambda: self._of_both_booleans(steps))
+        return term, float(if_false), float(if_true)
+
+    def _of_both_booleans(self, steps: list[Term]) -> Array:
+        x = jnp.array([False, True])
+        for node, operand, *_ in reversed(steps):
+            if node.op == Op.CONVERT or node.op not in LAYOUT:
+                args = [
+                    x if i == operand else jnp.array([self.constants.number(y)] * 2, y.aval.dtype)
+                    for i, y in enumerate(node.inputs)
+                ]
+                (x,) = calls.bind(cuts.unsharded(node.eqn), args)
+        return x
 
 
-def _as_band(first: np.ndarray, end: np.ndarray, keys: int) -> Band | None:
-    rows = np.arange(len(first))
-    left = int((rows - first).max()) if first.any() else None
-    right = int((end - 1 - rows).max()) if (end < keys).any() else None
-    band = Band(left, right)
-    expected = np.array([band.span(range(i, i + 1), keys) for i in rows]).T
-    return (
-        band if np.array_equal(expected, [first, end]) and min(left or 0, right or 0) >= 0 else None
-    )
-
-
-def _conjuncts(term: Term, constants: Constants) -> Iterator[Term]:
-    """Masks that together are this one, so that a causal mask is found beside a padding mask."""
-    value = constants.resolved(term.value)
-    node = value.maker
-    if term.visible is None or node is None or constants.is_fixed(value):
-        yield term
-        return
-    # Flax holds its masks as zeros and ones.
-    is_test = node.op == Op.NOT_EQUAL and constants.number(node.inputs[1]) == 0
-    is_cast = node.op == Op.CONVERT and bool in (value.aval.dtype, node.inputs[0].aval.dtype)
-    splits = value.aval.dtype == bool and node.op == (Op.AND if term.visible else Op.OR)
-    is_layout = node.op in LAYOUT and (node.op != Op.CONVERT or is_cast)
-    found = [cuts.backward(node.eqn, c) if c else [None] * 2 for c in (term.rows, term.keys)]
-    if (
-        not (splits or is_test or is_layout or node.op == Op.NOT)
-        or found[0] is None
-        or found[1] is None
-    ):
-        yield term
-        return
-    visible = term.visible != (node.op == Op.NOT)
-    for i in range(2 if splits else 1):
-        yield from _conjuncts(
-            Term(node.inputs[i], found[0][i], found[1][i], visible, term.amount), constants
-        )
-
-
-def _is_fixed_matrix(term: Term, constants: Constants) -> bool:
-    """Whether a term is fixed, and is the same for every example and head."""
-    own = [cut for cut in (term.rows, term.keys) if cut]
-    if any(cut.outer * cut.inner > 1 for cut in own) or not constants.is_fixed(term.value):
-        return False
-    return varying_axes(term.value, constants.aliases) <= {cut.axis for cut in own}
-
-
-def _as_matrix(block: Any, term: Term) -> Any:
-    """A block of a term, as queries by keys. Either may have length 1."""
-    wanted: dict[Any, Cut] = {
-        k: cut for k, cut in [("rows", term.rows), ("keys", term.keys)] if cut
-    }
-    order = [cut.axis for cut in wanted.values()]
-    others = [axis for axis in range(len(term.value.shape)) if axis not in order]
-    for axis in others:
-        if term.value.shape[axis] > 1:
-            block.windows[axis], wanted[axis] = Window(0, 1), Cut(axis)
-    x = jnp.transpose(block.get(term.value, wanted), order + others)
-    return x.reshape(x.shape[0] if term.rows else 1, -1)
+def _keeps_zeros(layout: Node) -> bool:
+    """Whether it turns no nonzero value into zero, as a cast of 0.5 to an integer would."""
+    before, after = (x.aval.dtype for x in (layout.inputs[0], layout.outputs[0]))
+    is_widening = jnp.issubdtype(after, jnp.floating) and after.itemsize >= before.itemsize
+    return before == after or np.bool_ in (before, after) or is_widening

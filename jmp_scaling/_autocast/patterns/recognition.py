@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
+import math
+import operator
 from collections.abc import Iterator
 
 from jmp_scaling._autocast.patterns import softmax
@@ -45,7 +48,7 @@ class Attention:
                 reach = Reach.of(graph, first, shape[keys[0]])
             except Unfit:
                 return None
-            found = reach.follow(Cut(keys[0]))
+            found = reach.follow(Cut(keys[0]), also_resized=True)
             if second := next((n for n in reach.nodes[1:] if _contracts(n, found, reach)), None):
                 # The others are groups of heads. Any choice is right, and this one finds the masks.
                 query_axis = max(queries, key=lambda a: (shape[a] == shape[keys[0]], shape[a], -a))
@@ -61,13 +64,46 @@ class Attention:
         return self.first.outputs[0]
 
     @property
-    def lengths(self) -> tuple[int, int]:
-        return self.scores.shape[self.query_axis], self.scores.shape[self.key_axis]
+    def keys(self) -> Cut:
+        return Cut(self.key_axis)
 
     @functools.cached_property
-    def cuts(self) -> dict[int, dict[Value, Cut]]:
-        """For each axis of the scores that is longer than 1, where it lies in what follows."""
-        return {a: self.reach.follow(Cut(a)) for a, n in enumerate(self.scores.shape) if n > 1}
+    def rows(self) -> Cut:
+        """Where the queries lie in the scores, whose axis may hold a group of heads too."""
+        shape, parts = self.scores.shape, [x for x in self.cuts if x.axis == self.query_axis]
+        return max(parts, key=lambda x: (x.length(shape) == shape[self.key_axis], x.length(shape)))
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return self.rows.length(self.scores.shape), self.scores.shape[self.key_axis]
+
+    @functools.cached_property
+    def cuts(self) -> dict[Cut, dict[Value, Cut]]:
+        """For each axis of the scores that is longer than 1, where it lies in what follows.
+
+        An axis that is later split counts as its parts. PyTorch, for one, merges the batch and the
+        heads for each product, and splits them again for the softmax.
+        """
+        axes = [Cut(axis) for axis, n in enumerate(self.scores.shape) if n > 1]
+        return {part: found for axis in axes for part, found in self._parts(axis)}
+
+    def _parts(self, cut: Cut) -> Iterator[tuple[Cut, dict[Value, Cut]]]:
+        found, length = self.reach.follow(cut), cut.length(self.scores.shape)
+        for node in self.reach.nodes if cut != self.keys else ():
+            source = node.inputs[0]
+            is_lost = (
+                source in found and source in self.reach.large and node.outputs[0] not in found
+            )
+            if node.op != Op.RESHAPE or not is_lost:
+                continue
+            ahead = math.prod(source.shape[: found[source].axis]) * found[source].outer
+            for boundary in itertools.accumulate(node.outputs[0].shape, operator.mul):
+                major, rest = divmod(boundary, ahead)
+                if not rest and 1 < major < length and length % major == 0:
+                    yield from self._parts(cut._replace(inner=cut.inner * length // major))
+                    yield from self._parts(cut._replace(outer=cut.outer * major))
+                    return
+        yield cut, found
 
     @functools.cached_property
     def dependents(self) -> frozenset[Value]:
@@ -78,13 +114,20 @@ class Attention:
         """Which operand of the second dot holds the weights."""
         return int(self.second.inputs[1] in self.dependents)
 
+    @property
+    def operands(self) -> tuple[Value, Value, Value]:
+        """The queries, the keys and the values."""
+        own = self.first.inputs
+        return own[1 - self.key_side], own[self.key_side], self.second.inputs[1 - self.weights_side]
+
     def softmax(self) -> softmax.Softmax:
         """Its one softmax, which is over the keys. Raises `Unfit` if it has no such thing."""
         found = list(filter(None, map(softmax.match, self.reach.nodes)))
         if len(found) != 1:
             raise Unfit("its weights are no plain softmax")
-        keys = self.cuts[self.key_axis].get(found[0].scores)
-        if keys is None or keys != Cut(keys.axis) or found[0].axes != (keys.axis,):
+        if (keys := self.cuts[self.keys].get(found[0].scores)) is None:
+            raise Unfit("its softmax has other columns than the keys, as with sinks")
+        if keys != Cut(keys.axis) or found[0].axes != (keys.axis,):
             raise Unfit("its softmax is not over the keys")
         return found[0]
 
@@ -99,9 +142,9 @@ def attentions(context: Context) -> Iterator[tuple[Site, Attention]]:
         if not has_static_shape(first := graph.nodes_at(index)[0]):
             continue
         if (found := Attention.at(graph, first)) and found.second.index in sites:
-            values = found.second.inputs[1 - found.weights_side]
+            _, keys, values = found.operands
             # Without an `exp`, only the likeness of keys and values tells it from an MLP.
-            if is_exponential or values.shape == first.inputs[found.key_side].shape:
+            if is_exponential or values.shape == keys.shape:
                 yield site, found
 
 

@@ -1,0 +1,142 @@
+"""cuDNN's attention, through `jax.nn.dot_product_attention`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._jaxpr.target import Target
+from jmp_scaling._ops.attention_form import Band, Form
+from jmp_scaling._ops.attention_kernels import cudnn_masks
+from jmp_scaling._ops.attention_kernels.cudnn_masks import Operands
+from jmp_scaling._ops.attention_kernels.kernel import Kernel, no_logsumexp, vjp_of_some
+
+_LARGEST_GRID = 65535  # CUDA's limit on the two axes of a launch that hold the batch and the heads.
+
+
+@dataclasses.dataclass(frozen=True)
+class Cudnn(Kernel):
+    """cuDNN's kernel, with a card's limits.
+
+    Attributes:
+        most_features: The widest head.
+        wide_multiple: A head of more than 128 features must have a multiple of this many.
+    """
+
+    name, platform, least_length, needs_live_device = "cuDNN", "cuda", 16, True
+
+    most_features: int = 256
+    wide_multiple: int = 8
+
+    def is_installed(self) -> bool:
+        return _can_trace()
+
+    def on(self, target: Target) -> "Cudnn | None":
+        if target.platform != self.platform or () < target.capability < (8, 0):
+            return None
+        if target.capability >= (10, 0):
+            return dataclasses.replace(self, wide_multiple=256)
+        return self if target.capability >= (9, 0) else dataclasses.replace(self, most_features=128)
+
+    def objection(self, form: Form) -> str | None:
+        batch, _, heads, features = form.queries
+        if (widest := max(features, form.value_features)) > self.most_features:
+            return f"a head of {widest} features"
+        if max(batch, heads) > _LARGEST_GRID:
+            return f"a batch or a number of heads above {_LARGEST_GRID}"
+        return None
+
+    def takes_linear_memory(self, form: Form) -> bool:
+        return cudnn_masks.encoding(form, self.most_features) is not cudnn_masks.as_dense_array
+
+    def forward(self, form: Form, moving: Sequence[int], *arrays: Array) -> list[Array]:
+        attend, logsumexp = functools.partial(self._padded, form), no_logsumexp(form)
+        if not moving:
+            return [_cropped(attend(*arrays), form.result.shape), logsumexp]
+        out, pullback = vjp_of_some(attend, moving, arrays)
+        residuals = jax.tree.leaves(pullback)
+        if places := _places_of_results(residuals, out):
+            logsumexp = _cropped(residuals[places[1]], logsumexp.shape)
+        return [_cropped(out, form.result.shape), logsumexp]
+
+    def backward(
+        self,
+        form: Form,
+        moving: Sequence[int],
+        cotangent: Array,
+        out: Array,
+        logsumexp: Array,
+        *arrays: Array,
+    ) -> list[Array]:
+        # JAX offers the backward kernel only as the pullback of a forward call. With the first
+        # call's results in place of this one's, nothing reads this one and XLA removes it.
+        again, pullback = vjp_of_some(functools.partial(self._padded, form), moving, arrays)
+        residuals, tree = jax.tree.flatten(pullback)
+        places = _places_of_results(residuals, again)
+        for place, kept in zip(places, (out, logsumexp), strict=False):
+            residuals[place] = _padded_to(kept, residuals[place].shape)
+        return list(jax.tree.unflatten(tree, residuals)(_padded_to(cotangent, again.shape)))
+
+    def _padded(self, form: Form, *arrays: Array) -> Array:
+        """The result, with the rows and features that cuDNN needs beyond the form's."""
+        encode = cudnn_masks.encoding(form, self.most_features)
+        q, k, v, mask, bias, lengths = encode(form, *arrays) if encode else Operands(*arrays)
+        band = form.band if cudnn_masks.has_native_band(form) else Band()
+        # JAX refuses the gradient at an odd length. A causal mask hides the added key by itself.
+        rows, keys = (n + n % 2 for n in (q.shape[1], k.shape[1]))
+        if keys > k.shape[1] and lengths is None and band == Band():
+            lengths = jnp.full(len(k), k.shape[1], jnp.int32)
+        features = max(q.shape[3], v.shape[3])
+        features += -features % (8 if features <= 128 else self.wide_multiple)
+        q, k, v = (
+            _padded_to(x, (len(x), length, x.shape[2], features))
+            for x, length in [(q, rows), (k, keys), (v, keys)]
+        )
+        return self.dot_product_attention(
+            q,
+            k,
+            v,
+            bias=None if bias is None else _padded_to(bias, (*bias.shape[:2], rows, keys)),
+            mask=None if mask is None else _padded_to(mask, (*mask.shape[:2], rows, keys), True),
+            scale=form.scale,
+            is_causal=band.right == 0,
+            key_value_seq_lengths=lengths,
+            local_window_size=None if band.left is None else (band.left, 0),
+        )
+
+    def dot_product_attention(self, q: Array, k: Array, v: Array, **options: Any) -> Array:
+        """The call of the kernel itself, which tests replace where there is no GPU."""
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
+
+
+def _places_of_results(residuals: Sequence[Array], out: Array) -> tuple[int, ...]:
+    """The indices of the kernel's result and its logsumexp. Empty unless both are unmistakable."""
+    batch, rows, heads, _ = out.shape
+    results = [i for i, x in enumerate(residuals) if x is out]
+    kinds = [(jnp.shape(x), jnp.result_type(x)) for x in residuals]
+    statistics = [i for i, kind in enumerate(kinds) if kind == ((batch, heads, rows), FLOAT32)]
+    return (*results, *statistics) if len(results) == len(statistics) == 1 else ()
+
+
+def _padded_to(x: Array, shape: Sequence[int], fill: bool | int = 0) -> Array:
+    amounts = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
+    return x if x.shape == shape else jax.lax.pad(x, jnp.asarray(fill, x.dtype), amounts)
+
+
+def _cropped(x: Array, shape: Sequence[int]) -> Array:
+    return x[tuple(map(slice, shape))]
+
+
+@functools.cache
+def _can_trace() -> bool:
+    x = jax.ShapeDtypeStruct((1, 16, 1, 8), BFLOAT16)
+    try:
+        jax.eval_shape(Cudnn().dot_product_attention, x, x, x)
+    except Exception:  # JAX's CUDA plugin or cuDNN is missing.
+        return False
+    return True

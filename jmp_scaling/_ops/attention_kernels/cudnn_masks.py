@@ -1,0 +1,139 @@
+"""Three ways to give cuDNN a mask or a bias.
+
+cuDNN's own mask and bias are arrays of queries by keys. The first two ways avoid those for a mask
+or a bias that is the same for all queries, such as padding, and so take linear memory.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._ops.attention_form import Band, Form, has_keys, visible
+
+# The query's factors on the three 16-bit parts of a key's bias. Together the parts span float32's
+# precision, and 2**30, in bfloat16 and in float16.
+_FACTORS = 2.0**15, 2.0**5, 2.0**-5
+# A masked key's first part. Its score is then exactly -2**30 before scaling, and a power of two is
+# not rounded when the kernel scales it and subtracts the row's maximum.
+_MASKED_PART = -(2.0**15)
+_LOWEST_BIAS = -(2.0**29)  # Before scaling.
+_MASKED_BIAS = -(2.0**41)  # What JAX adds for a boolean mask in bfloat16.
+
+
+class Operands(NamedTuple):
+    """Arguments for `jax.nn.dot_product_attention`."""
+
+    q: Array
+    k: Array
+    v: Array
+    mask: Array | None = None
+    bias: Array | None = None
+    key_lengths: Array | None = None
+
+
+def has_native_band(form: Form) -> bool:
+    """cuDNN's own bands are the causal mask and a causal window, on a square of scores."""
+    return form.band == Band() or (form.band.right == 0 and form.queries[1] == form.keys[1])
+
+
+def encoding(form: Form, most_features: int) -> Callable[..., Operands] | None:
+    """The cheapest way that is exact for this form. None if there is nothing to encode."""
+    if form.is_dense or not has_native_band(form):
+        return as_dense_array
+    if form.extra is None:
+        return None
+    if form.extra_is_mask and form.band == Band() and form.extra[1] == 1:
+        return as_lengths
+    added = 1 if form.extra_is_mask else len(_FACTORS) + 1
+    return as_features if form.queries[3] + added <= most_features else as_dense_array
+
+
+def as_lengths(form: Form, q: Array, k: Array, v: Array, mask: Array) -> Operands:
+    """Moves the visible keys to the front, and passes their number. Order matters to no query."""
+
+    def compacted(is_kept: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+        count, index = is_kept.sum(dtype=jnp.int32), jnp.arange(len(is_kept))
+        places = jnp.where(is_kept, jnp.cumsum(is_kept), count + jnp.cumsum(~is_kept)) - 1
+        order = jnp.zeros_like(index).at[places].set(index, unique_indices=True)
+        # The select also discards whatever cuDNN leaves in the gradients beyond the length.
+        k, v = (
+            jnp.where(is_kept[:, None, None], x, jnp.zeros_like(x))
+            .at[order]
+            .get(unique_indices=True, mode="promise_in_bounds")
+            for x in (k, v)
+        )
+        return k, v, jnp.maximum(count, 1)
+
+    k, v, lengths = jax.vmap(compacted)(jnp.broadcast_to(mask[:, 0, 0], k.shape[:2]), k, v)
+    return Operands(q, k, v, key_lengths=lengths)
+
+
+def as_features(form: Form, q: Array, k: Array, v: Array, extra: Array) -> Operands:
+    """Adds features to each query and each key, whose products add up to the key's bias."""
+    if extra.shape[1] > k.shape[2]:  # The heads of a group have different biases.
+        k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
+    by_key = extra.transpose(0, 3, 1, 2)
+    is_seen = visible(by_key)
+    factors, parts = [_FACTORS[0]], [jnp.zeros(by_key.shape, FLOAT32)]
+    if not form.extra_is_mask:
+        factors, parts = [*_FACTORS, 1.0], _in_parts(by_key / form.scale, jnp.finfo(form.dtype))
+    parts[0] = jnp.where(is_seen, parts[0], _MASKED_PART)
+    parts[1:] = [jnp.where(is_seen, part, 0) for part in parts[1:]]
+    # A query that sees no key gets no mask, or its logsumexp would be too coarse to differentiate.
+    is_masked = has_keys(form.band, visible(extra), q.shape[1]).swapaxes(1, 2)
+    of_queries = jnp.where(is_masked, jnp.array(factors)[None, None, None], 0)
+    k = jnp.where(is_seen, k, jnp.zeros_like(k))
+    return Operands(_extended(q, of_queries), _extended(k, jnp.concatenate(parts, 3)), v)
+
+
+def _in_parts(bias: Array, dtype: jnp.finfo) -> list[Array]:
+    """The parts of a bias for `_FACTORS`, and a last part of 0 that carries its gradient."""
+    bias = jnp.maximum(bias, _LOWEST_BIAS)
+    rest, parts = lax.stop_gradient(bias), []
+    for factor in _FACTORS:
+        parts.append(lax.reduce_precision(rest / factor, dtype.nexp, dtype.nmant))
+        rest -= parts[-1] * factor
+    return [*parts, bias - lax.stop_gradient(bias)]
+
+
+def _extended(x: Array, features: Array) -> Array:
+    features = jnp.broadcast_to(features.astype(x.dtype), (*x.shape[:3], features.shape[3]))
+    return jnp.concatenate([x, features], 3)
+
+
+def as_dense_array(form: Form, q: Array, k: Array, v: Array, *extra: Array) -> Operands:
+    """Passes an array of queries by keys, which cuDNN adds to the scores."""
+    is_seen = form.band.mask(q.shape[1], k.shape[1])[None, None]
+    for x in extra:
+        is_seen &= visible(x)
+    q, k = _with_finite_keys(q, k, is_seen)
+    allowed = is_seen | ~is_seen.any(3, keepdims=True)
+    bias = jnp.zeros((), FLOAT32)
+    if extra and not form.extra_is_mask:
+        bias = jnp.where(is_seen, extra[0], 0)
+        if form.band != Band():  # Each row's largest entry goes to 0, where 16 bits are finest.
+            bias -= lax.stop_gradient(jnp.where(allowed, bias, -jnp.inf).max(3, keepdims=True))
+    elif form.dtype == BFLOAT16:
+        return Operands(q, k, v, mask=allowed)  # For a bias, cuDNN also allocates the gradient.
+    # In float16, JAX adds only -32768 for a boolean mask, and a large score would get past that.
+    masked = _MASKED_BIAS if form.dtype == BFLOAT16 else -jnp.inf
+    return Operands(q, k, v, bias=jnp.where(allowed, bias, masked).astype(form.dtype))
+
+
+def _with_finite_keys(q: Array, k: Array, is_seen: Array) -> tuple[Array, Array]:
+    """Moves each inf or NaN from a key to the queries that see that key.
+
+    Nothing that is added to a NaN masks it, so it would otherwise reach every query.
+    """
+    is_bad = ~jnp.isfinite(k).all(3)
+    # One bit for each head, so that a mask that all heads share is read once and not once for each.
+    bits = jnp.uint32(1) << jnp.arange(k.shape[2], dtype=jnp.uint32) % 32
+    of_keys = lax.reduce_or(jnp.where(is_bad, bits[None, None], 0), (2,))
+    of_queries = lax.reduce_or(jnp.where(is_seen, of_keys[:, None, None], 0), (3,)).swapaxes(1, 2)
+    sees_bad_key = of_queries & jnp.repeat(bits, q.shape[2] // k.shape[2])[None, None] != 0
+    spoilt = q * jnp.where(sees_bad_key, jnp.nan, 1).astype(q.dtype)[..., None]
+    return spoilt, jnp.where(is_bad[..., None], jnp.zeros_like(k), k)
