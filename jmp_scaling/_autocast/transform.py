@@ -11,6 +11,7 @@ from jmp_scaling._autocast import rewrite
 from jmp_scaling._autocast.choice import Choice, Groups, check_rules, unfollowed
 from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.kernels import computing_in
+from jmp_scaling._autocast.mask_inputs import with_masks_made_inside
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.patterns.attention import is_attention
 from jmp_scaling._autocast.patterns.logits import is_output_layer
@@ -149,6 +150,8 @@ def survey_call(
             return trace_pure(fn, args, kwargs) if pure else trace(fn, *args, **kwargs)
 
     traced = trace_widened(tracer, args, options.frozen) if options.widen_params else tracer(args)
+    if options.attention != "plain":
+        traced = traced._replace(jaxpr=with_masks_made_inside(traced.jaxpr))
     origins: list[Origin] = [(p,) if p else () for p in input_paths(fn, args, kwargs, traced)]
     found = survey(traced.jaxpr, origins)
     if options.strict_rules:
