@@ -8,6 +8,7 @@ number of devices.
 import hashlib
 import math
 import re
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -73,6 +74,8 @@ def on_shards(
         layout: Any = {"in_specs": _specs(inputs, split), "out_specs": _specs(outputs, split)}
         return jax.shard_map(local(split), mesh=target.mesh, check_vma=False, **layout)
 
+    _warn_if_never_cached()
+
     def call(*args: Array) -> Sequence[Array]:
         # `custom_partitioning` takes no function with constants, so those become arguments too.
         traced = jax.make_jaxpr(fn)(*args)
@@ -103,6 +106,18 @@ def on_shards(
             return operation(*args)
 
     return call
+
+
+def _warn_if_never_cached() -> None:
+    flag, config = "jax_remove_custom_partitioning_ptr_from_cache_key", jax.config.values
+    is_caching = config["jax_compilation_cache_dir"] and config["jax_enable_compilation_cache"]
+    if is_caching and not config[flag]:
+        warnings.warn(
+            "This program has a kernel on an Auto mesh, so JAX gives it a new key in the "
+            "persistent compilation cache in every process. To have it found again, call "
+            f"jax.config.update({flag!r}, True).",
+            stacklevel=1,
+        )
 
 
 def _specs(terms: Sequence[str], split: Split) -> tuple[jax.P, ...]:
