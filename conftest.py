@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 import jmp_scaling
+from jmp_scaling._ops import kernel_check
 
 # Otherwise each worker, and each program that a test starts, takes 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -69,6 +70,12 @@ def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, js=jmp_scaling)
 
 
+@pytest.fixture(autouse=True)
+def _every_fallback_warns(monkeypatch):
+    """A fallback's warning is an error in tests, and would otherwise come once in a process."""
+    monkeypatch.setattr(kernel_check, "_warned", set())
+
+
 @pytest.fixture(params=["eager", "jit"])
 def run(request):
     """Wraps a function so that a test covers it both eagerly and under `jit`."""
@@ -84,10 +91,9 @@ def strict():
 @pytest.fixture
 def twin(monkeypatch):
     """Makes `tests.twin.Twin` the only attention kernel. Returns the forms that it is given."""
-    from jmp_scaling._ops import attention_kernels, kernel_check
+    from jmp_scaling._ops import attention_kernels
     from tests.twin import Twin
 
     monkeypatch.setattr(attention_kernels, "KERNELS", [Twin()])
     monkeypatch.setattr(Twin, "forms", [])
-    monkeypatch.setattr(kernel_check, "_warned", set())
     return Twin.forms

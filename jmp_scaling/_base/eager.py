@@ -13,7 +13,12 @@ def run_now(fn: Callable[[], T]) -> T:
     x64 = jax.config.values["jax_enable_x64"]
 
     def run() -> T:
-        with jax.enable_x64(x64), jax.transfer_guard("allow"):
+        with (
+            jax.enable_x64(x64),
+            jax.transfer_guard("allow"),
+            jax.debug_nans(False),  # Masks hold -inf, and a kernel is tried on an overflow.
+            jax.debug_infs(False),
+        ):
             return fn()
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

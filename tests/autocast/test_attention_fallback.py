@@ -125,6 +125,14 @@ def test_an_overflow_in_the_kernel_skips_the_step(twin):
     assert (state.params, js.get_loss_scale(state).total_skips, bool(twin)) == (1, 1, True)
 
 
+def test_debug_nans_does_not_fail_the_trial(spoil):
+    jax.config.update("jax_debug_nans", True)
+    try:
+        assert js.explain(loss, F16)(*qkv()).attentions[0].way == "twin"
+    finally:
+        jax.config.update("jax_debug_nans", False)
+
+
 def test_fused_is_the_defaults_program(twin):
     fused, auto = (gradient(attention=way).lower(*ARGS).as_text() for way in ("fused", "auto"))
     assert fused == auto != gradient(attention="plain").lower(*ARGS).as_text()

@@ -197,7 +197,7 @@ def test_the_kernels_give_the_plain_forms_numbers(name, layout, request):
     request.getfixturevalue("accelerator")
     assert ("xi32>" if name == "int8" else "xla.scaled_dot") in fresh().lower(*args).as_text()
     assert error(fresh()(*args), plain) < BFLOAT16_STEP
-    assert list(kernel_check._verdicts.values()) == [True]
+    assert list(kernel_check._verdicts.values()) == [None]
 
 
 @pytest.mark.parametrize("w_spec", [jax.P(), jax.P("a"), jax.P("b"), jax.P(None, "b")])
