@@ -4,6 +4,7 @@ import argparse
 import ast
 import collections
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -126,7 +127,8 @@ def masks(
 
 
 def lengths() -> Rows:
-    """An attention alone, in blocks."""
+    """An attention alone, in blocks, as it runs on a GPU that has no kernel for it."""
+    warnings.filterwarnings("ignore", "The cuDNN kernel cannot be tried")
     loss = js.autocast(
         lambda *xs: jnp.sin(models.grouped_attention(*xs)).sum(), POLICY, attention="blockwise"
     )

@@ -65,12 +65,12 @@ class FusedAttention:
         if self.blockwise and not kernel.takes_linear_memory(self.form):
             return NoKernel(f"{kernel.name} would need the mask whole on this device")
         if why := shards.objection(target, self.form.keys[0]):
-            return NoKernel(f"{kernel.name} attention cannot be split over devices: {why}", True)
+            return NoKernel(f"the {kernel.name} kernel cannot be split over devices: {why}", True)
         is_offline = target.device is not None and not target.is_live
         if is_offline and kernel.needs_live_device and not self.required_at:
             return NoKernel(
-                f"{kernel.name} attention cannot be tried, as the program is compiled for a device "
-                "that is not this host's default (attention='fused' uses it untried)",
+                f"the {kernel.name} kernel cannot be tried, as the program is compiled for a "
+                "device that is not this host's default (attention='fused' uses it untried)",
                 True,
             )
         why = find_refusal(kernel, self.form, target)
