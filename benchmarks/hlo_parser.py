@@ -101,13 +101,15 @@ def executed(
             yield instruction, repeats
             continue
         times = repeats * (_trip_count(instruction) if instruction.opcode == "while" else 1)
-        branches = [list(executed(branch, cost, times)) for branch in instruction.called]
+        branches = [list(executed(branch, cost, times)) for branch in instruction.called if times]
         yield from max(branches, key=lambda run: sum(n * cost(x) for x, n in run), default=[])
 
 
 def _trip_count(loop: Instruction) -> int:
     if found := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.line):
         return int(found[1])
+    if re.search(r'op_name="[^"]*\bempty_rows/while"', loop.line):
+        return 0  # `autocast`'s loop over the queries that see no key. Assume that there are none.
     raise ValueError(f"The length of the loop {loop.name} is unknown, so it cannot be counted.")
 
 

@@ -34,6 +34,9 @@ MASKS: dict[str, Callable[[jax.Array, Given], jax.Array]] = {
     "key padding by where": lambda s, given: _where(given.kept[:, None, None], s),
     "key padding by adding": lambda s, given: s + (1.0 - given.kept[:, None, None]) * -1e9,
     "key padding and causal": lambda s, given: _where(given.kept[:, None, None] & _causal(s), s),
+    "added key padding and causal": lambda s, given: (
+        _where(_causal(s), s) - 1e9 * ~given.kept[:, None, None]
+    ),
     "packed documents": lambda s, given: _where(_same_document(given) & _causal(s), s),
     "dense bias": lambda s, given: s + given.bias,
 }

@@ -31,7 +31,12 @@ def check(fn, *args, way, policy=F16, **options):
     assert info.way == way, info
     with jax.default_matmul_precision("highest"):
         expected = results(fn, *args)
-    assert_close(results(js.autocast(fn, policy, **options), *args), expected, policy)
+    found, limit = (
+        results(js.autocast(fn, policy, **options), *args),
+        3e-3 if policy == F16 else 2e-2,
+    )
+    for ours, exact in zip(found, expected, strict=True):
+        assert error(ours, exact) < limit if exact.any() else not ours.any()
     return info
 
 
@@ -46,33 +51,3 @@ def with_extras(*args):
 def largest_array(fn, *args):
     eqns = equations(jax.make_jaxpr(fn)(*args))
     return max(v.aval.size for eqn in eqns for v in eqn.outvars if hasattr(v.aval, "size"))
-
-
-def check_masked(fn, q, k, v, e, policy=F16, **options):
-    """As `check`, for masks that may leave a row empty. Returns what `explain` says.
-
-    Under an added mask, JAX gives such a row's scores a gradient although they are lost in
-    rounding. So all rows' results are compared, and the gradients of the rows that see a key.
-    """
-    (info,) = js.explain(fn, policy, **options)(q, k, v, e).attentions
-    with jax.default_matmul_precision("highest"):
-        exact, without_scores = jax.jit(lambda: (fn(q, k, v, e), fn(0 * q, k, v, e)))()
-        is_empty = jnp.isclose(exact, without_scores, 1e-5, 1e-6).all((2, 3), keepdims=True)
-
-    def both(f):
-        def run(q, k, v, e):
-            out = f(q, k, v, e)
-            return jnp.where(is_empty, jax.lax.stop_gradient(out), out)
-
-        return results(run, q, k, v, e)
-
-    with jax.default_matmul_precision("highest"):
-        expected = both(fn)
-    assert_close(both(js.autocast(fn, policy, **options)), expected, policy)
-    return info
-
-
-def assert_close(found, expected, policy):
-    for ours, exact in zip(found, expected, strict=True):
-        limit = 3e-3 if policy == F16 else 2e-2
-        assert error(ours, exact) < limit if exact.any() else not ours.any()

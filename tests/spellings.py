@@ -145,6 +145,25 @@ BY_KEY = {
         lambda s, e: causal(s) + e["added"][:, None, None],
         "causal, a key bias",
     ),
+    "causal holes, as a product that is added": (
+        lambda s, e: s + (1 - holes(s, e) * jnp.tri(*s.shape[-2:])) * -1e9,
+        "causal, a key mask",
+    ),
+    "causal holes, by a minimum": (
+        lambda s, e: jnp.where(
+            jnp.minimum(holes(s, e) * 1.0, jnp.tri(*s.shape[-2:])) > 0, s, -1e9 * jnp.ones_like(s)
+        ),
+        "causal, a key mask",
+    ),
+    "causal holes, clamped": (
+        lambda s, e: jnp.maximum(causal(s, -jnp.inf) + e["added"][:, None, None], -2e9),
+        "causal, a key bias",
+    ),
+    "holes by Flax, then alibi": (lambda s, e: by_flax(s, e) + slopes(s) / 8, "a key bias"),
+    "a window, then added holes": (
+        lambda s, e: jnp.where(distance(s) < 3, causal(s), -1e9) - 1e9 * ~holes(s, e),
+        "window of 2 back and 0 ahead, a key mask",
+    ),
     "causal alibi": (lambda s, e: causal(s + slopes(s), -jnp.inf), "causal, a key bias"),
     "a window with holes": (
         lambda s, e: jnp.where((distance(s) >= 0) & holes(s, e) & (distance(s) < 3), s, -1e9),

@@ -68,7 +68,7 @@ def _backward(options, residuals, cotangent):
     kept_out, kept_logsumexp, *arrays, lengths = residuals
     (out, logsumexp), pullback = jax.vjp(lambda *xs: _in_float32(options, *xs, lengths), *arrays)
     # A kernel would be wrong wherever what was kept is wrong. Here that gives NaN.
-    is_right = jnp.isclose(kept_out, out, 0.01, 1e-6).all(3)
+    is_right = jnp.isclose(kept_out.astype(out.dtype), out, 0.01, 1e-6).all(3)
     is_right &= jnp.isclose(kept_logsumexp, logsumexp, 1e-4, 1e-4).swapaxes(1, 2)
     cotangent = jnp.where(is_right[..., None] | (cotangent == 0), cotangent, jnp.nan)
     dq, dk, dv, dbias = pullback((cotangent.astype(jnp.float32), jnp.zeros_like(logsumexp)))

@@ -11,7 +11,6 @@ from jmp_scaling._autocast import rewrite
 from jmp_scaling._autocast.choice import Choice, Groups, check_rules, unfollowed
 from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.kernels import computing_in
-from jmp_scaling._autocast.mask_inputs import with_masks_made_inside
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.patterns.attention import is_attention
 from jmp_scaling._autocast.patterns.logits import is_output_layer
@@ -26,6 +25,7 @@ from jmp_scaling._base.checks import check_callable
 from jmp_scaling._formats.format import is_wide
 from jmp_scaling._jaxpr import matmuls
 from jmp_scaling._jaxpr.markers import SETTLED_SCOPE
+from jmp_scaling._jaxpr.mask_inputs import with_masks_made_inside
 from jmp_scaling._jaxpr.tracing import Traced, trace
 from jmp_scaling._ops.rows import ATTENTION_BLOCK
 from jmp_scaling._policy import PolicyLike, recipe_of

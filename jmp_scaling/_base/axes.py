@@ -34,6 +34,12 @@ def vary(x: Any, axes: Iterable[Hashable]) -> Any:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
+def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """The arrays, each typed as differing along every axis that any of them does."""
+    axes = frozenset().union(*map(varying, arrays))
+    return [vary(x, axes) for x in arrays]
+
+
 def spec_axes(spec: jax.P) -> frozenset[Hashable]:
     return frozenset(axis for entry in spec for axis in as_axes(entry))
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core, linear_util
 
+from jmp_scaling._base.axes import vary, varying_alike
 from jmp_scaling._jaxpr.names import PLAIN_RULE_FUNCTIONS, Eqn, Jaxpr, Op, is_high_level, op, opened
 from jmp_scaling._jaxpr.sources import JAX_FOLDER
 
@@ -96,6 +97,13 @@ def bind(eqn: Eqn, args: Sequence[Any], params: dict[str, Any] | None = None) ->
     primitive = eqn.primitive
     out = primitive.bind(*args, **primitive.get_bind_params(params or eqn.params))
     return list(out) if primitive.multiple_results else [out]
+
+
+def bind_varying_alike(eqn: Eqn, args: Sequence[jax.Array]) -> list[jax.Array]:
+    """`bind`, for operands that may vary along more of a `shard_map`'s axes than when traced."""
+    if op(eqn) == Op.VARY:
+        return [vary(args[0], eqn.params["axes"])]
+    return bind(eqn, varying_alike(*args))
 
 
 def bind_with_rules(

@@ -13,7 +13,8 @@ from jax.extend import core
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._base.tree import is_key
 from jmp_scaling._jaxpr import calls, cuts, traits
-from jmp_scaling._jaxpr.blocks import Block, Window
+from jmp_scaling._jaxpr.blocks import Block, Window, varying_axes
+from jmp_scaling._jaxpr.cuts import Cut
 from jmp_scaling._jaxpr.graph import Graph, Value, graph_of
 from jmp_scaling._jaxpr.names import Eqn, Jaxpr, Op, op, opened
 
@@ -79,11 +80,17 @@ class Constants:
         value = self.resolved(value)
         while (node := value.maker) and node.op in (Op.BROADCAST, Op.TRANSPOSE, *traits.PLACEMENTS):
             value = self.resolved(node.inputs[0])
-        if value.size != 1 or not self.is_fixed(value):
-            return None
-        if value.literal is not None:
+        if value.literal is not None and value.size == 1:
             return float(np.asarray(value.literal).item())
-        return float(self.compute(lambda: self.block({}).get(value)).item())
+        if (array := self.arrays.get(value)) is not None:
+            flat = np.asarray(array).ravel()
+            is_uniform = flat.size and (flat[:1024] == flat[0]).all() and (flat == flat[0]).all()
+            return float(flat[0]) if is_uniform else None
+        if not value.size or not self.is_fixed(value) or varying_axes(value, self.aliases):
+            return None
+        corner: Any = {Cut(axis): Cut(axis) for axis, n in enumerate(value.shape) if n > 1}
+        block = self.block(dict.fromkeys(corner, Window(0, 1)))
+        return float(self.compute(lambda: block.get(value, corner)).item())
 
     def block(self, windows: Mapping[Any, Window]) -> Block:
         return Block(self.arrays, windows, aliases=self.aliases)

@@ -25,6 +25,7 @@ class Op(enum.StrEnum):
     CHECKPOINT = "remat2"
     CHECKPOINT_NAME = "name"
     SHARD_MAP = "shard_map"
+    VARY = "pvary"
     CUSTOM_JVP = "custom_jvp_call"
     CUSTOM_VJP = "custom_vjp_call"
     CUSTOM_VJP_TANGENT = "custom_lin"  # What `jax.jvp` leaves of a `custom_vjp` call.
@@ -35,6 +36,7 @@ class Op(enum.StrEnum):
     SELECT = "select_n"
     DIVIDE = "div"
     MAXIMUM = "max"
+    MINIMUM = "min"
     EXP = "exp"
     AND = "and"
     OR = "or"

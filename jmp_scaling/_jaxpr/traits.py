@@ -131,6 +131,10 @@ def reduced_axes(eqn: Eqn) -> tuple[int, ...]:
     return tuple(eqn.params["axes"])
 
 
+def permutation(transpose: Eqn) -> list[int]:
+    return list(transpose.params["permutation"])
+
+
 def only_adds_or_drops_unit_axes(eqn: Eqn) -> bool:
     if op(eqn) not in (Op.BROADCAST, Op.RESHAPE, Op.SQUEEZE) or len(eqn.invars) != 1:
         return False

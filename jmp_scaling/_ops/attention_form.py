@@ -16,9 +16,8 @@ from jmp_scaling._jaxpr.matmuls import Product
 from jmp_scaling._ops.half_dot import HalfDot
 from jmp_scaling._ops.rows import ATTENTION_BLOCK, map_rows
 
-# A score this low is a mask. Real scores are taken to be far above it, and to be lost in rounding
-# when they are added to it.
-MASKED = -(2.0**26)
+# A score this low is a mask. Real scores are taken to be far smaller in magnitude.
+MASKED = -(2.0**24)
 
 
 class Band(NamedTuple):
@@ -152,9 +151,8 @@ def plain(
     starts: tuple[ArrayLike, ArrayLike] = (0, 0),
 ) -> list[Array]:
     """The result, from float32 scores, and their logsumexp by batch, head and query."""
-    (batch, rows, heads, _), (_, keys, groups, _) = q.shape, k.shape
-    q = q.reshape(batch, rows, groups, heads // groups, -1)
-    scores = _dot(form, q, k, (((4,), (3,)), ((0, 2), (0, 2))), True) * form.scale  # B K T G S
+    (_, rows, heads, _), (_, keys, groups, _) = q.shape, k.shape
+    scores = scores_of(q, k, form.dtype) * form.scale
     for x in extra:
         x = x.reshape(len(x), min(groups, x.shape[1]), -1, *x.shape[2:]).swapaxes(2, 3)
         scores = scores if form.extra_is_mask else scores + x
@@ -162,9 +160,9 @@ def plain(
     if form.band != Band():
         inside = form.band.mask(rows, keys, starts)
         scores = jnp.where(inside[None, None, :, None], scores, -jnp.inf)
-    out = _dot(form, jax.nn.softmax(scores), v, (((4,), (1,)), ((0, 1), (0, 2))), False)
+    out = weighted_values(jax.nn.softmax(scores), v, form.dtype)
     logsumexp = jax.nn.logsumexp(lax.stop_gradient(scores), -1).swapaxes(2, 3)
-    return [out.swapaxes(1, 2).reshape(batch, rows, heads, -1), logsumexp.reshape(-1, heads, rows)]
+    return [out, logsumexp.reshape(-1, heads, rows)]
 
 
 def in_blocks(form: Form, q: Array, k: Array, v: Array, *extra: Array) -> list[Array]:
@@ -181,5 +179,13 @@ def in_blocks(form: Form, q: Array, k: Array, v: Array, *extra: Array) -> list[A
     return map_rows(block, rows, ATTENTION_BLOCK, [Cut(1), Cut(2)], spans)
 
 
-def _dot(form: Form, a: Array, b: Array, dimension_numbers: Any, wide_result: bool) -> Array:
-    return HalfDot(Product.dot(dimension_numbers), form.dtype, wide_result)(a, b)
+def scores_of(q: Array, k: Array, dtype: np.dtype) -> Array:
+    """`q @ k.T` in float32, by batch, key head, query, head within its group, and key."""
+    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
+    return HalfDot(Product.dot((((4,), (3,)), ((0, 2), (0, 2)))), dtype, True)(grouped, k)
+
+
+def weighted_values(weights: Array, v: Array, dtype: np.dtype) -> Array:
+    """For weights with the axes of `scores_of`."""
+    out = HalfDot(Product.dot((((4,), (1,)), ((0, 1), (0, 2)))), dtype, False)(weights, v)
+    return lax.collapse(out.swapaxes(1, 2), 2, 4)

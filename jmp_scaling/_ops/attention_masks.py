@@ -1,126 +1,64 @@
 """Giving a model's masks to a kernel, and the model's own result to a query that sees no key.
 
-The softmax of such a row is over the mask's values alone. If they are all -1e9, say, the row gets
-the mean of the values, and if they are all -inf it gets NaN. A kernel knows nothing of that.
+A kernel cannot compute such an empty row, whose softmax is over masked scores alone. This file has
+the two cases with a closed form. `empty_rows.py` has the general one.
 
 Every mask here has the axes batch, heads, queries and keys, any of which may be 1.
 """
 
-import functools
 from collections.abc import Callable
-from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr.blocks import Window
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.linear import linear
-from jmp_scaling._ops.attention_form import CAUSAL, MASKED, Band, has_keys
-from jmp_scaling._ops.rows import ATTENTION_BLOCK, map_rows
+from jmp_scaling._ops.attention_form import MASKED
 
-Attend: TypeAlias = Callable[..., Array]  # Computes a `Form` from `q`, `k`, `v` and its extra.
+_SHRINK = 2.0**-7  # On both the queries and the keys. float16 still holds them.
 
 
-def with_one_fill(
-    attend: Attend,
-    band: Band,
-    fill: float,
-    q: Array,
-    k: Array,
-    v: Array,
-    kept_rows: Array,
-    *mask: Array,
-) -> Array:
-    """Attention in which `band`, `kept_rows` and `mask` all set a masked score to `fill`."""
-    for x in mask:
-        kept_rows &= has_keys(band, x, q.shape[1])
-    is_empty = ~kept_rows.swapaxes(1, 2)
-    out = attend(q, k, v, *mask)
+def normalised(bias: Array) -> Array:
+    """A bias as a `Form` takes it.
+
+    Each row's largest entry goes to 0, which changes no weight, and is where 16 bits are finest.
+    """
+    largest = lax.stop_gradient(jnp.maximum(bias.max(3, keepdims=True), MASKED))
+    return jnp.where(bias <= MASKED, -jnp.inf, bias - largest)
+
+
+def mean_in_empty_rows(out: Array, v: Array, is_empty: Array, fill: float) -> Array:
+    """For masks that all replace a score by `fill`: the mean of the values, or NaN for -inf."""
+    is_empty = is_empty.swapaxes(1, 2)
+    mean = jnp.repeat(v.mean(1, FLOAT32, keepdims=True), out.shape[2] // v.shape[2], 2)
     if fill == -jnp.inf:
-        return _with_nan(out, is_empty)
-    mean = v.mean(1, FLOAT32, keepdims=True).astype(out.dtype)
-    return jnp.where(is_empty, _for_each_head(mean, q), out)
+        mean = _with_nan(mean, is_empty.any(1, keepdims=True))
+    return jnp.where(is_empty, mean.astype(out.dtype), out)
 
 
-def with_bias(attend: Attend, as_mask: bool, q: Array, k: Array, v: Array, bias: Array) -> Array:
-    """Attention whose masks and biases add up to `bias`. With `as_mask` there are only masks."""
+def with_added_key_bias(
+    attend: Callable[..., Array], as_mask: bool, q: Array, k: Array, v: Array, bias: Array
+) -> Array:
+    """Attention with a bias that is the same for all queries. With `as_mask` it has only masks.
+
+    A row is then empty only if all of its head's rows are. Their scores are lost in rounding when
+    the bias is added, so the kernel is given the bias less its maximum, and scores of nearly 0.
+    """
     largest = lax.stop_gradient(bias.max(3, keepdims=True))
-    # In an empty row the bias alone decides the weights, as it does in a kernel if the query is 0.
-    q = jnp.where((largest <= MASKED).swapaxes(1, 2), jnp.zeros_like(q), q)
-    is_seen = ~(bias <= MASKED).all(2, keepdims=True)
-    k = jnp.where(_in_any_head_of_a_group(is_seen, k), k, jnp.zeros_like(k))  # As 0 * NaN is NaN.
-    # The shift changes no weight, and puts the largest entries where 16 bits are finest.
     is_undefined = largest == -jnp.inf
     shifted = jnp.where(is_undefined, 0, bias - largest)
-    out = attend(q, k, v, shifted == 0 if as_mask else _with_inf(shifted, shifted <= MASKED))
+    if bias.shape[1] > k.shape[2]:
+        k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
+    q, k = (_shrunk(x, (largest <= MASKED).swapaxes(1, 2)) for x in (q, k))
+    out = attend(q, k, v, shifted == 0 if as_mask else normalised(shifted))
     return _with_nan(out, is_undefined.swapaxes(1, 2))
 
 
-def with_causal_bias(
-    attend: Attend, as_mask: bool, q: Array, k: Array, v: Array, past: Array, future: Array
-) -> Array:
-    """Causal attention whose other masks and biases are the same for all queries.
-
-    Args:
-        attend: The attention, with a causal band.
-        as_mask: Whether there are only masks, and no bias.
-        q: The queries.
-        k: The keys.
-        v: The values.
-        past: What all masks and biases add up to for each key, if it is not after the query.
-        future: The same if it is after the query.
-    """
-    is_masked = past <= MASKED
-    largest = lax.stop_gradient(jnp.maximum(past.max(3, keepdims=True), MASKED))
-    out = attend(q, k, v, ~is_masked if as_mask else _with_inf(past - largest, is_masked))
-    is_empty = ~has_keys(CAUSAL, ~is_masked, q.shape[1])
-
-    def forward(values: list[Array], *masks: Array) -> Array:
-        return _average_in_empty_rows(*values, *masks)
-
-    def transpose(cotangent: Array, *masks: Array) -> tuple[Array]:
-        return jax.vjp(lambda x: _average_in_empty_rows(x, *masks), cotangent)[1](cotangent)
-
-    # As one linear operation, so that no checkpoint around it keeps the blocks' weights.
-    masks = lax.stop_gradient([is_empty, past, future])
-    average = linear(forward, transpose, [_for_each_head(v, q)], masks, like=out)
-    return jnp.where(is_empty.swapaxes(1, 2), average, out)
-
-
-def _average_in_empty_rows(v: Array, is_empty: Array, past: Array, future: Array) -> Array:
-    """The values, weighted by the softmax of the masks alone. Skipped if no row is empty."""
-    length = v.shape[1]
-
-    def block(wide: Array, rows: Window, _: Window | None) -> list[Array]:
-        is_past = CAUSAL.mask(rows.size, length, (rows.start, 0))[None, None]
-        weights = jax.nn.softmax(jnp.where(is_past, past, future))
-        return [jnp.einsum("bhqk,bkhd->bqhd", weights, wide).astype(v.dtype)]
-
-    def average(v: Array) -> Array:
-        each = functools.partial(block, v.astype(FLOAT32))
-        return map_rows(each, range(length), ATTENTION_BLOCK, [Cut(1)])[0]
-
-    return lax.cond(is_empty.any(), average, jnp.zeros_like, v)
-
-
-def _with_inf(bias: Array, is_masked: Array) -> Array:
-    return jnp.where(is_masked, -jnp.inf, bias)
+def _shrunk(x: Array, where: Array) -> Array:
+    """A smaller factor of the scores. Its gradient is larger, as the other factor shrinks too."""
+    factor, fixed = jnp.where(where, _SHRINK, 1).astype(x.dtype), lax.stop_gradient(x)
+    return jnp.where(where, fixed * factor + (x - fixed) / factor, x)
 
 
 def _with_nan(x: Array, where: Array) -> Array:
     """By multiplying, so that the gradient is NaN too and the step is skipped."""
     return x * jnp.where(where, jnp.nan, 1).astype(x.dtype)
-
-
-def _for_each_head(v: Array, q: Array) -> Array:
-    return jnp.repeat(v, q.shape[2] // v.shape[2], 2)
-
-
-def _in_any_head_of_a_group(key_mask: Array, k: Array) -> Array:
-    """A mask of keys, with the axes of `k`."""
-    batch, heads, _, keys = key_mask.shape
-    grouped = key_mask.reshape(batch, min(heads, k.shape[2]), -1, keys).any(2)
-    return grouped.swapaxes(1, 2)[..., None]

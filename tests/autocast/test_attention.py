@@ -12,6 +12,7 @@ from jax import lax
 
 import jmp_scaling as js
 from tests import spellings
+from tests.attention_cases import MASKS
 from tests.attention_checks import BF16, F16, check, largest_array, results, spelt, with_extras
 from tests.helpers import equations, error, normal
 from tests.spellings import PRODUCTS, SOFTMAXES, TREATMENTS, by_einsum, qkv
@@ -27,7 +28,11 @@ CAUSAL = spelt(by_einsum, TREATMENTS["causal"])
 def test_each_treatment_in_a_kernel(twin, name):
     info = check(spelt(by_einsum, TREATMENTS[name]), *with_extras(*qkv()), way="twin")
     assert twin
-    is_causal = name.startswith("causal") or name in ("documents", "left padding")
+    is_causal = name.startswith("causal") or name in (
+        "documents",
+        "left padding",
+        "bias, then causal",
+    )
     assert ("causal" in info.form) == is_causal
     assert ("window of 8 back" in info.form) == name.endswith("window")
 
@@ -166,11 +171,16 @@ DERIVATIVES = {
 @pytest.mark.parametrize("name", DERIVATIVES)
 @pytest.mark.parametrize(
     "treatment, attention",
-    [("causal", "auto"), ("causal", "blockwise"), ("left padding", "blockwise")],
+    [
+        ("causal", "auto"),
+        ("causal, then holes in floats", "auto"),
+        ("causal", "blockwise"),
+        ("left padding", "blockwise"),
+    ],
 )
 def test_derivatives_that_a_kernel_lacks(twin, name, treatment, attention):
     q, _, v, e = with_extras(*qkv(130))
-    loss = lambda q: jnp.sin(spelt(by_einsum, TREATMENTS[treatment])(q, q[::-1], v * q, e)).sum()
+    loss = lambda q: jnp.sin(spelt(by_einsum, MASKS[treatment])(q, q[::-1], v * q, e)).sum()
     ours, exact = (
         jax.jit(DERIVATIVES[name](f))(q)
         for f in (js.autocast(loss, F16, attention=attention), loss)

@@ -13,11 +13,11 @@ from jax import lax
 import jmp_scaling as js
 from jmp_scaling._autocast.patterns import masking
 from jmp_scaling._ops import attention_kernels
+from tests import spellings
 from tests.attention_checks import (
     BF16,
     F16,
     check,
-    check_masked,
     spelt,
     with_extras,
 )
@@ -35,10 +35,9 @@ def test_masks_of_keys(twin, monkeypatch, name, where):
     if where != "twin":  # A head of 8 features is then as one of 128 is on an A100.
         monkeypatch.setattr(attention_kernels, "KERNELS", [Twin(most_features=8)])
     fn, args = spelt(by_einsum, treatment), with_extras(*qkv(131, heads=4, kv_heads=2))
-    info = check_masked(fn, *args, attention="blockwise" if where == "blocks" else "auto")
+    way = "blockwise" if where == "blocks" and form != "a key mask" else "twin"
+    info = check(fn, *args, way=way, attention="blockwise" if where == "blocks" else "auto")
     assert info.form == f"scale 0.3536, {form}, 4 heads on 2"
-    is_dense_here = form != "a key mask"
-    assert info.way == ("blockwise" if where == "blocks" and is_dense_here else "twin")
 
 
 @pytest.mark.parametrize("name", BY_KEY)
@@ -49,6 +48,57 @@ def test_an_example_that_is_all_padding(twin, name):
     ours, exact = js.autocast(fn, F16)(*arrays, e), fn(*arrays, e)
     np.testing.assert_array_equal(jnp.isnan(ours), jnp.isnan(exact))
     assert error(jnp.nan_to_num(ours), jnp.nan_to_num(exact)) < 3e-3
+    if jnp.isfinite(exact).all():
+        check(fn, *arrays, e, way="twin")
+
+
+def test_scores_that_survive_an_added_mask_count_in_an_empty_row(twin):
+    """At 1e8, float32 steps by 8. Whole numbers keep the scores exact in 16 bits."""
+    q, k, v, e = with_extras(*qkv(20))
+    fn = spelt(by_einsum, lambda s, e: s - 1e8 * ~(spellings.holes(s, e) & (distance(s) >= 0)))
+    args = jnp.round(3 * q), jnp.round(k), v, e
+    assert error(fn(*args)[0, :3], jnp.stack([v[0].mean(0)] * 3)) > 0.5
+    check(fn, *args, way="twin")
+
+
+def test_rows_of_minus_inf_that_the_model_discards_leave_the_querys_gradient_finite(twin):
+    def loss(q, k, v, kept):
+        mask = MASKS["keys and queries"](kept)
+        out = by_einsum(q, k, v, lambda s: jnp.where(mask, s, -jnp.inf))
+        return jnp.sin(jnp.where(kept[..., None, None], out, 0)).sum()
+
+    *arrays, e = with_extras(*qkv())
+    ours, exact = (jax.grad(f, (0, 1))(*arrays, e["kept"]) for f in (js.autocast(loss, F16), loss))
+    assert error(ours, exact) < 3e-3
+
+
+@pytest.mark.parametrize("way", ["twin", "blockwise"])
+@pytest.mark.parametrize("how", ["one sum", "two sums", "fixed"])
+def test_a_term_that_cancels_an_added_mask(twin, way, how):
+    def fn(q, k, v, prefix):
+        hidden = causal(jnp.zeros((260, 260)))
+        shown = -hidden * (jnp.arange(260) < 200 if how == "fixed" else prefix)
+        treat = lambda s: s + (hidden + shown) if how == "one sum" else s + hidden + shown
+        return by_einsum(q, k, v, treat)
+
+    # Added one after the other, the two terms round the scores that they show to 0.
+    q, k, v = qkv(260)
+    args = q * (how == "one sum"), k, v, jnp.arange(260) < 200
+    attention = "auto" if way == "twin" else way
+    assert js.explain(fn, F16, attention=attention)(*args).attentions[0].way == way
+    assert error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
+
+
+@pytest.mark.parametrize("what", ["mask", "bias"])
+def test_a_matmul_that_makes_a_mask_or_a_bias_is_no_second_attention(twin, what):
+    def fn(q, k, v, kept, relative):
+        if what == "bias":
+            return by_einsum(q, k, v, lambda s: s + jnp.einsum("bqhd,qkd->bhqk", q, relative))
+        both = jnp.einsum("bi,bj->bij", kept * 1.0, kept * 1.0)
+        return by_einsum(q, k, v, lambda s: jnp.where(both[:, None] > 0, s, -1e9))
+
+    *arrays, e = with_extras(*qkv())
+    check(fn, *arrays, e["kept"], normal(5, 32, 32, 8) / 8, way="twin", attention="fused")
 
 
 MASKINGS = {
@@ -163,7 +213,7 @@ def test_masks_and_arrays_that_vary_along_different_mesh_axes(twin, name, split)
         in_specs=(of_arrays,) * 3 + (of_masks,),
         out_specs=jax.P("d"),
     )
-    added = e["added"].at[:, 0].set(0)
+    added = e["added"]
     args = (q[:2], k[:2], v[:2], added) if split == "masks" else (q, k, v, added[:2])
     check(mapped, *args, way="twin")
 

@@ -12,7 +12,7 @@ import pytest
 import jmp_scaling as js
 from jmp_scaling._ops.kernel_check import KernelFallbackWarning
 from tests import attention_cases
-from tests.attention_checks import BF16, F16, check_masked, results
+from tests.attention_checks import BF16, F16, check, results
 from tests.helpers import ROOT, error
 from tests.spellings import by_einsum, causal, qkv
 
@@ -139,5 +139,5 @@ def test_random_forms_have_float32s_values(twin, case):
     with jax.set_mesh(mesh):
         args = jax.device_put(case.arguments(), case.specs())
         whole = lambda *xs: jax.device_put(case.function(mesh)(*xs), jax.P())
-        assert check_masked(whole, *args, case.policy).way == "twin"
+        check(whole, *args, way="twin", policy=case.policy)
     assert twin

@@ -62,7 +62,7 @@ def test_with_any_mask_at_an_odd_length_each_kernel_runs_once(name):
     policy, chip = [(BF16, "H100"), (F16, "A100"), (F16, "H100"), (BF16, "A100")][len(name) % 4]
     plan = compilers.plan(gradient(masked(name), policy), *arguments(2, 197, 4, 64, 2), chip=chip)
     assert kernels(plan) == (1, 1)
-    assert "cublas" not in plan.hlo or " conditional(" in plan.hlo
+    assert "cublas" not in plan.hlo or "empty_rows" in plan.hlo
 
 
 @pytest.mark.parametrize("case", attention_cases.CASES, ids=str)
@@ -87,7 +87,11 @@ def by_lengths(is_causal):
     )
 
 
-PADDED = {name: masked(name) for name in BY_KEY if "holes" in name and "log" not in name} | {
+PADDED = {
+    name: masked(name)
+    for name in BY_KEY
+    if "holes" in name and not re.search("log|10000|product|minim|clamp", name)
+} | {
     "lengths": by_lengths(False),
     "causal lengths": by_lengths(True),
 }
@@ -97,6 +101,7 @@ PADDED = {name: masked(name) for name in BY_KEY if "holes" in name and "log" not
 def test_key_padding_takes_linear_memory(name):
     plan = compilers.plan(gradient(PADDED[name]), *arguments(4, 8192, 8, 64))
     assert plan.temp_mib < 500
+    assert not [kernel for kernel in plan.kernels if kernel.kind == "matmul"]
     assert kernels(plan) == (1, 1)
     assert ("CAUSAL" in plan.hlo) == ("causal" in name or "window" in name)
 

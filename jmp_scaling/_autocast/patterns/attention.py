@@ -1,5 +1,6 @@
 """Choosing how each attention runs: in a fused kernel, in blocks, or as written."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -66,6 +67,15 @@ def _is_surely_attention(site: Site, attention: Attention) -> bool:
 
 
 def outcomes(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
+    """One for each attention. A dot that makes a mask or a bias looks like a first dot too."""
+    by_second_dot = collections.defaultdict(list)
+    for outcome in _candidates(context, kernels):
+        by_second_dot[outcome.attention.second].append(outcome)
+    for found in by_second_dot.values():
+        yield max(found, key=lambda outcome: (outcome.placed is not None, outcome.site.flops))
+
+
+def _candidates(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
     for site, attention in attentions(context):
         placed, objection = None, "attention='plain'"
         if context.options.attention != "plain":
@@ -94,8 +104,7 @@ def _fused(context: Context, attention: Attention, kernels: list[Kernel]) -> Pla
 
     form = fused.form_of(shape, dtype)
     _willing(kernels, form, way)  # Computing a mask takes time, so first see whether it matters.
-    terms = masks.Splitter(attention, constants).parts(shape.treatment.terms)
-    form, masking = choose_masking(form, attention, shape.layout, terms, constants)
+    form, masking, terms = choose_masking(form, attention, shape.layout, shape.treatment, constants)
     if way == "blockwise" and form.is_dense:
         raise Unfit("a kernel would need its mask or its bias whole")
     operation = FusedAttention(
@@ -151,8 +160,18 @@ def _skipping(context: Context, attention: Attention) -> Skipping | None:
         ):
             return None
     found = masks.treatment(attention, own.scores, constants)
-    terms = masks.Splitter(attention, constants, leaves_jaxpr=True).parts(found.terms)
-    fixed = [term for term in terms if is_fixed_matrix(term, attention, constants)]
+    if found.is_clamped:
+        return None
+    splitter = masks.Splitter(attention, constants, leaves_jaxpr=True)
+    terms, fixed = splitter.parts(found.terms), list[masks.Term]()
+    for parts in (splitter.parts([term]) for term in found.terms):  # Last first.
+        new = [part for part in parts if is_fixed_matrix(part, attention, constants)]
+        biases = (part for part in parts if part.visible is None and part not in new)
+        if any(attention.rows in bias.varying(constants) for bias in biases):
+            # It could cancel any mask that is added, or that comes before it.
+            fixed = [part for part in fixed if part.summand is None]
+            break
+        fixed += new
     if not fixed or (mask := fixed_mask(attention, fixed, constants)) is None:
         return None
     starts = range(0, attention.lengths[0], ATTENTION_BLOCK)

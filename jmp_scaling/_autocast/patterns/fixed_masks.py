@@ -23,14 +23,12 @@ class FixedMask(NamedTuple):
         first: For each query, the first key that it sees.
         end: One past the last key that it sees.
         fill: The highest score that a masked key gets.
-        has_one_fill: Whether every masked key gets that score.
         band: The band that the terms amount to, if they do nothing else.
     """
 
     first: np.ndarray
     end: np.ndarray
     fill: float
-    has_one_fill: bool
     band: Band | None
 
 
@@ -45,14 +43,14 @@ def is_fixed_matrix(term: Term, attention: Attention, constants: Constants) -> b
 def fixed_mask(
     attention: Attention, terms: Sequence[Term], constants: Constants
 ) -> FixedMask | None:
-    """For terms that are fixed matrices. None if they leave some query with no key."""
+    """For terms that are fixed matrices. None if they leave a row empty, or may cancel a mask."""
     rows, keys = attention.lengths
     size = min(rows, ATTENTION_BLOCK)
 
     def summary(start: Array) -> Array:
         windows = {attention.rows: Window(start, size), attention.keys: Window(0, keys)}
         seen, is_bare = jnp.ones((size, keys), bool), jnp.array(True)
-        highest, lowest = jnp.float32(-jnp.inf), jnp.float32(jnp.inf)
+        highest, cancels = jnp.float32(-jnp.inf), jnp.array(False)
         for term in terms:
             x = _as_matrix(term, windows, constants)
             if term.visible is None:
@@ -62,10 +60,10 @@ def fixed_mask(
             else:
                 own, fill = (x != 0) == term.visible, jnp.float32(term.amount)
             highest = jnp.maximum(highest, jnp.where(own, -jnp.inf, fill).max())
-            lowest = jnp.minimum(lowest, jnp.where(own, jnp.inf, fill).min())
+            cancels |= jnp.any(fill >= -MASKED)
             seen &= own
         span = seen.argmax(1), keys - seen[:, ::-1].argmax(1)
-        columns = [*span, seen.sum(1), is_bare, highest, lowest]
+        columns = [*span, seen.sum(1), is_bare, highest, cancels]
         return jnp.stack([jnp.broadcast_to(x, size).astype(jnp.float32) for x in columns], 1)
 
     starts = np.minimum(np.arange(0, rows, size), rows - size)  # The last may overlap.
@@ -74,11 +72,11 @@ def fixed_mask(
         lambda: lax.map(summary, jnp.asarray(starts, jnp.int32))
     ).reshape(-1, 6)
     first, end, count, is_bare = table[:, :4].T.astype(int)
-    if not count.all():
+    if not count.all() or table[:, 5].any():
         return None
     fill = float(table[:, 4].max())
     band = _as_band(first, end, keys) if is_bare.all() and (count == end - first).all() else None
-    return FixedMask(first, end, fill, bool(table[:, 5].min() >= fill), band)
+    return FixedMask(first, end, fill, band)
 
 
 def _as_band(first: np.ndarray, end: np.ndarray, keys: int) -> Band | None:

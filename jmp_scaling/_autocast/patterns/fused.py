@@ -11,11 +11,12 @@ from jax import Array, lax
 
 from jmp_scaling._autocast.patterns import masks
 from jmp_scaling._autocast.patterns.layout import Layout, repeats_along
-from jmp_scaling._autocast.patterns.masking import Masking, Source
+from jmp_scaling._autocast.patterns.mask_source import MaskSource
+from jmp_scaling._autocast.patterns.masking import Masking
 from jmp_scaling._autocast.patterns.recognition import Attention
 from jmp_scaling._autocast.patterns.rows import Unfit
 from jmp_scaling._autocast.steps import Region, Step
-from jmp_scaling._base.axes import vary, varying
+from jmp_scaling._base.axes import varying_alike
 from jmp_scaling._jaxpr.blocks import Block, without_explicit_axes
 from jmp_scaling._jaxpr.constants import Constants
 from jmp_scaling._ops.attention import FusedAttention
@@ -89,22 +90,27 @@ class Fused(Step):
         assert found is not None
         layout, result = Layout.of(found, found.softmax().scores), found.second.outputs[0]
 
-        def operands(*args: Array) -> list[Array]:
+        def source(args: Sequence[Array]) -> MaskSource:
             known = dict(zip(graph.values(region.invars), args, strict=True))
-            q, k, v = layout.to_kernel(*map(Block(known, {}).get, found.operands))
+            return MaskSource(graph, found, layout, known)
+
+        def operands(*args: Array) -> list[Array]:
+            own = source(args)
+            q, k, v = layout.to_kernel(*map(Block(own.known, {}).get, found.operands))
             # Taking the first of each head's copies sends it all of their gradient.
             k, v = (x.reshape(*form.keys[:3], self.repeats, -1)[:, :, :, 0] for x in (k, v))
             narrow = [lax.convert_element_type(x, form.dtype) for x in (q, k, v)]
-            return [*narrow, *self.masking.arrays(Source(graph, found, layout, known))]
+            return [*narrow, *self.masking.arrays(own, form)]
 
-        def back(out: Array) -> list[Array]:
+        def back(out: Array, arrays: Sequence[Array], args: Sequence[Array]) -> list[Array]:
+            out = self.masking.finish(source(args), out, *arrays)
             return [layout.from_kernel(out.astype(result.aval.dtype), result.shape)]
 
         mesh = found.scores.aval.sharding.mesh
         if not mesh.explicit_axes:
-            return back(self._attend(*operands(*args)))
-        spec = layout.spec(found.scores.aval.sharding.spec)
-        whole = jax.NamedSharding(mesh, jax.P())
+            arrays = operands(*args)
+            return back(self._attend(*arrays), arrays, args)
+        spec, whole = layout.spec(found.scores.aval.sharding.spec), jax.NamedSharding(mesh, jax.P())
         kinds = jax.eval_shape(without_explicit_axes(operands, whole), *args)
         specs = [spec] * 3 + [
             jax.P(spec[0] if x.shape[0] > 1 else None, spec[2] if x.shape[1] > 1 else None)
@@ -112,12 +118,11 @@ class Fused(Step):
         ]
         arrays = without_explicit_axes(operands, [jax.NamedSharding(mesh, s) for s in specs])(*args)
         local = jax.shard_map(self._attend, mesh=mesh, in_specs=tuple(specs), out_specs=spec)
-        return without_explicit_axes(back, [result.aval.sharding])(local(*arrays))
+        return without_explicit_axes(back, [result.aval.sharding])(local(*arrays), arrays, args)
 
     def _attend(self, *arrays: Array) -> Array:
         # In `shard_map`, a derivative rule needs its arguments to vary along the same mesh axes.
-        axes = frozenset().union(*map(varying, arrays))
-        return self.masking.attend(self.attention, *(vary(x, axes) for x in arrays))
+        return self.masking.attend(self.attention, *varying_alike(*arrays))
 
     def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
         # Then XLA merges what the backward pass repeats of the forward pass with the original.

@@ -127,6 +127,13 @@ class Layout:
         """An array with some of the scores' axes, as batch, heads, queries and keys."""
         return self._regrouped(x, places, self._score_groups(places))
 
+    def scores_from_kernel(self, x: Array, shape: Sequence[int]) -> Array:
+        """Scores by batch, heads, queries and keys, as the first dot gives them."""
+        order = [axis for group in self._score_groups(self.sizes) for axis in group]
+        wanted = _in_order({axis: axis for axis in order})
+        parts = x.reshape([self.sizes[axis] for axis in order])
+        return parts.transpose([order.index(axis) for axis in wanted]).reshape(shape)
+
     def from_kernel(self, out: Array, shape: Sequence[int]) -> Array:
         order = [axis for group in self.query_groups for axis in group]
         parts, order = out.reshape(*map(self.sizes.get, order), -1), [*order, _FEATURES]

@@ -1,12 +1,11 @@
 """Choosing the smallest arrays that say exactly what an attention's masks and biases do."""
 
-import abc
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,195 +13,202 @@ from jax import Array
 
 from jmp_scaling._autocast.patterns.fixed_masks import fixed_mask, is_fixed_matrix
 from jmp_scaling._autocast.patterns.layout import Layout
-from jmp_scaling._autocast.patterns.masks import Term
+from jmp_scaling._autocast.patterns.mask_source import MaskSource
+from jmp_scaling._autocast.patterns.masks import Splitter, Term, Treatment
 from jmp_scaling._autocast.patterns.recognition import Attention
-from jmp_scaling._base.axes import vary
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr.blocks import Block, Window, varying_axes
+from jmp_scaling._jaxpr.blocks import varying_axes
 from jmp_scaling._jaxpr.constants import Constants
 from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.graph import Graph, Value
-from jmp_scaling._ops import attention_masks
+from jmp_scaling._ops import attention_masks, empty_rows
 from jmp_scaling._ops.attention import FusedAttention
-from jmp_scaling._ops.attention_form import CAUSAL, Band, Form
+from jmp_scaling._ops.attention_form import Band, Form, has_keys, visible
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-class Source(NamedTuple):
-    """An attention in a graph, with the arrays that its region is given."""
-
-    graph: Graph
-    attention: Attention
-    layout: Layout
-    known: Mapping[Value, Array]
-
-    def in_kernel_layout(
-        self, value: Value, places: Mapping[Cut, Cut], row: int | None = None
-    ) -> Array:
-        """A value that differs only along `places`, computed as if all the scores were 0.
-
-        With `row`, it is that query's part alone.
-        """
-        scores, axes = self.attention.scores, {cut.axis for cut in places.values()}
-        windows: dict[Any, Window] = {
-            Cut(a): Window(0, 1) for a, n in enumerate(value.shape) if n > 1 and a not in axes
-        }
-        if row is not None and (cut := places.get(self.attention.rows)):
-            windows[cut] = Window(row, 1)
-            places = {axis: other for axis, other in places.items() if other != cut}
-
-        def zeros(shape: Sequence[int]) -> Array:
-            return vary(jnp.zeros(shape, scores.aval.dtype), scores.aval.manual_axis_type.varying)
-
-        x = Block({**self.known, scores: zeros}, windows).get(value, {cut: cut for cut in windows})
-        return self.layout.scores_to_kernel(x, places)
-
-
 @dataclasses.dataclass(frozen=True)
-class Masking(abc.ABC):
-    """How an attention's masks and biases reach `FusedAttention`, beyond its form's band."""
+class Masking:
+    """How an attention's masks and biases reach `FusedAttention`. Here there is only a band."""
 
-    @abc.abstractmethod
-    def arrays(self, source: Source) -> list[Array]:
+    def arrays(self, source: MaskSource, form: Form) -> list[Array]:
         """Each has the axes batch, heads, queries and keys, any of which may be 1."""
-
-    @abc.abstractmethod
-    def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
-        """The model's result, from `q`, `k`, `v` and `arrays`, or from shards of them."""
-
-
-@dataclasses.dataclass(frozen=True)
-class BandAlone(Masking):
-    def arrays(self, source: Source) -> list[Array]:
         return []
 
     def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
+        """The kernel's result, from `q`, `k`, `v` and `arrays`, or from shards of them."""
         return attention(*arrays)
 
+    def finish(self, source: MaskSource, out: Array, *arrays: Array) -> Array:
+        """The model's result, from that of `attend` and from its arguments."""
+        return out
 
-class _Mask(NamedTuple):
+
+@dataclasses.dataclass(frozen=True)
+class AddedToKeys(Masking):
+    """No band, and only added terms that are the same for all queries, as in BERT.
+
+    Attributes:
+        axes: The axes of the scores that their sum differs along.
+    """
+
+    axes: frozenset[Cut]
+
+    def arrays(self, source: MaskSource, form: Form) -> list[Array]:
+        return [_for_each_key(source.summed(self.axes), form)]
+
+    def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
+        return attention_masks.with_added_key_bias(attention, attention.form.extra_is_mask, *arrays)
+
+
+class _Part(NamedTuple):
     """A `Term` by its node's position, as a step must hold no part of a graph."""
 
     position: int
     operand: int
     places: tuple[tuple[Cut, Cut], ...]
-    visible: bool
+    visible: bool | None
+    amount: float
 
-    def array(self, source: Source) -> Array:
+    def array(self, source: MaskSource) -> Array:
         value = source.graph.nodes[self.position].inputs[self.operand]
-        return source.in_kernel_layout(value, dict(self.places)).astype(bool) == self.visible
+        x = source.in_kernel_layout(value, dict(self.places))
+        if self.visible is None:
+            return x.astype(FLOAT32) * self.amount
+        return x.astype(bool) == self.visible
 
 
 @dataclasses.dataclass(frozen=True)
-class OneFill(Masking):
-    """Masks that all give a masked score the same value, so that they can be applied apart."""
+class InParts(Masking):
+    """Any masks and biases. The rows that they leave empty are computed after the kernel.
 
-    of_queries: tuple[_Mask, ...]
-    of_keys: tuple[_Mask, ...]
-    fill: float
+    Attributes:
+        row_masks: The masks that hide all of a query's keys or none.
+        masks: The other masks.
+        biases: The biases, which are the same for all queries.
+        summed: If a bias differs between queries: the axes that the sum of all terms differs
+            along. That sum then stands for the three above.
+        fill: The score that replaces every masked score, if there is only one.
+    """
 
-    def arrays(self, source: Source) -> list[Array]:
-        def combined(masks: Sequence[_Mask]) -> Array:
+    row_masks: tuple[_Part, ...] = ()
+    masks: tuple[_Part, ...] = ()
+    biases: tuple[_Part, ...] = ()
+    summed: frozenset[Cut] | None = None
+    fill: float | None = None
+
+    def arrays(self, source: MaskSource, form: Form) -> list[Array]:
+        """Which rows are empty, and then the form's extra array."""
+
+        def combined(masks: Sequence[_Part]) -> Array:
             each = (mask.array(source) for mask in masks)
             return functools.reduce(operator.and_, each, jnp.ones((1, 1, 1, 1), bool))
 
-        return [combined(self.of_queries), *([combined(self.of_keys)] if self.of_keys else [])]
+        is_empty = ~combined(self.row_masks)
+        if form.extra is None:
+            return [is_empty]
+        extra = _for_each_key(combined(self.masks), form)
+        if not form.extra_is_mask:
+            biases = [part.array(source) for part in self.biases]
+            bias = sum(biases) if self.summed is None else source.summed(self.summed)
+            extra = attention_masks.normalised(jnp.where(extra, bias, -jnp.inf))
+        return [is_empty | ~has_keys(form.band, visible(extra), form.queries[1]), extra]
 
     def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
-        return attention_masks.with_one_fill(attention, attention.form.band, self.fill, *arrays)
+        return attention(*arrays[:3], *arrays[4:])
+
+    def finish(self, source: MaskSource, out: Array, *arrays: Array) -> Array:
+        q, k, v, is_empty = arrays[:4]
+        if self.fill is not None:
+            return attention_masks.mean_in_empty_rows(out, v, is_empty, self.fill)
+        treat, sources = source.treatment(empty_rows.block_size(q.shape, k.shape[1]))
+        return empty_rows.with_empty_rows(treat, out, is_empty, q, k, v, *sources)
 
 
-@dataclasses.dataclass(frozen=True)
-class Summed(Masking):
-    """All masks and biases as one bias: what the model's own code makes of scores of 0.
+def _for_each_key(x: Array, form: Form) -> Array:
+    return jnp.broadcast_to(x, (*x.shape[:3], form.keys[1]))
 
-    Attributes:
-        axes: The axes of the scores that the bias differs along.
-        rows: The queries whose rows say all of it, or None if it is needed whole. If it differs
-            between queries only by a causal mask, those are the last and the first.
-    """
 
-    axes: frozenset[Cut]
-    rows: tuple[int, ...] | None
+class Choice(NamedTuple):
+    """A form with its band and its extra array, how to make that array, and the terms it reads."""
 
-    def arrays(self, source: Source) -> list[Array]:
-        places = {axis: cut for axis, cut in source.layout.scores.items() if axis in self.axes}
-        scores, keys = source.attention.softmax().scores, source.attention.lengths[1]
-        found = (source.in_kernel_layout(scores, places, row) for row in self.rows or [None])
-        return [jnp.broadcast_to(x.astype(FLOAT32), (*x.shape[:3], keys)) for x in found]
-
-    def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
-        is_causal = attention.form.band == CAUSAL
-        run = attention_masks.with_causal_bias if is_causal else attention_masks.with_bias
-        return run(attention, attention.form.extra_is_mask, *arrays)
+    form: Form
+    masking: Masking
+    terms: list[Term]
 
 
 def choose_masking(
-    form: Form,
-    attention: Attention,
-    layout: Layout,
-    terms: Sequence[Term],
-    constants: Constants,
-) -> tuple[Form, Masking]:
-    """The form with its band and its extra array, and how to make that array.
-
-    Args:
-        form: The form as if there were no mask and no bias.
-        attention: The attention.
-        layout: Its layout.
-        terms: Its masks and biases, split into their parts.
-        constants: What is known of the jaxpr's inputs.
-    """
-    band, bands, others = _find_band(attention, terms, constants)
-    if not others:
-        return dataclasses.replace(form, band=band), BandAlone()
+    form: Form, attention: Attention, layout: Layout, treatment: Treatment, constants: Constants
+) -> Choice:
+    """For a `form` that is as if there were no mask and no bias."""
+    terms = Splitter(attention, constants).parts(treatment.terms)
+    bands, others = _find_bands(attention, terms, constants)
     varying = [term.varying(constants) for term in others]
     are_masks = all(term.visible is not None for term in others)
 
-    def with_extra(band: Band, axes: set[Cut]) -> Form:
-        extra = layout.broadcast_shape({*axes, attention.keys})
-        return dataclasses.replace(form, band=band, extra=extra, extra_is_mask=are_masks)
+    def choice(masking: Masking, axes: set[Cut] | None, used: Sequence[_Band] = bands) -> Choice:
+        band = functools.reduce(Band.intersection, (each.band for each in used), Band())
+        extra = None if axes is None else layout.broadcast_shape({*axes, attention.keys})
+        whole = dataclasses.replace(form, band=band, extra=extra, extra_is_mask=are_masks)
+        return Choice(whole, masking, terms)
 
-    if are_masks and (fill := _common_fill([*bands, *others])) is not None:
-        of_queries, of_keys, axes = list[_Mask](), list[_Mask](), set[Cut]()
-        for term, places in zip(others, varying, strict=True):
-            mask = _Mask(term.node.position, term.operand, (*places.items(),), bool(term.visible))
-            (of_keys if attention.keys in places else of_queries).append(mask)
-            axes.update(places if attention.keys in places else ())
-        masked = with_extra(band, axes) if of_keys else dataclasses.replace(form, band=band)
-        return masked, OneFill(tuple(of_queries), tuple(of_keys), fill)
-
+    if not others:
+        return choice(Masking(), None)
     scores = attention.softmax().scores
     differing = varying_axes(scores, constants.aliases, constant=attention.scores)
     axes = {axis for axis, cut in layout.scores.items() if cut.axis in differing}
-    is_by_key = not any(attention.rows in places for places in varying)
-    is_causal = band == CAUSAL and len(bands) == 1 and not math.isnan(bands[0].amount)
-    if is_by_key and (not bands or (is_causal and form.queries[1] == form.keys[1])):
-        rows = (form.queries[1] - 1, 0) if is_causal else (0,)
-        return with_extra(band, axes - {attention.rows}), Summed(frozenset(axes), rows)
-    return with_extra(Band(), axes), Summed(frozenset(axes), None)
+    by_query = [term for term, at in zip(others, varying, strict=True) if attention.rows in at]
+    if any(term.visible is None for term in by_query):
+        # Such a bias could cancel a mask that is added, as in a prefix language model.
+        replacing = [each for each in bands if each.term.summand is None]
+        return choice(InParts(summed=frozenset(axes)), axes, replacing)
+    is_added = all(term.summand is not None for term in others)
+    if is_added and not bands and not by_query and _has_own_axis(layout):
+        axes.discard(attention.rows)
+        return choice(AddedToKeys(frozenset(axes)), axes)
+
+    parts = [
+        _Part(term.node.position, term.operand, (*at.items(),), term.visible, term.amount)
+        for term, at in zip(others, varying, strict=True)
+    ]
+    masks = [part for part in parts if part.visible is not None]
+    of_keys = tuple(part for part in masks if attention.keys in dict(part.places))
+    biases = tuple(part for part in parts if part.visible is None)
+    has_one_fill = are_masks and not treatment.is_clamped
+    fill = _common_fill([*(each.term for each in bands), *others]) if has_one_fill else None
+    masking = InParts(tuple(x for x in masks if x not in of_keys), of_keys, biases, None, fill)
+    axes = {axis for part in (*of_keys, *biases) for axis, _ in part.places}
+    return choice(masking, axes if of_keys or biases else None)
 
 
-def _find_band(
+def _has_own_axis(layout: Layout) -> bool:
+    """Whether the queries share their axis of the softmax's operand with no heads."""
+    rows = layout.scores[layout.rows]
+    return rows.outer == rows.inner == 1
+
+
+class _Band(NamedTuple):
+    term: Term  # Its amount is the highest score that it gives.
+    band: Band
+
+
+def _find_bands(
     attention: Attention, terms: Sequence[Term], constants: Constants
-) -> tuple[Band, list[Term], list[Term]]:
-    """The band, the terms that make it, and the others. NaN is the amount of an uneven fill."""
-    band, bands, others = Band(), [], []
+) -> tuple[list[_Band], list[Term]]:
+    """The terms that are bands, and the others. Those that hide nothing are left out."""
+    bands, others = [], []
     for term in terms:
         is_fixed = is_fixed_matrix(term, attention, constants)
         mask = fixed_mask(attention, [term], constants) if is_fixed else None
         if mask is None or mask.band is None:
             others.append(term)
         elif mask.band != Band():
-            band = band.intersection(mask.band)
-            bands.append(term._replace(amount=mask.fill if mask.has_one_fill else math.nan))
-    return band, bands, others
+            bands.append(_Band(term._replace(amount=mask.fill), mask.band))
+    return bands, others
 
 
 def _common_fill(masks: Sequence[Term]) -> float | None:
-    """The score of every masked key, whichever of the masks hide it, if that is one number."""
+    """The number that every masked score becomes, if there is one. Adding -inf gives one too."""
     fills = {-math.inf if mask.amount < _LOWEST else mask.amount for mask in masks}
-    if len(fills) != 1 or math.isnan(fill := fills.pop()):
-        return None
-    return fill if fill == -math.inf or len({mask.summand for mask in masks}) == 1 else None
+    replace = all(mask.summand is None for mask in masks)
+    return fills.pop() if fills == {-math.inf} or (replace and len(fills) == 1) else None

@@ -73,15 +73,17 @@ class Treatment(NamedTuple):
         terms: Last first.
         scale: The product of the scales.
         stop: The node before them that is something else, or None if they start at the dot.
+        is_clamped: Whether a `maximum` raises the lowest masks to some floor.
     """
 
     terms: list[Term]
     scale: float
     stop: Node | None
+    is_clamped: bool
 
 
 def treatment(attention: Attention, value: Value, constants: Constants) -> Treatment:
-    terms, scale = [], 1.0
+    terms, scale, is_clamped = [], 1.0, False
     while (node := value.maker) and node is not attention.first:
         own = [i for i, x in enumerate(node.inputs) if x in attention.dependents]
         if len(own) != 1 or not jnp.issubdtype(value.aval.dtype, jnp.floating):
@@ -99,10 +101,12 @@ def treatment(attention: Attention, value: Value, constants: Constants) -> Treat
             if not number * scale <= MASKED or others[0].aval.dtype != bool:
                 break
             terms.append(_term(attention, node, 0, own == [2], number * scale))
+        elif node.op == Op.MAXIMUM and number is not None and number * scale <= MASKED:
+            is_clamped = True
         elif node.op not in LAYOUT or node.inputs[0].size != value.size:
             break
         value = node.inputs[own[0]]
-    return Treatment(terms, scale, None if node is attention.first else node)
+    return Treatment(terms, scale, None if node is attention.first else node, is_clamped)
 
 
 def _term(
@@ -154,11 +158,9 @@ class Splitter(NamedTuple):
     def _of_mask(self, term: Term, node: Node) -> list[Term | None] | None:
         if not term.places.keys() >= {self.attention.rows, self.attention.keys}:
             return None  # It is small already.
-        is_boolean = node.outputs[0].aval.dtype == bool
-        # Flax multiplies masks of zeros and ones.
-        if (node.op == Op.MULTIPLY and term.visible) or (
-            is_boolean and node.op == (Op.AND if term.visible else Op.OR)
-        ):
+        joining = (Op.AND, Op.MINIMUM) if term.visible else (Op.OR, Op.MAXIMUM)
+        is_product = node.op == Op.MULTIPLY and term.visible  # As Flax joins masks.
+        if is_product or (node.op in joining and self._is_binary(node.outputs[0])):
             return [term.from_operand(node, 0), term.from_operand(node, 1)]
         if node.op == Op.SELECT and len(node.inputs) == 3 and node.inputs[0].aval.dtype == bool:
             for i in (1, 2):  # As in `jnp.tril(mask)`, one branch may hide every key.
@@ -199,10 +201,22 @@ class Splitter(NamedTuple):
             return [term.from_operand(node, 0)]
         return None
 
+    def _is_binary(self, value: Value, depth: int = 8) -> bool:
+        """Whether it is known to hold only zeros and ones."""
+        if value.aval.dtype == bool or self.constants.number(value) in (0, 1):
+            return True
+        if not depth or (node := self.constants.resolved(value).maker) is None:
+            return False
+        if node.op == Op.SUBTRACT:
+            is_negation = self.constants.number(node.inputs[0]) == 1
+            return is_negation and self._is_binary(node.inputs[1], depth - 1)
+        closed = *LAYOUT, Op.MULTIPLY, Op.MINIMUM, Op.MAXIMUM, Op.AND, Op.OR, Op.SELECT
+        return node.op in closed and all(self._is_binary(x, depth - 1) for x in node.inputs)
+
     def _as_function_of_booleans(self, term: Term) -> tuple[Term, float, float] | None:
         """For `(1 - mask) * -1e9`, say: the term moved to `mask`, and its two values."""
         steps: list[Term] = []
-        while not steps or term.value.aval.dtype != bool:
+        while not steps or not self._is_binary(term.value):
             node = self._maker(term.value)
             if node is None or not (node.op in traits.ELEMENTWISE or node.op in LAYOUT):
                 return None
@@ -214,7 +228,7 @@ class Splitter(NamedTuple):
         return term, float(if_false), float(if_true)
 
     def _of_both_booleans(self, steps: list[Term]) -> Array:
-        x = jnp.array([False, True])
+        x = jnp.array([0, 1], steps[-1].value.aval.dtype)
         for node, operand, *_ in reversed(steps):
             if node.op == Op.CONVERT or node.op not in LAYOUT:
                 args = [

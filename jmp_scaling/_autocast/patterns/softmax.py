@@ -67,7 +67,7 @@ def _reduction(value: Value, of: Value, kind: Op) -> tuple[tuple[int, ...], list
     if node.inputs[0] is not of:  # Under `vmap`, the array may be reduced before it is transposed.
         if not (moved := of.made_by(Op.TRANSPOSE)) or moved.inputs[0] is not node.inputs[0]:
             return None
-        order = list(moved.eqn.params["permutation"])
+        order = traits.permutation(moved.eqn)
     axes = tuple(sorted(map(order.index, traits.reduced_axes(node.eqn))))
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(of.shape))
     is_scalar = start.shape == () and len(axes) == len(kept)
@@ -82,7 +82,7 @@ def _source_axis(axis: int, nodes: list[Node]) -> int:
     for node in nodes:
         before, after = node.inputs[-1].shape, node.outputs[0].shape
         if node.op == Op.TRANSPOSE:
-            axis = node.eqn.params["permutation"][axis]
+            axis = traits.permutation(node.eqn)[axis]
         else:
             gone = traits.reduced_axes(node.eqn) if node is nodes[-1] else ()
             long = [a for a, size in enumerate(before) if size != 1 and a not in gone]
