@@ -124,6 +124,10 @@ def slopes(s):
 BY_KEY = {
     "holes": (lambda s, e: jnp.where(holes(s, e), s, -1e9), "a key mask"),
     "holes, added": (lambda s, e: s + (1 - holes(s, e)) * -1e9, "a key mask"),
+    "holes, added as the minimum": (
+        lambda s, e: s + ~holes(s, e) * jnp.finfo(s.dtype).min,
+        "a key mask",
+    ),
     "holes, by log": (lambda s, e: s + jnp.log(holes(s, e) * 1.0), "a key mask"),
     "holes, in floats": (lambda s, e: s + e["added"][:, None, None], "a key bias"),
     "holes of -10000": (lambda s, e: s - 1e4 * ~holes(s, e), "a key bias"),

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._ops.attention_form import MASKED
 
+ABSORBING = -(2.0**50)  # Any score is lost in rounding when this, or anything lower, is added.
 _SHRINK = 2.0**-7  # On both the queries and the keys. float16 still holds them.
 
 
@@ -35,22 +36,19 @@ def mean_in_empty_rows(out: Array, v: Array, is_empty: Array, fill: float) -> Ar
     return jnp.where(is_empty, mean.astype(out.dtype), out)
 
 
-def with_added_key_bias(
-    attend: Callable[..., Array], as_mask: bool, q: Array, k: Array, v: Array, bias: Array
+def with_added_key_mask(
+    attend: Callable[..., Array], q: Array, k: Array, v: Array, added: Array
 ) -> Array:
-    """Attention with a bias that is the same for all queries. With `as_mask` it has only masks.
+    """Attention with an added mask that is the same for all queries, and is 0 or `ABSORBING`.
 
-    A row is then empty only if all of its head's rows are. Their scores are lost in rounding when
-    the bias is added, so the kernel is given the bias less its maximum, and scores of nearly 0.
+    A row is then empty only if all of its head's rows are. The mask alone decides their weights,
+    so the kernel is given the keys where it is highest, and scores of nearly 0.
     """
-    largest = lax.stop_gradient(bias.max(3, keepdims=True))
-    is_undefined = largest == -jnp.inf
-    shifted = jnp.where(is_undefined, 0, bias - largest)
-    if bias.shape[1] > k.shape[2]:
+    largest = added.max(3, keepdims=True)
+    if added.shape[1] > k.shape[2]:
         k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
-    q, k = (_shrunk(x, (largest <= MASKED).swapaxes(1, 2)) for x in (q, k))
-    out = attend(q, k, v, shifted == 0 if as_mask else normalised(shifted))
-    return _with_nan(out, is_undefined.swapaxes(1, 2))
+    q, k = (_shrunk(x, (largest < 0).swapaxes(1, 2)) for x in (q, k))
+    return _with_nan(attend(q, k, v, added == largest), (largest == -jnp.inf).swapaxes(1, 2))
 
 
 def _shrunk(x: Array, where: Array) -> Array:

@@ -52,10 +52,13 @@ def test_an_example_that_is_all_padding(twin, name):
         check(fn, *arrays, e, way="twin")
 
 
-def test_scores_that_survive_an_added_mask_count_in_an_empty_row(twin):
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_scores_that_survive_an_added_mask_count_in_an_empty_row(twin, is_causal):
     """At 1e8, float32 steps by 8. Whole numbers keep the scores exact in 16 bits."""
     q, k, v, e = with_extras(*qkv(20))
-    fn = spelt(by_einsum, lambda s, e: s - 1e8 * ~(spellings.holes(s, e) & (distance(s) >= 0)))
+    e["kept"] = e["kept"].at[0, : 3 if is_causal else None].set(False)
+    band = lambda s: distance(s) >= 0 if is_causal else True
+    fn = spelt(by_einsum, lambda s, e: s - 1e8 * ~(spellings.holes(s, e) & band(s)))
     args = jnp.round(3 * q), jnp.round(k), v, e
     assert error(fn(*args)[0, :3], jnp.stack([v[0].mean(0)] * 3)) > 0.5
     check(fn, *args, way="twin")

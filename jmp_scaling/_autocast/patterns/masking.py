@@ -46,7 +46,7 @@ class Masking:
 
 @dataclasses.dataclass(frozen=True)
 class AddedToKeys(Masking):
-    """No band, and only added terms that are the same for all queries, as in BERT.
+    """No band, and only padding that adds float32's minimum or the like, as in BERT.
 
     Attributes:
         axes: The axes of the scores that their sum differs along.
@@ -58,7 +58,7 @@ class AddedToKeys(Masking):
         return [_for_each_key(source.summed(self.axes), form)]
 
     def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
-        return attention_masks.with_added_key_bias(attention, attention.form.extra_is_mask, *arrays)
+        return attention_masks.with_added_key_mask(attention, *arrays)
 
 
 class _Part(NamedTuple):
@@ -162,8 +162,9 @@ def choose_masking(
         # Such a bias could cancel a mask that is added, as in a prefix language model.
         replacing = [each for each in bands if each.term.summand is None]
         return choice(InParts(summed=frozenset(axes)), axes, replacing)
-    is_added = all(term.summand is not None for term in others)
-    if is_added and not bands and not by_query and _has_own_axis(layout):
+    are_bare_masks = are_masks and not treatment.is_clamped
+    absorb = all(term.summand and term.amount <= attention_masks.ABSORBING for term in others)
+    if are_bare_masks and absorb and not bands and not by_query and _has_own_axis(layout):
         axes.discard(attention.rows)
         return choice(AddedToKeys(frozenset(axes)), axes)
 
@@ -174,8 +175,7 @@ def choose_masking(
     masks = [part for part in parts if part.visible is not None]
     of_keys = tuple(part for part in masks if attention.keys in dict(part.places))
     biases = tuple(part for part in parts if part.visible is None)
-    has_one_fill = are_masks and not treatment.is_clamped
-    fill = _common_fill([*(each.term for each in bands), *others]) if has_one_fill else None
+    fill = _common_fill([*(each.term for each in bands), *others]) if are_bare_masks else None
     masking = InParts(tuple(x for x in masks if x not in of_keys), of_keys, biases, None, fill)
     axes = {axis for part in (*of_keys, *biases) for axis, _ in part.places}
     return choice(masking, axes if of_keys or biases else None)
