@@ -128,6 +128,10 @@ BY_KEY = {
         lambda s, e: s + ~holes(s, e) * jnp.finfo(s.dtype).min,
         "a key mask",
     ),
+    "holes, of which some are shown again": (
+        lambda s, e: s + (~holes(s, e) * -1e9 + ~holes(s, e) * (jnp.arange(s.shape[-1]) % 2 * 1e9)),
+        "a key bias",
+    ),
     "holes, by log": (lambda s, e: s + jnp.log(holes(s, e) * 1.0), "a key mask"),
     "holes, in floats": (lambda s, e: s + e["added"][:, None, None], "a key bias"),
     "holes of -10000": (lambda s, e: s - 1e4 * ~holes(s, e), "a key bias"),

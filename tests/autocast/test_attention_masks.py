@@ -126,7 +126,9 @@ def test_a_huge_score_does_not_get_past_a_mask_that_is_an_argument(twin, policy,
 
 
 @both_policies
-@pytest.mark.parametrize("name", [name for name in BY_KEY if name.count("holes") > name.count("-")])
+@pytest.mark.parametrize(
+    "name", [name for name in BY_KEY if "holes" in name and not re.search("10000|shown", name)]
+)
 def test_a_huge_score_does_not_get_past_padding(twin, policy, name):
     q, k, v, e = with_extras(*qkv(20))
     k = jnp.where(e["kept"][..., None, None], k, 6e4).at[0, :3].set(0)

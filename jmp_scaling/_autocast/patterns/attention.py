@@ -169,7 +169,7 @@ def _skipping(context: Context, attention: Attention) -> Skipping | None:
         biases = (part for part in parts if part.visible is None and part not in new)
         if any(attention.rows in bias.varying(constants) for bias in biases):
             # It could cancel any mask that is added, or that comes before it.
-            fixed = [part for part in fixed if part.summand is None]
+            fixed = [part for part in fixed if not part.is_added]
             break
         fixed += new
     if not fixed or (mask := fixed_mask(attention, fixed, constants)) is None:

@@ -70,12 +70,17 @@ class _Part(NamedTuple):
     visible: bool | None
     amount: float
 
-    def array(self, source: MaskSource) -> Array:
+    def _array(self, source: MaskSource) -> Array:
         value = source.graph.nodes[self.position].inputs[self.operand]
-        x = source.in_kernel_layout(value, dict(self.places))
+        return source.in_kernel_layout(value, dict(self.places))
+
+    def as_mask(self, source: MaskSource) -> Array:
+        return self._array(source).astype(bool) == bool(self.visible)
+
+    def as_bias(self, source: MaskSource) -> Array:
         if self.visible is None:
-            return x.astype(FLOAT32) * self.amount
-        return x.astype(bool) == self.visible
+            return self._array(source).astype(FLOAT32) * self.amount
+        return jnp.where(self.as_mask(source), 0, jnp.float32(max(self.amount, _LOWEST)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +90,7 @@ class InParts(Masking):
     Attributes:
         row_masks: The masks that hide all of a query's keys or none.
         masks: The other masks.
-        biases: The biases, which are the same for all queries.
+        biases: The biases, which are the same for all queries, and any added masks beside them.
         summed: If a bias differs between queries: the axes that the sum of all terms differs
             along. That sum then stands for the three above.
         fill: The score that replaces every masked score, if there is only one.
@@ -101,7 +106,7 @@ class InParts(Masking):
         """Which rows are empty, and then the form's extra array."""
 
         def combined(masks: Sequence[_Part]) -> Array:
-            each = (mask.array(source) for mask in masks)
+            each = (mask.as_mask(source) for mask in masks)
             return functools.reduce(operator.and_, each, jnp.ones((1, 1, 1, 1), bool))
 
         is_empty = ~combined(self.row_masks)
@@ -109,7 +114,7 @@ class InParts(Masking):
             return [is_empty]
         extra = _for_each_key(combined(self.masks), form)
         if not form.extra_is_mask:
-            biases = [part.array(source) for part in self.biases]
+            biases = [part.as_bias(source) for part in self.biases]
             bias = sum(biases) if self.summed is None else source.summed(self.summed)
             extra = attention_masks.normalised(jnp.where(extra, bias, -jnp.inf))
         return [is_empty | ~has_keys(form.band, visible(extra), form.queries[1]), extra]
@@ -160,25 +165,25 @@ def choose_masking(
     by_query = [term for term, at in zip(others, varying, strict=True) if attention.rows in at]
     if any(term.visible is None for term in by_query):
         # Such a bias could cancel a mask that is added, as in a prefix language model.
-        replacing = [each for each in bands if each.term.summand is None]
+        replacing = [each for each in bands if not each.term.is_added]
         return choice(InParts(summed=frozenset(axes)), axes, replacing)
     are_bare_masks = are_masks and not treatment.is_clamped
-    absorb = all(term.summand and term.amount <= attention_masks.ABSORBING for term in others)
+    absorb = all(term.is_added and term.amount <= attention_masks.ABSORBING for term in others)
     if are_bare_masks and absorb and not bands and not by_query and _has_own_axis(layout):
         axes.discard(attention.rows)
         return choice(AddedToKeys(frozenset(axes)), axes)
 
-    parts = [
-        _Part(term.node.position, term.operand, (*at.items(),), term.visible, term.amount)
-        for term, at in zip(others, varying, strict=True)
-    ]
-    masks = [part for part in parts if part.visible is not None]
-    of_keys = tuple(part for part in masks if attention.keys in dict(part.places))
-    biases = tuple(part for part in parts if part.visible is None)
+    row_masks, masks, biases = list[_Part](), list[_Part](), list[_Part]()
+    for term, at in zip(others, varying, strict=True):
+        part = _Part(term.node.position, term.operand, (*at.items(),), term.visible, term.amount)
+        if term.visible is not None and attention.keys not in at:
+            row_masks.append(part)
+        else:  # A bias could cancel a mask that is added, so they are summed.
+            (biases if term.is_added and not are_masks else masks).append(part)
     fill = _common_fill([*(each.term for each in bands), *others]) if are_bare_masks else None
-    masking = InParts(tuple(x for x in masks if x not in of_keys), of_keys, biases, None, fill)
-    axes = {axis for part in (*of_keys, *biases) for axis, _ in part.places}
-    return choice(masking, axes if of_keys or biases else None)
+    masking = InParts(tuple(row_masks), tuple(masks), tuple(biases), None, fill)
+    axes = {axis for part in (*masks, *biases) for axis, _ in part.places}
+    return choice(masking, axes if masks or biases else None)
 
 
 def _has_own_axis(layout: Layout) -> bool:
@@ -210,5 +215,5 @@ def _find_bands(
 def _common_fill(masks: Sequence[Term]) -> float | None:
     """The number that every masked score becomes, if there is one. Adding -inf gives one too."""
     fills = {-math.inf if mask.amount < _LOWEST else mask.amount for mask in masks}
-    replace = all(mask.summand is None for mask in masks)
+    replace = not any(mask.is_added for mask in masks)
     return fills.pop() if fills == {-math.inf} or (replace and len(fills) == 1) else None

@@ -35,8 +35,7 @@ class Term(NamedTuple):
         visible: For a mask, whether it leaves a score alone where it is nonzero, or where it is
             zero. None for a bias.
         amount: The score that a mask puts in, or the factor on a bias, as the softmax sees them.
-        summand: The node and the operand by which it is added to other things, or None if it
-            replaces the score. Where masks of different summands meet, their amounts add up.
+        is_added: Whether it is added to the scores. Otherwise it is a mask that replaces them.
         path: The nodes between it and the scores.
     """
 
@@ -45,7 +44,7 @@ class Term(NamedTuple):
     places: Mapping[Cut, Cut]
     visible: bool | None
     amount: float
-    summand: tuple[Node, int] | None
+    is_added: bool
     path: tuple[Node, ...] = ()
 
     @property
@@ -119,8 +118,7 @@ def _term(
         for axis, cut in found.items()
         if (place := (cuts.backward(node.eqn, cut) or [None] * 3)[operand])
     }
-    summand = (node, operand) if visible is None else None
-    return Term(node, operand, places, visible, amount, summand)
+    return Term(node, operand, places, visible, amount, is_added=visible is None)
 
 
 class Splitter(NamedTuple):
@@ -189,7 +187,7 @@ class Splitter(NamedTuple):
         if node.op in (Op.ADD, Op.SUBTRACT):
             amounts = term.amount, term.amount if node.op == Op.ADD else -term.amount
             return [
-                term._replace(amount=amount, summand=(node, i)).from_operand(node, i)
+                term._replace(amount=amount).from_operand(node, i)
                 for i, amount in enumerate(amounts)
             ]
         if node.op == Op.SELECT and len(numbers) == 3 and node.inputs[0].aval.dtype == bool:
