@@ -15,7 +15,7 @@ from measuring import example, report
 
 import jmp_scaling as js
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.transform import survey_call
+from jmp_scaling._autocast.transform import analyze_call
 from jmp_scaling._tuning.menu import cost_of
 
 NARROW, WIDE = "mixed_float8", "mixed_bfloat16"
@@ -27,7 +27,7 @@ UNSEEN = range(1000, 1004)
 
 
 def cost(loss_fn: Any, args: Any, policy: str, rules: Any) -> float:
-    choices = survey_call(Options.create(policy, rules=rules), loss_fn, args, {}).choices
+    choices = analyze_call(Options.create(policy, rules=rules), loss_fn, args, {}).choices
     return sum(cost_of(s, c.step) for s, c in choices) / sum(cost_of(s, None) for s, _ in choices)
 
 

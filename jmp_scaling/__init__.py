@@ -3,7 +3,7 @@
 import importlib as _importlib
 import types as _types
 
-from jmp_scaling._autocast.kernels import cast_inputs
+from jmp_scaling._autocast.cast_inputs import cast_inputs
 from jmp_scaling._autocast.scopes import precision_scope
 from jmp_scaling._autocast.transform import autocast
 from jmp_scaling._base.norms import all_finite, global_norm

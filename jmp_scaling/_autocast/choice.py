@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jmp_scaling._autocast import delicate
-from jmp_scaling._autocast.lowering import BlockMatmul, Fp8Matmul, HalfMatmul, Matmul
+from jmp_scaling._autocast.matmul_rewrites import BlockMatmul, Fp8Matmul, HalfMatmul, LoweredMatmul
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.sites import Identity, Site
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
-from jmp_scaling._jaxpr import matmuls, sources, traits
-from jmp_scaling._jaxpr.names import Op, op
-from jmp_scaling._jaxpr.traits import rough_size
-from jmp_scaling._jaxpr.uses import Use
+from jmp_scaling._graph.uses import Use
+from jmp_scaling._jax import matmuls, sources, traits
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._policy import recipe_of
+from jmp_scaling._roles.matmul import Identity, Matmul
 
 _LEAST_VOCABULARY = 1000
 
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
         cautious: Whether only a fear for its accuracy keeps it from the policy's recipe.
     """
 
-    step: Matmul | None
+    step: LoweredMatmul | None
     reason: str
     missed: bool = False
     why_wide: str | None = None
@@ -56,7 +56,7 @@ class Groups(NamedTuple):
     projections: frozenset[int]
 
 
-def choose(site: Site, options: Options, groups: Groups) -> Choice:
+def choose(site: Matmul, options: Options, groups: Groups) -> Choice:
     """What becomes of a matmul."""
     if not options.enabled:
         return Choice(None, "disabled")
@@ -92,7 +92,7 @@ def choose(site: Site, options: Options, groups: Groups) -> Choice:
     return Choice(step, reason, why_wide=why_wide, cautious=fear is not None)
 
 
-def request_for(site: Site, options: Options) -> Request:
+def request_for(site: Matmul, options: Options) -> Request:
     if site.place.scope.policy is not None:
         return Request(recipe_of(site.place.scope.policy), "precision_scope")
     requests = (_first_rule(identity, options) for identity in site.identities)
@@ -106,7 +106,7 @@ def _first_rule(identity: Identity, options: Options) -> Request:
     return Request(recipe_of(options.policy), "policy", by_default=True)
 
 
-def check_rules(sites: Sequence[Site], options: Options) -> None:
+def check_rules(sites: Sequence[Matmul], options: Options) -> None:
     """Raises for a rule that matches nothing, which is most likely a misspelling."""
     for pattern, _ in options.rules:
         if not any(i.matches(pattern) for site in sites for i in site.identities):
@@ -119,7 +119,7 @@ def check_rules(sites: Sequence[Site], options: Options) -> None:
             )
 
 
-def _obstacle(site: Site) -> str | None:
+def _obstacle(site: Matmul) -> str | None:
     """Why a matmul must stay as written under any policy, if it must."""
     for aval in (*site.operands, site.eqn.outvars[0].aval):
         if aval.dtype not in (FLOAT32, FLOAT16, BFLOAT16):
@@ -133,7 +133,7 @@ def _obstacle(site: Site) -> str | None:
     return None
 
 
-def _scaling_obstacle(site: Site, recipe: Recipe) -> str | None:
+def _scaling_obstacle(site: Matmul, recipe: Recipe) -> str | None:
     """Why a matmul cannot follow a recipe with scales, if it cannot."""
     if op(site.eqn) == Op.CONVOLUTION:
         return "a convolution"
@@ -152,7 +152,7 @@ def _scaling_obstacle(site: Site, recipe: Recipe) -> str | None:
     return None
 
 
-def _why_no_gain(site: Site, recipe: Recipe) -> str | None:
+def _why_no_gain(site: Matmul, recipe: Recipe) -> str | None:
     """Why a recipe with scales would not make a matmul faster. A rule can still ask for one."""
     batch, *sizes = site.sizes
     if batch != 1:
@@ -164,7 +164,7 @@ def _why_no_gain(site: Site, recipe: Recipe) -> str | None:
     return None
 
 
-def _why_sensitive(site: Site, recipe: Recipe, groups: Groups) -> str | None:
+def _why_sensitive(site: Matmul, recipe: Recipe, groups: Groups) -> str | None:
     """Why a matmul would suffer from a recipe with scales. A rule can still ask for one."""
     if Use.ORDERING in site.uses:  # Rounding would send tokens to other experts.
         return "a router" if Use.MATMUL in site.uses else "a vocabulary head"
@@ -179,7 +179,7 @@ def _why_sensitive(site: Site, recipe: Recipe, groups: Groups) -> str | None:
     return None
 
 
-def unfollowed(choices: Sequence[tuple[Site, Choice]], options: Options) -> dict[str, str]:
+def unfollowed(choices: Sequence[tuple[Matmul, Choice]], options: Options) -> dict[str, str]:
     """The rules and scopes that ask for 8 bits or fewer and get them for no matmul, and why."""
     reasons: dict[str, list[str | None]] = {}
     for site, choice in choices:

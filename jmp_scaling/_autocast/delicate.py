@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jmp_scaling._autocast.sites import Site
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr.names import Op, op
-from jmp_scaling._jaxpr.traits import rough_size
-from jmp_scaling._jaxpr.uses import Use
+from jmp_scaling._graph.uses import Use
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.traits import rough_size
+from jmp_scaling._roles.matmul import Matmul
 
 SMALL_SHARE = 0.02
 _FLOPS_PER_VALUE = 64  # Reading or writing a value takes about as long as this many.
@@ -20,7 +20,7 @@ _REASONS = {
 }
 
 
-def why_wide_result(site: Site) -> str | None:
+def why_wide_result(site: Matmul) -> str | None:
     """Why a 16-bit matmul's result must stay in float32, if it must."""
     if site.eqn.outvars[0].aval.dtype != FLOAT32:
         return None
@@ -39,7 +39,7 @@ def why_wide_result(site: Site) -> str | None:
     return None
 
 
-def wide_gradients(site: Site, dtype: np.dtype) -> tuple[int, ...]:
+def wide_gradients(site: Matmul, dtype: np.dtype) -> tuple[int, ...]:
     """The operands that are not of `dtype`, and whose gradients may be sums over a whole batch."""
     # A weight that the model computes, such as one with an adapter merged in, has no origin.
     may_be_computed = site.origins == (None, None) and site.sizes.batch == 1
@@ -50,7 +50,7 @@ def wide_gradients(site: Site, dtype: np.dtype) -> tuple[int, ...]:
     )
 
 
-def small_matmuls(sites: Sequence[Site]) -> frozenset[int]:
+def small_matmuls(sites: Sequence[Matmul]) -> frozenset[int]:
     """The numbers of the cheapest matmuls that together cost under `SMALL_SHARE` of all.
 
     Those of one shape decide together, so that a deep stack of layers is never split.
@@ -68,13 +68,13 @@ def small_matmuls(sites: Sequence[Site]) -> frozenset[int]:
     return frozenset(small)
 
 
-def _may_be_attention(site: Site) -> bool:
+def _may_be_attention(site: Matmul) -> bool:
     """Attention is lowered at any size: a fused kernel needs that, and saves all its scores."""
     is_first = Use.EXPONENTIAL | Use.MATMUL in site.uses and not site.has_weight
     return site.sizes.batch != 1 and (site.averages or is_first)
 
 
-def cost(site: Site) -> int:
+def cost(site: Matmul) -> int:
     """A matmul's time, in the FLOPs that would take as long."""
     values = sum(rough_size(v.aval.shape) for v in (*site.eqn.invars[:2], *site.eqn.outvars))
     return (2 * rough_size(site.sizes) + _FLOPS_PER_VALUE * values) * rough_size(

@@ -5,21 +5,23 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from jmp_scaling._autocast import patterns, rewrite
+from jmp_scaling._autocast import interpreter, patterns
+from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice, Groups, choose
-from jmp_scaling._autocast.kernels import computing_in
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.steps import Plan, Region, Step
-from jmp_scaling._autocast.survey import CallSite, RuleSite, Survey, survey
-from jmp_scaling._jaxpr import cache, calls
-from jmp_scaling._jaxpr.names import Jaxpr, Op, is_high_level, op, opened
-from jmp_scaling._jaxpr.tracing import is_input, trace
-from jmp_scaling._jaxpr.uses import Use
+from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
+from jmp_scaling._graph.uses import Use
+from jmp_scaling._jax import cache, calls, versions
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.trace import is_input, trace
+from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._jax.versions import is_hijax_call, opened
+from jmp_scaling._roles.analysis import Analysis, CallSite, RuleSite, survey
+from jmp_scaling._roles.matmul import Matmul
 
 # Gives the step that is to run for a matmul, in place of the one that was chosen for it.
-Watch: TypeAlias = Callable[[Site, Step | None], Step | None]
+Watch: TypeAlias = Callable[[Matmul, Rewrite | None], Rewrite | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,21 +38,21 @@ class Planner:
     groups: Groups
     watch: Watch | None = None
 
-    def choose(self, site: Site) -> Choice:
+    def choose(self, site: Matmul) -> Choice:
         return choose(site, self.options, self.groups)
 
-    def plan(self, found: Survey, saves_memory: bool = True) -> Plan:
+    def plan(self, found: Analysis, saves_memory: bool = True) -> Plan:
         """The plan for a jaxpr. With `saves_memory`, we decide what its backward pass keeps."""
-        if not any(isinstance(item, Site | CallSite) for item in found.found.values()):
+        if not any(isinstance(item, Matmul | CallSite) for item in found.found.values()):
             return ()
         return patterns.apply(self.context(found, saves_memory))
 
-    def context(self, found: Survey, saves_memory: bool = True) -> Context:
+    def context(self, found: Analysis, saves_memory: bool = True) -> Context:
         """What the patterns are given."""
         chosen, steps = {}, {}
         for index, item in found.found.items():
-            step: Step | None = None
-            if isinstance(item, Site):
+            step: Rewrite | None = None
+            if isinstance(item, Matmul):
                 step = chosen[index] = self.choose(item).step
                 step = self.watch(item, step) if self.watch else step
             elif isinstance(item, CallSite):
@@ -69,12 +71,12 @@ class Planner:
         plans = tuple(self.plan(body, inside) for body in call.bodies)
         if call.rules is not None:
             return CallWithRules(plans, None, self, call.rules)
-        keep = rewrite.what_to_keep(self.options) if inside else None
+        keep = interpreter.what_to_keep(self.options) if inside else None
         return Call(plans, keep) if any(plans) else None
 
 
 @dataclasses.dataclass(frozen=True)
-class Call(Step):
+class Call(Rewrite):
     """Binds a call, a loop or a branch again, with a plan for each body.
 
     No value changes its type, so all its other parameters stay as they are.
@@ -85,22 +87,22 @@ class Call(Step):
     """
 
     plans: tuple[Plan, ...]
-    keep: rewrite.Keep
+    keep: interpreter.Keep
 
     @property
     def can_checkpoint(self) -> bool:
         return all(placed.step.can_checkpoint for plan in self.plans for placed in plan)
 
-    def apply(self, region: Region, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
+    def apply(self, region: Subgraph, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
         eqn, keep = region.eqn, self.keep if checkpoints else None
         bodies = [body.jaxpr for body in calls.bodies(eqn)]
-        if is_high_level(eqn):
-            body = functools.partial(rewrite.run, bodies[0], self.plans[0], None)
-            return calls.bind_high_level_checkpoint(eqn, args, body)
+        if is_hijax_call(eqn):
+            body = functools.partial(interpreter.run, bodies[0], self.plans[0], None)
+            return versions.bind_hijax_checkpoint(eqn, args, body)
 
         def remake(jaxpr: Jaxpr, plan: Plan) -> Jaxpr:
             def make() -> Jaxpr:
-                return calls.retrace(lambda *xs: rewrite.run(jaxpr, plan, keep, *xs), jaxpr)
+                return calls.retrace(lambda *xs: interpreter.run(jaxpr, plan, keep, *xs), jaxpr)
 
             return cache.rewritten(jaxpr, (plan, keep), make)
 
@@ -108,7 +110,7 @@ class Call(Step):
             return calls.bind_shard_map(eqn, args, lambda: remake(bodies[0], self.plans[0]))
         return calls.bind(eqn, args, calls.with_bodies(eqn, list(map(remake, bodies, self.plans))))
 
-    def apply_with_checkpoints(self, region: Region, args: Sequence[Any]) -> list[Any]:
+    def apply_with_checkpoints(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
         return self.apply(region, args, checkpoints=True)
 
 
@@ -119,9 +121,9 @@ class CallWithRules(Call):
     planner: Planner
     site: RuleSite
 
-    def apply(self, region: Region, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
+    def apply(self, region: Subgraph, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
         bodies = [body.jaxpr for body in calls.bodies(region.eqn)]
-        primal = functools.partial(rewrite.run, *bodies, *self.plans, None)
+        primal = functools.partial(interpreter.run, *bodies, *self.plans, None)
         return calls.bind_with_rules(region.eqn, args, primal, self._run_rule)
 
     def _run_rule(self, rule: Callable[..., Any], positions: list[int] | None, *args: Any) -> Any:
@@ -133,10 +135,10 @@ class CallWithRules(Call):
         # A backward rule's results are gradients, some of them weights'.
         found = survey(traced.jaxpr, origins, place, self.site.uses if positions else Use.OUTPUT)
         plan = self.planner.plan(found, saves_memory=False)
-        return traced.rebuild(rewrite.run(traced.jaxpr, plan, None, *traced.inputs))
+        return traced.rebuild(interpreter.run(traced.jaxpr, plan, None, *traced.inputs))
 
 
-def all_steps(plan: Plan) -> Iterator[Step]:
+def all_steps(plan: Plan) -> Iterator[Rewrite]:
     """The steps of a plan at any depth."""
     for _, step, _ in plan:
         yield step

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._autocast.kernels import within_scope
+from jmp_scaling._autocast.cast_inputs import within_scope
 from jmp_scaling._formats.format import needs_scale
-from jmp_scaling._jaxpr.markers import POLICY_SCOPE, SETTLED_SCOPE
+from jmp_scaling._jax.markers import AUTOCAST_SCOPE, POLICY_SCOPE
 from jmp_scaling._policy import Policy, PolicyLike, get_policy
 
 
@@ -32,7 +32,7 @@ class Scope(NamedTuple):
     def enter(self, names: tuple[str, ...]) -> "Scope":
         scope = self
         for name in names:
-            if name == SETTLED_SCOPE:
+            if name == AUTOCAST_SCOPE:
                 scope = scope._replace(settled=True)
             elif name.startswith(POLICY_SCOPE):
                 scope = scope._replace(policy=get_policy(name[len(POLICY_SCOPE) : -1]))

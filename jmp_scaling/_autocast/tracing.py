@@ -11,10 +11,11 @@ import jax.numpy as jnp
 
 from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import is_narrow, path_name, structure, widen
-from jmp_scaling._jaxpr.graph import Value, graph_of
-from jmp_scaling._jaxpr.names import Op, opened
-from jmp_scaling._jaxpr.tracing import Traced, is_input, trace
-from jmp_scaling._jaxpr.widening import Stored, run_widened
+from jmp_scaling._graph.graph import Value, graph_of
+from jmp_scaling._graph.widening import Stored, run_widened
+from jmp_scaling._jax.names import Op
+from jmp_scaling._jax.trace import Traced, is_input, trace
+from jmp_scaling._jax.versions import opened
 
 _MUTATION_FIX = (
     "For a Flax NNX model use jmp_scaling.nnx.autocast or jmp_scaling.nnx.make_train_step, and "

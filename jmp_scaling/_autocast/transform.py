@@ -7,28 +7,28 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
-from jmp_scaling._autocast import rewrite
+from jmp_scaling._autocast import interpreter
+from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice, Groups, check_rules, unfollowed
 from jmp_scaling._autocast.delicate import small_matmuls
-from jmp_scaling._autocast.kernels import computing_in
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.patterns.attention import is_attention
 from jmp_scaling._autocast.patterns.logits import is_output_layer
 from jmp_scaling._autocast.patterns.recognition import attentions
 from jmp_scaling._autocast.plan import Planner, all_steps
-from jmp_scaling._autocast.projections import attention_projections
-from jmp_scaling._autocast.sites import Origin, Site
-from jmp_scaling._autocast.steps import Plan
-from jmp_scaling._autocast.survey import Survey, survey
+from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.tracing import input_paths, trace_pure, trace_widened, with_wide_params
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._formats.format import is_wide
-from jmp_scaling._jaxpr import matmuls
-from jmp_scaling._jaxpr.markers import SETTLED_SCOPE
-from jmp_scaling._jaxpr.mask_inputs import with_masks_made_inside
-from jmp_scaling._jaxpr.tracing import Traced, trace
-from jmp_scaling._ops.rows import ATTENTION_BLOCK
+from jmp_scaling._graph.mask_inputs import with_masks_made_inside
+from jmp_scaling._jax import matmuls
+from jmp_scaling._jax.markers import AUTOCAST_SCOPE
+from jmp_scaling._jax.trace import Traced, trace
+from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 from jmp_scaling._policy import PolicyLike, recipe_of
+from jmp_scaling._roles.analysis import Analysis, survey
+from jmp_scaling._roles.matmul import Matmul, Origin
+from jmp_scaling._roles.softmax_attention import attention_projections
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -102,44 +102,44 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         if not options.enabled:
-            with jax.named_scope(SETTLED_SCOPE), computing_in(options.policy, enabled=False):
+            with jax.named_scope(AUTOCAST_SCOPE), computing_in(options.policy, enabled=False):
                 given: Any = with_wide_params(args) if options.widen_params else args
                 return fn(*given, **kwargs)
-        call = survey_call(options, fn, args, kwargs, pure=True)
+        call = analyze_call(options, fn, args, kwargs, pure=True)
         traced = call.traced
         _warn_if_useless(call)
         inputs = [*traced.jaxpr.consts, *traced.inputs]
         differentiable = any(isinstance(x, jax.core.Tracer) for x in inputs)
-        keep = rewrite.what_to_keep(options) if differentiable else None
+        keep = interpreter.what_to_keep(options) if differentiable else None
         plan = call.planner.plan(call.survey)
         _warn_of_idle_options(call, plan)
-        with jax.named_scope(SETTLED_SCOPE):
-            outputs = rewrite.run(traced.jaxpr, plan, keep, *traced.inputs)
+        with jax.named_scope(AUTOCAST_SCOPE):
+            outputs = interpreter.run(traced.jaxpr, plan, keep, *traced.inputs)
         return traced.rebuild(outputs)
 
     return wrapped
 
 
-class SurveyedCall(NamedTuple):
+class AnalyzedCall(NamedTuple):
     """A traced call, ready to be planned. `origins` are those of its constants, then its inputs."""
 
     traced: Traced
     origins: list[Origin]
-    survey: Survey
+    survey: Analysis
     planner: Planner
 
     @property
-    def choices(self) -> list[tuple[Site, Choice]]:
+    def choices(self) -> list[tuple[Matmul, Choice]]:
         return [(site, self.planner.choose(site)) for site in self.survey.sites]
 
 
-def survey_call(
+def analyze_call(
     options: Options,
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
     pure: bool = False,
-) -> SurveyedCall:
+) -> AnalyzedCall:
     """Traces and surveys a call, and checks that every rule has a use.
 
     With `pure`, it is an error for `fn` to change an argument.
@@ -157,10 +157,10 @@ def survey_call(
     if options.strict_rules:
         check_rules(found.sites, options)
     groups = Groups(small_matmuls(found.sites), attention_projections(found))
-    return SurveyedCall(traced, origins, found, Planner(options, groups))
+    return AnalyzedCall(traced, origins, found, Planner(options, groups))
 
 
-def _warn_of_idle_options(call: SurveyedCall, plan: Plan) -> None:
+def _warn_of_idle_options(call: AnalyzedCall, plan: Plan) -> None:
     options, steps = call.planner.options, list(all_steps(plan))
     if options.logits == "blockwise" and not any(map(is_output_layer, steps)):
         warnings.warn(
@@ -181,7 +181,7 @@ def _warn_of_idle_options(call: SurveyedCall, plan: Plan) -> None:
         )
 
 
-def _warn_if_useless(call: SurveyedCall) -> None:
+def _warn_if_useless(call: AnalyzedCall) -> None:
     choices = call.choices
     if not all(choice.missed for _, choice in choices):
         for who, why in unfollowed(choices, call.planner.options).items():

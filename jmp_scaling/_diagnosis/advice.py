@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Sequence
 
 from jmp_scaling._autocast.choice import Choice
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.transform import SurveyedCall
+from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._diagnosis.faults import Fault
-from jmp_scaling._diagnosis.patterns import patterns_for
+from jmp_scaling._diagnosis.rule_patterns import patterns_for
+from jmp_scaling._roles.matmul import Matmul
 
 
 def fewest_wide(
@@ -40,12 +40,12 @@ def _search(base: set[int], rest: list[int], fault_with: Callable[..., Fault | N
     return late | _search(base | late, first, fault_with)
 
 
-def open_to_rules(matmuls: Sequence[tuple[Site, Choice]]) -> list[int]:
+def open_to_rules(matmuls: Sequence[tuple[Matmul, Choice]]) -> list[int]:
     """The numbers of the lowered matmuls that a rule could widen."""
     return [site.number for site, choice in matmuls if choice.step and not site.place.scope.policy]
 
 
-def widening_rules(wide: Collection[int], call: SurveyedCall) -> dict[str, str]:
+def widening_rules(wide: Collection[int], call: AnalyzedCall) -> dict[str, str]:
     """Rules that keep these matmuls in float32, followed by those that the call was given."""
     new = dict.fromkeys(patterns_for(wide, call.survey.sites), "float32")
     given = call.planner.options.rules

@@ -11,19 +11,19 @@ import jax.numpy as jnp
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.sites import Site
 from jmp_scaling._base.checks import as_scale, check_callable
 from jmp_scaling._diagnosis import precision
 from jmp_scaling._diagnosis.advice import fewest_wide, open_to_rules, widening_rules
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.passes import Outcome, Passes, relative_errors
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
-from jmp_scaling._diagnosis.roles import dtype_of, format_of, is_drowned, scale_axes
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
+from jmp_scaling._diagnosis.tensor_formats import dtype_of, format_of, is_drowned, scale_axes
 from jmp_scaling._formats.format import FLOAT32, is_wide
-from jmp_scaling._jaxpr.names import Op, op
+from jmp_scaling._jax.names import Op, op
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.explain import describe
+from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._train.frozen import Filter, Trainable
 
 
@@ -154,7 +154,7 @@ def _fewest_wide(
     passes: Passes,
     settings: Options,
     scale: float,
-    matmuls: Sequence[tuple[Site, Choice]],
+    matmuls: Sequence[tuple[Matmul, Choice]],
     rows: Sequence[MatmulStats],
 ) -> set[int] | None:
     def too_large(number: int, role: str, stats: TensorStats) -> bool:

@@ -13,14 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scaling._autocast.sites import Origin, Place
-from jmp_scaling._autocast.survey import origin_of
 from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._diagnosis.probes import split_marks
-from jmp_scaling._jaxpr import sources
-from jmp_scaling._jaxpr.markers import probed
-from jmp_scaling._jaxpr.names import JAX_SCOPES, MATMULS, Eqn, Jaxpr, op
-from jmp_scaling._jaxpr.stepping import Stepper
+from jmp_scaling._graph.stepping import Stepper
+from jmp_scaling._jax import sources
+from jmp_scaling._jax.markers import probed
+from jmp_scaling._jax.names import JAX_SCOPES, MATMULS, op
+from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._roles.analysis import origin_of
+from jmp_scaling._roles.matmul import Enclosure, Origin
 
 # How much blame a non-finite value takes when it meets another.
 _WRITTEN = 0  # A constant in the program, or an input of nothing but 0 and -inf.
@@ -83,7 +84,7 @@ class Watcher(Stepper):
         self._on_probe = on_probe
         self._clock = itertools.count()
         self._open: list[Eqn] = []  # The equation being run, after the calls around it.
-        self._places = [Place()]  # Where each of them stands.
+        self._places = [Enclosure()]  # Where each of them stands.
 
     def watch(self, jaxpr: Jaxpr, args: Sequence[Any], origins: Sequence[Origin]) -> list[Watched]:
         inputs = []
@@ -131,7 +132,7 @@ class Watcher(Stepper):
         rows = list(map(_watched, rows))
         return Watched(jnp.stack([x.value for x in rows]), rows[0].origin, first_blame(rows))
 
-    def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: Place) -> Blame | None:
+    def _blame(self, result: Any, eqn: Eqn, args: list[Watched], place: Enclosure) -> Blame | None:
         number, names = split_marks(place.scope.names)
         if self._glance and (number is None or place.backward or op(eqn) not in MATMULS):
             return None

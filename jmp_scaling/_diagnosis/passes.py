@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmp_scaling._autocast import rewrite
+from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import Watch
-from jmp_scaling._autocast.transform import SurveyedCall, survey_call
+from jmp_scaling._autocast.transform import AnalyzedCall, analyze_call
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import floats_to_arrays, is_floating, is_inexact_array, replaced, widen
 from jmp_scaling._diagnosis.faults import Fault, Watcher, first_blame
 from jmp_scaling._diagnosis.probes import Exact, numbered, probed_in_float32
-from jmp_scaling._jaxpr.stepping import Stepper
-from jmp_scaling._jaxpr.tracing import is_input
+from jmp_scaling._graph.stepping import Stepper
+from jmp_scaling._jax.trace import is_input
 from jmp_scaling._scale.state import check_loss
 from jmp_scaling._train.frozen import Filter, partition
 
@@ -40,7 +40,7 @@ class Passes:
         trained: The indices, among its constants and inputs, of those to differentiate.
     """
 
-    call: SurveyedCall
+    call: AnalyzedCall
     trained: Sequence[int]
 
     @classmethod
@@ -58,7 +58,7 @@ class Passes:
         own, frozen = partition(params, find_frozen(params))
         args = (frozen.merged(jax.tree.map(widen, own)), *args[1:])
         options = dataclasses.replace(options, widen_params=True, frozen=frozenset(frozen.leaves))
-        traced = (call := survey_call(options, fn, args, kwargs)).traced
+        traced = (call := analyze_call(options, fn, args, kwargs)).traced
         values = [*traced.jaxpr.consts, *traced.inputs]
         if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in values):
             raise TypeError("This needs real arrays. Call it outside jit, grad and vmap.")
@@ -81,7 +81,7 @@ class Passes:
         traced, options = self.call.traced, options.without_insisting()
         planner = dataclasses.replace(self.call.planner, options=options, watch=watch)
         plan = planner.plan(self.call.survey)
-        return lambda *values: traced.rebuild(rewrite.run(traced.jaxpr, plan, None, *values))
+        return lambda *values: traced.rebuild(interpreter.run(traced.jaxpr, plan, None, *values))
 
     def _gradient_jaxpr(self, options: Options | None, scale: float) -> Any:
         fn = (

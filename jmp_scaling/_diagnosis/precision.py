@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import jax
 
 from jmp_scaling._autocast.choice import Choice
-from jmp_scaling._autocast.sites import Site
 from jmp_scaling._diagnosis.advice import open_to_rules, widening_rules
 from jmp_scaling._diagnosis.passes import Passes, relative_errors
 from jmp_scaling._diagnosis.report import Cause
 from jmp_scaling._diagnosis.sensitivity import squared_errors
+from jmp_scaling._roles.matmul import Matmul
 
 # By the operands' bits: about three times the gradient error of pretrained language models in
 # bfloat16, and twice that in the narrower formats.
 _USUAL_ERRORS = {16: 0.1, 8: 0.6, 4: 1.6}
 
 
-def usual_error(matmuls: Sequence[tuple[Site, Choice]]) -> float:
+def usual_error(matmuls: Sequence[tuple[Matmul, Choice]]) -> float:
     """The gradient error above which something is wrong, for the narrowest format in use."""
     bits = (choice.step.recipe.forward.lhs.bits for _, choice in matmuls if choice.step)
     return _USUAL_ERRORS[min(bits, default=16)]

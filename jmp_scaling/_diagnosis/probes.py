@@ -6,41 +6,41 @@ from typing import Any
 
 import jax
 
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.steps import Region, Step
+from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
 from jmp_scaling._base.tree import is_floating
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr import calls, matmuls
-from jmp_scaling._jaxpr.markers import MATMUL_SCOPE, probe
+from jmp_scaling._jax import calls, matmuls
+from jmp_scaling._jax.markers import MATMUL_SCOPE, probe
+from jmp_scaling._roles.matmul import Matmul
 
 
-def numbered(site: Site, step: Step | None) -> Step | None:
+def numbered(site: Matmul, step: Rewrite | None) -> Rewrite | None:
     """A planner's `watch` that keeps each choice, and lets a fault be traced to its matmul."""
     number = site.identities[0].number
     return step if number is None else _Numbered(number, step)
 
 
-def probed_in_float32(site: Site, step: Step | None) -> Step | None:
+def probed_in_float32(site: Matmul, step: Rewrite | None) -> Rewrite | None:
     """A planner's `watch` for the reference pass, which also marks each matmul's tensors."""
     number = site.identities[0].number
     return None if number is None else _Numbered(number, _Probed(number))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Numbered(Step):
+class _Numbered(Rewrite):
     number: int
-    step: Step | None
+    step: Rewrite | None
 
-    def apply(self, region: Region, args: Sequence[Any]) -> Sequence[Any]:
+    def apply(self, region: Subgraph, args: Sequence[Any]) -> Sequence[Any]:
         with jax.named_scope(f"{MATMUL_SCOPE}{self.number}]"):
             return self.step.apply(region, args) if self.step else calls.bind(region.eqn, args)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Probed(Step):
+class _Probed(Rewrite):
     number: int
 
-    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
         def marked(x: Any, role: str) -> Any:
             return probe(x, self.number, role) if is_floating(x) else x
 
@@ -49,10 +49,10 @@ class _Probed(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class Exact(Step):
+class Exact(Rewrite):
     """A matmul as written, and in true float32 if its operands are float32."""
 
-    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
         if all(x.dtype == FLOAT32 for x in args[:2]):
             return [matmuls.bind_exactly(region.eqn, args)]
         return calls.bind(region.eqn, args)

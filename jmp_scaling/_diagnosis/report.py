@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.stats import TensorStats
-from jmp_scaling._jaxpr.names import Op
+from jmp_scaling._jax.names import Op
 from jmp_scaling._reports.explain import MatmulInfo
 from jmp_scaling._reports.table import Report, Table, readable_source, short_source
 

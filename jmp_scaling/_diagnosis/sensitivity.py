@@ -17,21 +17,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.steps import Region, Step
+from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import is_floating, replaced, widen
 from jmp_scaling._diagnosis.passes import AS_WRITTEN, Passes, loss_of
 from jmp_scaling._diagnosis.probes import Exact
-from jmp_scaling._jaxpr import matmuls
-from jmp_scaling._jaxpr.linear import linear
-from jmp_scaling._jaxpr.markers import tap, tapped
-from jmp_scaling._jaxpr.names import Eqn
-from jmp_scaling._jaxpr.stepping import Stepper
+from jmp_scaling._graph.stepping import Stepper
+from jmp_scaling._jax import matmuls
+from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.markers import tap, tapped
+from jmp_scaling._jax.types import Eqn
+from jmp_scaling._roles.matmul import Matmul
 
 _STEP = 1e-3  # Of the parameters' root mean square.
 # By each matmul's number, the steps to try for it.
-Candidates: TypeAlias = Mapping[int, Sequence[Step]]
+Candidates: TypeAlias = Mapping[int, Sequence[Rewrite]]
 
 
 def squared_errors(
@@ -73,7 +73,7 @@ def squared_errors(
 def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bool) -> Any:
     """A jaxpr that taps each matmul's cotangent and operands."""
 
-    def watch(site: Site, step: Step | None) -> Step:
+    def watch(site: Matmul, step: Rewrite | None) -> Rewrite:
         is_reached = site.place.is_differentiated and site.place.owner_matmuls is None
         return _Tapped(site.number) if is_reached and candidates.get(site.number) else Exact()
 
@@ -95,10 +95,10 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tapped(Step):
+class _Tapped(Rewrite):
     number: int
 
-    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
         def transpose(cotangent: Any, *operands: Any) -> list[Any]:
             return [tap(cotangent, *operands, number=self.number)]
 
@@ -123,10 +123,10 @@ class _Tapping(Stepper):
         return super().operation(eqn, args)
 
 
-def _pricer(site: Site, step: Step, scale: float) -> Callable[..., jax.Array]:
-    region = Region.of_equation(site.eqn)
+def _pricer(site: Matmul, step: Rewrite, scale: float) -> Callable[..., jax.Array]:
+    region = Subgraph.of_equation(site.eqn)
 
-    def tensors(step: Step, cotangent: Any, lhs: Any, rhs: Any, *rest: Any) -> list[Any]:
+    def tensors(step: Rewrite, cotangent: Any, lhs: Any, rhs: Any, *rest: Any) -> list[Any]:
         result, pullback = jax.vjp(lambda *xs: step.apply(region, [*xs, *rest])[0], lhs, rhs)
         return [result, *(g / scale for g in pullback(cotangent * scale))]
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmp_scaling._jaxpr.target import Target
-from jmp_scaling._ops.attention_form import Band, Form, has_keys, plain, visible
+from jmp_scaling._jax.target import Target
 from jmp_scaling._ops.attention_kernels.kernel import Kernel, vjp_of_some
+from jmp_scaling._ops.attention_spec import AttentionSpec, Band, has_keys, plain, visible
 from jmp_scaling._ops.kernel_check import disagreement, find_problem
 
 _TILE = 128  # Kernels work on tiles of at most this many rows, and treat a partial tile apart.
 
 
-def find_refusal(kernel: Kernel, form: Form, target: Target) -> str | None:
+def find_refusal(kernel: Kernel, form: AttentionSpec, target: Target) -> str | None:
     """Why the kernel must not be used for this form, if JAX, XLA or its own results say so.
 
     The form is compiled at its real size, which runs nothing. Values are compared on a small copy.
@@ -32,7 +32,7 @@ def find_refusal(kernel: Kernel, form: Form, target: Target) -> str | None:
     return find_problem(name, (kernel, small), lambda: _check_values(kernel, small))
 
 
-def _on_one_device(form: Form, target: Target) -> Form:
+def _on_one_device(form: AttentionSpec, target: Target) -> AttentionSpec:
     """XLA has not split the program yet. Assume that it splits the batch, and then the heads."""
     (batch, keys, heads, _), devices = form.keys, target.devices if target.partitioned else 1
     batch_shards = math.gcd(batch, devices)
@@ -40,7 +40,7 @@ def _on_one_device(form: Form, target: Target) -> Form:
     return form.resized(batch // batch_shards, form.queries[1], keys, heads // head_shards)
 
 
-def _small(form: Form) -> Form:
+def _small(form: AttentionSpec) -> AttentionSpec:
     rows, keys = (min(n, 2 * _TILE + n % _TILE) for n in (form.queries[1], form.keys[1]))
     # A window must still give each query a key.
     left = form.band.left and max(min(form.band.left, _TILE // 2), rows - keys)
@@ -50,22 +50,24 @@ def _small(form: Form) -> Form:
     )
 
 
-def _moving(form: Form) -> range:
+def _moving(form: AttentionSpec) -> range:
     return range(4 if form.extra and not form.extra_is_mask else 3)
 
 
-def _with_kernel(kernel: Kernel, form: Form, cotangent: Array, *arrays: Array) -> list[Array]:
+def _with_kernel(
+    kernel: Kernel, form: AttentionSpec, cotangent: Array, *arrays: Array
+) -> list[Array]:
     """The result and all gradients."""
     results = kernel.forward(form, _moving(form), *arrays)
     return [results[0], *kernel.backward(form, _moving(form), cotangent, *results, *arrays)]
 
 
-def _without_kernel(form: Form, cotangent: Array, *arrays: Array) -> list[Array]:
+def _without_kernel(form: AttentionSpec, cotangent: Array, *arrays: Array) -> list[Array]:
     out, pullback = vjp_of_some(lambda *xs: plain(form, *xs)[0], _moving(form), arrays)
     return [out, *pullback(cotangent)]
 
 
-def _build(kernel: Kernel, form: Form, target: Target) -> None:
+def _build(kernel: Kernel, form: AttentionSpec, target: Target) -> None:
     both = jax.jit(functools.partial(_with_kernel, kernel, form))
     traced = both.trace(form.result, *form.arguments)
     if not target.is_live:
@@ -74,7 +76,7 @@ def _build(kernel: Kernel, form: Form, target: Target) -> None:
         traced.lower().compile({"xla_gpu_autotune_level": 0} if target.capability else None)
 
 
-def _check_values(kernel: Kernel, form: Form) -> str | None:
+def _check_values(kernel: Kernel, form: AttentionSpec) -> str | None:
     def on_rows_with_keys(cotangent: Array, *arrays: Array) -> list[Sequence[Array]]:
         kept = jnp.ones((1, 1, 1, 1), form.dtype)
         for extra in arrays[3:]:
@@ -97,7 +99,7 @@ def _check_values(kernel: Kernel, form: Form) -> str | None:
     return None
 
 
-def _random_arrays(form: Form) -> list[np.ndarray]:
+def _random_arrays(form: AttentionSpec) -> list[np.ndarray]:
     """A cotangent and the form's arrays. A mask has holes, and hides the whole first tile."""
     rng = np.random.default_rng(0)
     kinds = form.result, *form.arguments[:3]

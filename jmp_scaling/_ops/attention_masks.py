@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._ops.attention_form import MASKED
+from jmp_scaling._ops.attention_spec import MASKED
 
 ABSORBING = -(2.0**50)  # Any score is lost in rounding when this, or anything lower, is added.
 _SHRINK = 2.0**-7  # On both the queries and the keys. float16 still holds them.
 
 
 def normalised(bias: Array) -> Array:
-    """A bias as a `Form` takes it.
+    """A bias as a `AttentionSpec` takes it.
 
     Each row's largest entry goes to 0, which changes no weight, and is where 16 bits are finest.
     """

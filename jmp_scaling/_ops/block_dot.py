@@ -19,8 +19,8 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
 from jmp_scaling._formats.quantize import block_axis, dequantize, split_scales, to_format
 from jmp_scaling._formats.recipe import Operands, Recipe
 from jmp_scaling._formats.rounding import via_bfloat16
-from jmp_scaling._jaxpr.linear import linear
-from jmp_scaling._jaxpr.markers import KEPT, mark
+from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.markers import SAVED, mark
 from jmp_scaling._ops.narrow_kernels import Sides, block_product, int8_product
 from jmp_scaling._ops.sides import Side, align, contract, label
 
@@ -72,7 +72,7 @@ class _Dot:
             leaves, treedef = jax.tree.flatten(saved)
             tangent = functools.partial(self._w_tangent, treedef, x.shape)
             gradient = functools.partial(self._w_gradient, treedef)
-            kept = [mark(leaf, KEPT) for leaf in leaves]
+            kept = [mark(leaf, SAVED) for leaf in leaves]
             terms.append(linear(tangent, gradient, tangents[1:], kept, like=result))
         return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 

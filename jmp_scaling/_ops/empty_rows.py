@@ -17,11 +17,11 @@ from jax.extend import core
 
 from jmp_scaling._base.axes import varying, varying_alike
 from jmp_scaling._base.tree import replaced
-from jmp_scaling._jaxpr import calls
-from jmp_scaling._jaxpr.evaluate import evaluate
-from jmp_scaling._jaxpr.linear import linear
-from jmp_scaling._ops.attention_form import scores_of, weighted_values
-from jmp_scaling._ops.rows import ATTENTION_BLOCK
+from jmp_scaling._jax import calls
+from jmp_scaling._jax.evaluate import evaluate
+from jmp_scaling._jax.linear import linear
+from jmp_scaling._ops.attention_spec import scores_of, weighted_values
+from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 
 SCOPE = "empty_rows"  # Names the loops in a profile.
 _MOST_SCORES = 2**22  # In a block.

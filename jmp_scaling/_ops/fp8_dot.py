@@ -14,7 +14,7 @@ from jmp_scaling._formats.format import FLOAT32, Format
 from jmp_scaling._formats.quantize import round_with_scale, scale_for, to_format
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._formats.rounding import via_bfloat16
-from jmp_scaling._jaxpr.linear import linear
+from jmp_scaling._jax.linear import linear
 from jmp_scaling._ops.narrow_kernels import Sides, fp8_product
 from jmp_scaling._ops.sides import Side, align, contract, cut, label
 

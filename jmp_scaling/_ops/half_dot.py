@@ -17,10 +17,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from jmp_scaling._base.axes import may_be_split
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
-from jmp_scaling._jaxpr import old_cpu
-from jmp_scaling._jaxpr.linear import bilinear, linear
-from jmp_scaling._jaxpr.matmuls import Product
-from jmp_scaling._jaxpr.target import by_target
+from jmp_scaling._jax import old_cpu
+from jmp_scaling._jax.linear import bilinear, linear
+from jmp_scaling._jax.matmuls import Product
+from jmp_scaling._jax.target import by_target
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,9 +17,10 @@ from jax import lax
 
 from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS, FLOAT32
 from jmp_scaling._formats.quantize import times_block_scales
-from jmp_scaling._jaxpr.markers import QUANTIZED_SCOPE
-from jmp_scaling._jaxpr.shards import on_shards
-from jmp_scaling._jaxpr.target import Target, by_target
+from jmp_scaling._jax import versions
+from jmp_scaling._jax.markers import QUANTIZED_SCOPE
+from jmp_scaling._jax.shards import on_shards
+from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._ops.kernel_check import passes_check
 from jmp_scaling._ops.sides import GROUPS, Side, batch_and_summed, contract, cut
 
@@ -51,14 +52,10 @@ def fp8_product(
             return None if is_used else functools.partial(_widened, sides)
         if not has_fp8:
             return None
-        # Before jax 0.12 Triton ignores HIGHEST. Devices without FP8 refuse this preset.
-        preset = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
         # Devices add up their parts in the product's dtype, and bfloat16 halves those bytes.
         written = BFLOAT16 if target.partitioned else result
-        is_old = jax.__version_info__ < (0, 12)
-        return functools.partial(
-            kernel, sides, precision=preset if is_old else precision, written=written
-        )
+        exactly = versions.exact_fp8_precision() if exact else precision
+        return functools.partial(kernel, sides, precision=exactly, written=written)
 
     anywhere = functools.partial(kernel, sides)
     (product,) = by_target(anywhere, choose, a, b, *sizes) if exact or sizes else anywhere(a, b)

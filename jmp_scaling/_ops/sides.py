@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scaling._jaxpr.cuts import dot_labels
+from jmp_scaling._graph.indexing import dot_labels
 
 ROWS, GROUPS = -2, -3  # The labels of a ragged dot's ragged axis, and of its axis of groups.
 

@@ -6,8 +6,8 @@ import jax
 import optax
 
 from jmp_scaling._base.tree import PyTree, is_narrow, split, widen
-from jmp_scaling._jaxpr.graph import Graph
-from jmp_scaling._jaxpr.markers import ROUNDED_BY_WRAPPER, label_of, mark
+from jmp_scaling._graph.graph import Graph
+from jmp_scaling._jax.markers import ROUNDED_BY_WRAPPER, label_of, mark
 
 
 def as_transformation(inner: Any, name: str = "inner") -> optax.GradientTransformationExtraArgs:

@@ -10,7 +10,7 @@ from jmp_scaling._base.branch import with_types_of
 from jmp_scaling._base.checks import as_count
 from jmp_scaling._base.tree import PyTree, find_nodes, is_narrow, strongly_typed, widen
 from jmp_scaling._formats.packing import BLOCK, pack, unpack
-from jmp_scaling._jaxpr.graph import depend_on_inputs
+from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._optax.inner import as_transformation, claim, params_for, unclaimed
 from jmp_scaling._scale.state import LossScaleState
 

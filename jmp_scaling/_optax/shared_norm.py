@@ -12,10 +12,11 @@ import jax
 
 from jmp_scaling._base.norms import Norm, norm_of_parts
 from jmp_scaling._base.tree import PyTree, is_floating, split
-from jmp_scaling._jaxpr import calls
-from jmp_scaling._jaxpr.evaluate import evaluate
-from jmp_scaling._jaxpr.names import Eqn, opened
-from jmp_scaling._jaxpr.tracing import trace
+from jmp_scaling._jax import calls
+from jmp_scaling._jax.evaluate import evaluate
+from jmp_scaling._jax.trace import trace
+from jmp_scaling._jax.types import Eqn
+from jmp_scaling._jax.versions import opened
 
 _NORM = norm_of_parts.__name__  # type: ignore[attr-defined]
 

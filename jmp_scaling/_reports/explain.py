@@ -8,13 +8,13 @@ from typing import Any
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import all_steps
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.transform import survey_call
+from jmp_scaling._autocast.transform import analyze_call
 from jmp_scaling._base.checks import check_callable
-from jmp_scaling._jaxpr import matmuls, sources
+from jmp_scaling._jax import matmuls, sources
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.regions import AttentionInfo, attentions_in, whole_logits_in
 from jmp_scaling._reports.table import Report, Table, short_source
+from jmp_scaling._roles.matmul import Matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +144,7 @@ def explain(
     settings = Options.create(policy, **options)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        call = survey_call(settings, fn, args, kwargs)
+        call = analyze_call(settings, fn, args, kwargs)
         rows = tuple(describe(site, choice) for site, choice in call.choices)
         opaque = tuple(
             f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque
@@ -166,7 +166,7 @@ def flop_shares(rows: Sequence[MatmulInfo]) -> dict[str, float]:
     return {dtype: count / flops.total() for dtype, count in flops.most_common() if count}
 
 
-def describe(site: Site, choice: Choice) -> MatmulInfo:
+def describe(site: Matmul, choice: Choice) -> MatmulInfo:
     result = site.eqn.outvars[0].aval.dtype
     if choice.step and not choice.why_wide:
         result = choice.step.recipe.result

@@ -5,7 +5,7 @@ import re
 
 import jax
 
-from jmp_scaling._jaxpr.markers import QUANTIZED_SCOPE
+from jmp_scaling._jax.markers import QUANTIZED_SCOPE
 from jmp_scaling._reports.table import Report, Table
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")

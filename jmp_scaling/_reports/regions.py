@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from jmp_scaling._autocast.patterns import attention, logits
 from jmp_scaling._autocast.patterns.fused import Fused
-from jmp_scaling._autocast.transform import SurveyedCall
-from jmp_scaling._jaxpr import sources
-from jmp_scaling._jaxpr.target import Target
+from jmp_scaling._autocast.transform import AnalyzedCall
+from jmp_scaling._jax import sources
+from jmp_scaling._jax.target import Target
 from jmp_scaling._ops import attention_kernels
 from jmp_scaling._ops.attention_kernels import Kernel
 
@@ -35,7 +35,7 @@ class AttentionInfo:
     form: str
 
 
-def attentions_in(call: SurveyedCall) -> Iterator[AttentionInfo]:
+def attentions_in(call: AnalyzedCall) -> Iterator[AttentionInfo]:
     for body in call.survey.bodies():
         for site, found, placed, reason in attention.outcomes(
             call.planner.context(body), attention_kernels.KERNELS
@@ -65,7 +65,7 @@ def _way(step: Fused, target: Target) -> tuple[str, str]:
     return "blockwise" if fused.blockwise else "plain", reason
 
 
-def whole_logits_in(call: SurveyedCall) -> Iterator[str]:
+def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:
     """Each output layer that was asked to run in blocks and cannot, with the reason."""
     for body in call.survey.bodies():
         for site, placed, objection in logits.outcomes(call.planner.context(body)):

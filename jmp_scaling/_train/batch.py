@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jmp_scaling._base.tree import is_array, is_key, path_name
-from jmp_scaling._jaxpr.tracing import trace
-from jmp_scaling._jaxpr.uses import is_read_as_data
+from jmp_scaling._graph.uses import is_read_as_data
+from jmp_scaling._jax.trace import trace
 from jmp_scaling._train.slices import stack_slices
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]

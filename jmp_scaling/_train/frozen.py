@@ -13,7 +13,7 @@ import optax
 from jmp_scaling._base.checks import as_pattern
 from jmp_scaling._base.quantized import Quantized, is_coded, is_quantized
 from jmp_scaling._base.tree import PyTree, find_nodes, is_array, path_name, widen
-from jmp_scaling._jaxpr.graph import depend_on_inputs
+from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._optax.scaling import Scaler
 
 Trainable: TypeAlias = str | re.Pattern[str] | Callable[[str, Any], bool] | PyTree

@@ -9,8 +9,8 @@ import optax
 from jmp_scaling._base.branch import run_if
 from jmp_scaling._base.norms import measure_scaled
 from jmp_scaling._base.tree import PyTree, find_nodes, float_leaves, is_inexact_array, split, widen
-from jmp_scaling._jaxpr.evaluate import evaluate, only_for_outputs
-from jmp_scaling._jaxpr.tracing import trace
+from jmp_scaling._jax.evaluate import evaluate, only_for_outputs
+from jmp_scaling._jax.trace import trace
 from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
 from jmp_scaling._optax.inner import update_offering
 from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, mixed_precision

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from jmp_scaling._autocast.lowering import Matmul
+from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._diagnosis.passes import Passes, relative_errors
@@ -35,7 +35,7 @@ class Judge:
         self._advance, self._done = advance, 0
         self._reference: tuple[int, list[jax.Array]] = -1, []
 
-    def estimates(self, steps: Sequence[Sequence[Matmul | None]]) -> list[np.ndarray]:
+    def estimates(self, steps: Sequence[Sequence[LoweredMatmul | None]]) -> list[np.ndarray]:
         """For each matmul, the squared relative error that each of its steps alone would cause."""
         narrow = {number: list(filter(None, each)) for number, each in enumerate(steps)}
         found = []
@@ -46,7 +46,7 @@ class Judge:
             found.append({number: x / size**2 for number, x in errors.items()})
             self._count()
 
-        def estimate(number: int, step: Matmul | None) -> float:
+        def estimate(number: int, step: LoweredMatmul | None) -> float:
             if step is None:
                 return 0.0
             if number not in found[0]:

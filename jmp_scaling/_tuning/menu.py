@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from jmp_scaling._autocast import delicate
 from jmp_scaling._autocast.choice import choose, request_for
-from jmp_scaling._autocast.lowering import Matmul
+from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.transform import SurveyedCall
-from jmp_scaling._diagnosis.patterns import patterns_for
+from jmp_scaling._autocast.transform import AnalyzedCall
+from jmp_scaling._diagnosis.rule_patterns import patterns_for
 from jmp_scaling._formats.format import FLOAT16
 from jmp_scaling._policy import Policy, get_policy, recipe_of
+from jmp_scaling._roles.matmul import Matmul
 
 
 class Way(NamedTuple):
     """One way to run a matmul, and the policy that a rule would name for it."""
 
-    step: Matmul | None
+    step: LoweredMatmul | None
     policy: str
 
 
@@ -31,7 +31,7 @@ class Setting(NamedTuple):
         return dataclasses.replace(options.with_rules(self.rules), policy=get_policy(self.policy))
 
 
-def cost_of(site: Site, step: Matmul | None) -> float:
+def cost_of(site: Matmul, step: LoweredMatmul | None) -> float:
     """Its time, if half the bits take half as long, as they do on hardware that has the format."""
     written = site.written_dtype.itemsize * 8
     return delicate.cost(site) * (step.recipe.forward.lhs.bits if step else written) / 32
@@ -46,12 +46,12 @@ class Menu:
         candidates: The policies, by the names that the user gave.
     """
 
-    call: SurveyedCall
+    call: AnalyzedCall
     candidates: Mapping[str, Policy]
 
-    def ways(self, site: Site) -> list[Way]:
+    def ways(self, site: Matmul) -> list[Way]:
         """What each candidate would make of it. A matmul that the user has pinned has one way."""
-        found: dict[Matmul | None, str] = {}
+        found: dict[LoweredMatmul | None, str] = {}
         groups = self.call.planner.groups
         for name, policy in self.candidates.items():
             options = dataclasses.replace(self.call.planner.options, policy=policy)

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._jaxpr.graph import graph_of
+from jmp_scaling._graph.graph import graph_of
 from tests.constructs import W, X
 
 

@@ -1,4 +1,4 @@
-"""Fails when a new JAX renames something that `jmp_scaling/_jaxpr` relies on."""
+"""Fails when a new JAX renames something that `jmp_scaling/_jax` relies on."""
 
 import re
 
@@ -8,12 +8,12 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jmp_scaling._jaxpr import calls, names, sources, traits
-from jmp_scaling._jaxpr.names import Op
+from jmp_scaling._jax import calls, names, sources, traits, versions
+from jmp_scaling._jax.names import Op
 from tests.constructs import CONSTRUCTS, W, X, layer
 from tests.helpers import ROOT, equations
 
-FIX = f"jax {jax.__version__} has renamed or removed it. Correct jmp_scaling/_jaxpr/{{}}.py."
+FIX = f"jax {jax.__version__} has renamed or removed it. Correct jmp_scaling/_jax/{{}}.py."
 
 
 def construct(name):
@@ -75,7 +75,7 @@ def test_the_listed_primitives_exist():
 def test_each_body_is_found_with_its_operands(name):
     for eqn in equations(jax.make_jaxpr(construct(name))(X)):
         given = [len(body.positions) for body in calls.bodies(eqn)]
-        taken = [len(names.opened(jaxpr).invars) for jaxpr in calls.inner_jaxprs(eqn)]
+        taken = [len(versions.opened(jaxpr).invars) for jaxpr in calls.inner_jaxprs(eqn)]
         assert given == taken, f"The body of {eqn.primitive} is not found: " + FIX.format("calls")
 
 
@@ -100,5 +100,5 @@ def test_the_backward_pass_and_its_recomputation_are_recognised():
 def test_no_other_layer_knows_jaxs_insides():
     insides = re.compile(r"\.primitive\b|eqn\.params|source_info|jax\.interpreters|Primitive\(")
     for path in ROOT.glob("jmp_scaling/**/*.py"):
-        if path.parent.name != "_jaxpr" and path.name != "branch.py":  # It takes zeros from `ad`.
+        if path.parent.name not in ("_jax", "_graph") and path.name != "branch.py":
             assert not insides.search(path.read_text("utf-8")), path

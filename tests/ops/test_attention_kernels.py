@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jmp_scaling._ops.attention_form import Band, Form
 from jmp_scaling._ops.attention_kernels import Splash
+from jmp_scaling._ops.attention_spec import AttentionSpec, Band
 from tests.helpers import error, normal
 
 
@@ -14,7 +14,7 @@ from tests.helpers import error, normal
 def test_splash(band):
     shapes = (1, 256, 2, 64), (1, 256, 1, 64), (1, 256, 1, 64)
     arrays = [normal(i, *shape).astype(jnp.bfloat16) for i, shape in enumerate(shapes)]
-    form = Form(*shapes[:2], 64, jnp.dtype(jnp.bfloat16), 0.1, band)
+    form = AttentionSpec(*shapes[:2], 64, jnp.dtype(jnp.bfloat16), 0.1, band)
     left, right = (256 if n is None else n for n in band)
     visible = np.triu(np.tril(np.ones((256, 256), bool), right), -left)
 

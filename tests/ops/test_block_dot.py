@@ -9,7 +9,7 @@ from jax import lax
 
 import jmp_scaling as js
 from jmp_scaling._formats import blocks
-from jmp_scaling._jaxpr.target import Target
+from jmp_scaling._jax.target import Target
 from jmp_scaling._ops import kernel_check, narrow_kernels
 from tests import emulation
 from tests.constructs import CONSTRUCTS, W, X, layer

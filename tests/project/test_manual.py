@@ -16,9 +16,9 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "_base",
-    "_jaxpr _formats",
-    "_policy _ops _fp8",
-    "_scale",
+    "_jax _formats",
+    "_graph _policy _fp8",
+    "_ops _roles _scale",
     "_optax _autocast",
     "_train _reports",
     "_diagnosis _monitor",

@@ -5,23 +5,23 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jmp_scaling._autocast.lowering import HalfMatmul
+from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.patterns import fused, masks, softmax
+from jmp_scaling._autocast.patterns.blockwise import Blockwise, Rows, Skipping, Unsupported
 from jmp_scaling._autocast.patterns.fixed_masks import fixed_mask, is_fixed_matrix
 from jmp_scaling._autocast.patterns.masking import choose_masking
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.patterns.recognition import Attention, attentions
-from jmp_scaling._autocast.patterns.rows import Blockwise, Rows, Skipping, Unfit
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.steps import Placed, Step
-from jmp_scaling._jaxpr import sources, traits
-from jmp_scaling._jaxpr.graph import Node
-from jmp_scaling._jaxpr.names import Op
+from jmp_scaling._autocast.rewrites import Match, Rewrite
+from jmp_scaling._graph.graph import Node
+from jmp_scaling._jax import sources, traits
+from jmp_scaling._jax.names import Op
 from jmp_scaling._ops import attention_kernels
-from jmp_scaling._ops.attention import FusedAttention, cannot_fuse
-from jmp_scaling._ops.attention_form import Form
 from jmp_scaling._ops.attention_kernels import Kernel
-from jmp_scaling._ops.rows import ATTENTION_BLOCK
+from jmp_scaling._ops.attention_spec import AttentionSpec
+from jmp_scaling._ops.fused_attention import FusedAttention, cannot_fuse
+from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
+from jmp_scaling._roles.matmul import Matmul
 
 _IN_BLOCKS = "an attention runs"
 
@@ -36,19 +36,19 @@ class Outcome(NamedTuple):
         objection: Why no kernel takes it, or why it cannot run in blocks.
     """
 
-    site: Site
+    site: Matmul
     attention: Attention
-    placed: Placed | None
+    placed: Match | None
     objection: str
 
 
-def is_attention(step: Step) -> bool:
+def is_attention(step: Rewrite) -> bool:
     return isinstance(step, fused.Fused) or (
         isinstance(step, Blockwise) and step.name == _IN_BLOCKS
     )
 
 
-def find(context: Context) -> Iterator[Placed]:
+def find(context: Context) -> Iterator[Match]:
     if context.options.attention == "plain":
         return
     kernels = [kernel for kernel in attention_kernels.KERNELS if kernel.is_installed()]
@@ -61,7 +61,7 @@ def find(context: Context) -> Iterator[Placed]:
             raise cannot_fuse(reason, sources.source_line(site.eqn))
 
 
-def _is_surely_attention(site: Site, attention: Attention) -> bool:
+def _is_surely_attention(site: Matmul, attention: Attention) -> bool:
     """An MLP whose activation is written with `exp` has neither a softmax nor a batch."""
     return site.sizes.batch != 1 or any(map(softmax.match, attention.reach.nodes))
 
@@ -81,32 +81,32 @@ def _candidates(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
         if context.options.attention != "plain":
             try:
                 placed, objection = _fused(context, attention, kernels), ""
-            except Unfit as why:
+            except Unsupported as why:
                 objection = str(why)
         if placed is None and context.options.attention == "blockwise":
             try:
                 placed = _in_blocks(context, attention)
-            except Unfit as why:
+            except Unsupported as why:
                 objection = f"{objection}, and {why}"
         yield Outcome(site, attention, placed, objection)
 
 
-def _fused(context: Context, attention: Attention, kernels: list[Kernel]) -> Placed:
+def _fused(context: Context, attention: Attention, kernels: list[Kernel]) -> Match:
     constants, way = context.survey.constants, context.options.attention
     steps = [context.chosen[node.index] for node in (attention.first, attention.second)]
     dtypes = {step.recipe.result if isinstance(step, HalfMatmul) else None for step in steps}
     if len(dtypes) > 1 or (dtype := dtypes.pop()) is None:
-        raise Unfit("its two products are not lowered to one 16-bit type")
+        raise Unsupported("its two products are not lowered to one 16-bit type")
     shape = fused.shape_of(attention, constants)
     sharding = attention.scores.aval.sharding
     if sharding.mesh.explicit_axes and shape.layout.is_split_within_a_head(sharding.spec):
-        raise Unfit("it is split over devices along more than its batch and its heads")
+        raise Unsupported("it is split over devices along more than its batch and its heads")
 
     form = fused.form_of(shape, dtype)
     _willing(kernels, form, way)  # Computing a mask takes time, so first see whether it matters.
     form, masking, terms = choose_masking(form, attention, shape.layout, shape.treatment, constants)
     if way == "blockwise" and form.is_dense:
-        raise Unfit("a kernel would need its mask or its bias whole")
+        raise Unsupported("a kernel would need its mask or its bias whole")
     operation = FusedAttention(
         form,
         _willing(kernels, form, way),
@@ -117,10 +117,10 @@ def _fused(context: Context, attention: Attention, kernels: list[Kernel]) -> Pla
     reach, (rows, keys) = attention.reach, attention.lengths
     borrowed = {node.index for term in terms for node in term.path}
     borrowed.update(reach.borrowed(context.graph, rows * keys))
-    return Placed(reach.indices, step, tuple(sorted(borrowed.difference(reach.indices))))
+    return Match(reach.indices, step, tuple(sorted(borrowed.difference(reach.indices))))
 
 
-def _willing(kernels: list[Kernel], form: Form, way: str) -> tuple[Kernel, ...]:
+def _willing(kernels: list[Kernel], form: AttentionSpec, way: str) -> tuple[Kernel, ...]:
     """The kernels that take a form and, unless one is insisted on, pay at its length."""
     length, objections = min(form.queries[1], form.keys[1]), {}
     for kernel in kernels:
@@ -130,17 +130,17 @@ def _willing(kernels: list[Kernel], form: Form, way: str) -> tuple[Kernel, ...]:
         )
     if all(objections.values()):
         reasons = "; ".join(f"for {kernel.name}, {why}" for kernel, why in objections.items())
-        raise Unfit(reasons or "no kernel is installed")
+        raise Unsupported(reasons or "no kernel is installed")
     return tuple(kernel for kernel, why in objections.items() if not why)
 
 
-def _in_blocks(context: Context, attention: Attention) -> Placed:
+def _in_blocks(context: Context, attention: Attention) -> Match:
     (rows, keys), cut = attention.lengths, attention.rows
     if rows <= ATTENTION_BLOCK:
-        raise Unfit("it fits in one block")
+        raise Unsupported("it fits in one block")
     divided, skipping = Rows.of(attention.reach, cut), None
     if divided.rows == range(rows) and list(divided.exits) == attention.second.outputs:
-        with contextlib.suppress(Unfit):
+        with contextlib.suppress(Unsupported):
             skipping = _skipping(context, attention)
     steps = context.steps_of(attention.reach.indices)
     step = Blockwise(_IN_BLOCKS, attention.first.index, keys, cut, ATTENTION_BLOCK, steps, skipping)

@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jmp_scaling._autocast.patterns.masks import Term
 from jmp_scaling._autocast.patterns.recognition import Attention
-from jmp_scaling._jaxpr.blocks import Window, varying_axes
-from jmp_scaling._jaxpr.constants import Constants
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._ops.attention_form import MASKED, Band
-from jmp_scaling._ops.rows import ATTENTION_BLOCK
+from jmp_scaling._graph.constants import Constants
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.windows import Window, varying_axes
+from jmp_scaling._ops.attention_spec import MASKED, Band
+from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 
 
 class FixedMask(NamedTuple):
@@ -89,12 +89,12 @@ def _as_band(first: np.ndarray, end: np.ndarray, keys: int) -> Band | None:
     return band if is_band else None
 
 
-def _as_matrix(term: Term, windows: Mapping[Cut, Window], constants: Constants) -> Array:
+def _as_matrix(term: Term, windows: Mapping[SubAxis, Window], constants: Constants) -> Array:
     """A term in the windows of the queries and the keys. Either axis may have length 1."""
     own = {term.places[axis]: window for axis, window in windows.items() if axis in term.places}
     order = [cut.axis for cut in own]
     others = [axis for axis in range(len(term.value.shape)) if axis not in order]
-    own |= {Cut(axis): Window(0, 1) for axis in others if term.value.shape[axis] > 1}
+    own |= {SubAxis(axis): Window(0, 1) for axis in others if term.value.shape[axis] > 1}
     x = jnp.transpose(
         constants.block(own).get(term.value, {cut: cut for cut in own}), order + others
     )

@@ -10,37 +10,37 @@ import numpy as np
 from jax import Array, lax
 
 from jmp_scaling._autocast.patterns import masks
+from jmp_scaling._autocast.patterns.blockwise import Unsupported
 from jmp_scaling._autocast.patterns.layout import Layout, repeats_along
 from jmp_scaling._autocast.patterns.mask_source import MaskSource
 from jmp_scaling._autocast.patterns.masking import Masking
 from jmp_scaling._autocast.patterns.recognition import Attention
-from jmp_scaling._autocast.patterns.rows import Unfit
-from jmp_scaling._autocast.steps import Region, Step
+from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
 from jmp_scaling._base.axes import varying_alike
-from jmp_scaling._jaxpr.blocks import Block, without_explicit_axes
-from jmp_scaling._jaxpr.constants import Constants
-from jmp_scaling._ops.attention import FusedAttention
-from jmp_scaling._ops.attention_form import Form
+from jmp_scaling._graph.constants import Constants
+from jmp_scaling._graph.windows import Block, without_explicit_axes
+from jmp_scaling._ops.attention_spec import AttentionSpec
+from jmp_scaling._ops.fused_attention import FusedAttention
 
 
 class Shape(NamedTuple):
     """What is known of an attention that some kernel may take, before its masks are computed."""
 
     layout: Layout
-    treatment: masks.Treatment
+    treatment: masks.ScoreMods
     repeats: int  # How often the model has repeated each head of the keys and the values.
 
 
 def shape_of(attention: Attention, constants: Constants) -> Shape:
-    """Raises `Unfit` unless it is scales, masks and biases, a softmax, and nothing else."""
+    """Raises `Unsupported` unless it is scales, masks and biases, a softmax, and nothing else."""
     softmax, second = attention.softmax(), attention.second
     treatment = masks.treatment(attention, softmax.scores, constants)
     if treatment.stop:
-        raise Unfit(f"its scores go through {treatment.stop.op}")
+        raise Unsupported(f"its scores go through {treatment.stop.op}")
     value, own = second.inputs[attention.weights_side], {second, *softmax.nodes}
     while value is not softmax.result and (node := value.maker):
         if node.op not in masks.LAYOUT or node.inputs[0].size != value.size:
-            raise Unfit(f"its weights go through {node.op}, as with dropout")
+            raise Unsupported(f"its weights go through {node.op}, as with dropout")
         own.add(node)
         value = node.inputs[0]
     value = softmax.scores
@@ -48,7 +48,7 @@ def shape_of(attention: Attention, constants: Constants) -> Shape:
         own.add(node)
         value = next((x for x in node.inputs if x in attention.dependents), value)
     if own != set(attention.reach.nodes) or any(x.is_output for x in attention.reach.large):
-        raise Unfit("its scores or weights are also returned or used elsewhere")
+        raise Unsupported("its scores or weights are also returned or used elsewhere")
     layout = Layout.of(attention, softmax.scores)
     (_, k, v), repeats = attention.operands, 1
     if layout.heads and not layout.groups and not attention.scores.aval.sharding.mesh.explicit_axes:
@@ -59,17 +59,17 @@ def shape_of(attention: Attention, constants: Constants) -> Shape:
     return Shape(layout, treatment, repeats)
 
 
-def form_of(shape: Shape, dtype: np.dtype) -> Form:
+def form_of(shape: Shape, dtype: np.dtype) -> AttentionSpec:
     """Its form, as if it had no mask and no bias."""
     layout, (features, value_features) = shape.layout, shape.layout.features
     batch, length, heads = layout.lengths(layout.key_groups)
     queries = (*layout.lengths(layout.query_groups), features)
     keys = batch, length, heads // shape.repeats, features
-    return Form(queries, keys, value_features, dtype, shape.treatment.scale)
+    return AttentionSpec(queries, keys, value_features, dtype, shape.treatment.scale)
 
 
 @dataclasses.dataclass(frozen=True)
-class Fused(Step):
+class Fused(Rewrite):
     """Runs an attention through `FusedAttention`.
 
     Attributes:
@@ -84,7 +84,7 @@ class Fused(Step):
     repeats: int
     masking: Masking
 
-    def apply(self, region: Region, args: Sequence[Array]) -> Sequence[Array]:
+    def apply(self, region: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
         graph, form = region.graph, self.attention.form
         found = Attention.at(graph, graph.nodes_at(self.first)[0])
         assert found is not None
@@ -124,7 +124,7 @@ class Fused(Step):
         # In `shard_map`, a derivative rule needs its arguments to vary along the same mesh axes.
         return self.masking.attend(self.attention, *varying_alike(*arrays))
 
-    def shared_shapes(self, region: Region) -> list[tuple[int, ...]]:
+    def shared_shapes(self, region: Subgraph) -> list[tuple[int, ...]]:
         # Then XLA merges what the backward pass repeats of the forward pass with the original.
         form = self.attention.form
         return [x.shape for x in (*form.arguments[:3], form.result)]

@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jmp_scaling._autocast.patterns.blockwise import Unsupported
 from jmp_scaling._autocast.patterns.masks import LAYOUT
 from jmp_scaling._autocast.patterns.recognition import Attention
-from jmp_scaling._autocast.patterns.rows import Unfit
 from jmp_scaling._base.axes import Axes, as_axes
-from jmp_scaling._jaxpr import cuts
-from jmp_scaling._jaxpr.blocks import varying_axes
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.graph import Value
-from jmp_scaling._jaxpr.names import Op
+from jmp_scaling._graph import indexing
+from jmp_scaling._graph.graph import Value
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.windows import varying_axes
+from jmp_scaling._jax.names import Op
 
-# Where the axes of the scores lie in one array. An axis is known by its `Cut` in the scores.
-Places: TypeAlias = Mapping[Cut, Cut]
-Groups: TypeAlias = Sequence[Sequence[Cut]]
-_FEATURES = Cut(-1)  # Stands for the features, which the scores do not have.
+# Where the axes of the scores lie in one array. An axis is known by its `SubAxis` in the scores.
+Places: TypeAlias = Mapping[SubAxis, SubAxis]
+Groups: TypeAlias = Sequence[Sequence[SubAxis]]
+_FEATURES = SubAxis(-1)  # Stands for the features, which the scores do not have.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Layout:
         groups: The axes that become further heads of the queries alone.
     """
 
-    sizes: Mapping[Cut, int]
+    sizes: Mapping[SubAxis, int]
     features: tuple[int, int]
-    batch: Sequence[Cut]
-    heads: Sequence[Cut]
-    groups: Sequence[Cut]
-    rows: Cut
-    keys: Cut
+    batch: Sequence[SubAxis]
+    heads: Sequence[SubAxis]
+    groups: Sequence[SubAxis]
+    rows: SubAxis
+    keys: SubAxis
     q: Places
     k: Places
     v: Places
@@ -52,18 +52,18 @@ class Layout:
 
     @classmethod
     def of(cls, attention: Attention, scores: Value) -> "Layout":
-        """Raises `Unfit` if the axes cannot be followed, or if a kernel has no place for one."""
+        """Raises `Unsupported` if an axis cannot be followed, or has no place in a kernel."""
         first, second, side = attention.first, attention.second, attention.weights_side
         weights, rows, keys = second.inputs[side], attention.rows, attention.keys
         if not all(
             scores in at and weights in at and not at[weights].shift
             for at in attention.cuts.values()
         ):
-            raise Unfit("its scores are reshaped in a way that mixes their axes")
-        q, k, v, out = (dict[Cut, Cut]() for _ in range(4))
+            raise Unsupported("its scores are reshaped in a way that mixes their axes")
+        q, k, v, out = (dict[SubAxis, SubAxis]() for _ in range(4))
         for axis, at in attention.cuts.items():
-            operands = cuts.backward(first.eqn, axis) or ()
-            partner = (cuts.sideways(second.eqn, side, at[weights]) or [None] * 2)[1 - side]
+            operands = indexing.backward(first.eqn, axis) or ()
+            partner = (indexing.sideways(second.eqn, side, at[weights]) or [None] * 2)[1 - side]
             own = (operands[1 - attention.key_side], operands[attention.key_side], partner)
             for places, cut in zip((q, k, v, out), (*own, at.get(second.outputs[0])), strict=True):
                 places.update({axis: cut} if cut else {})
@@ -72,11 +72,11 @@ class Layout:
             taken = {cut.axis for cut in places.values()}
             rest = [a for a, n in enumerate(x.shape) if n > 1 and a not in taken]
             if len(rest) != 1:
-                raise Unfit("its features are not one axis")
-            places[_FEATURES] = Cut(rest[0])
+                raise Unsupported("its features are not one axis")
+            places[_FEATURES] = SubAxis(rest[0])
             features.append(x.shape[rest[0]])
         if rows in v or set(out) != {*attention.cuts, _FEATURES} - {keys}:
-            raise Unfit("its second product sums over more than the keys")
+            raise Unsupported("its second product sums over more than the keys")
         others = [axis for axis in attention.cuts if axis not in (rows, keys)]
         shared = [axis for axis in others if axis in k or axis in v]
         batch, heads = (shared[:-1], shared[-1:]) if len(shared) > 1 else (shared, [])
@@ -106,12 +106,12 @@ class Layout:
     def lengths(self, groups: Groups) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[axis] for axis in group) for group in groups)
 
-    def _score_groups(self, axes: Collection[Cut]) -> Groups:
+    def _score_groups(self, axes: Collection[SubAxis]) -> Groups:
         """The kernel's axes of the scores. Those that hold none of `axes` are empty."""
         groups = [self.batch, [*self.heads, *self.groups], [self.rows], [self.keys]]
         return [group if any(axis in axes for axis in group) else [] for group in groups]
 
-    def broadcast_shape(self, axes: Collection[Cut]) -> tuple[int, ...]:
+    def broadcast_shape(self, axes: Collection[SubAxis]) -> tuple[int, ...]:
         """The shape that `scores_to_kernel` gives an array with these axes."""
         return self.lengths(self._score_groups(axes))
 
@@ -160,24 +160,26 @@ class Layout:
         return jax.P(_mesh_axes(spec, self.batch), None, _mesh_axes(spec, self.heads))
 
 
-def _mesh_axes(spec: jax.P, axes: Sequence[Cut]) -> Axes | None:
+def _mesh_axes(spec: jax.P, axes: Sequence[SubAxis]) -> Axes | None:
     """Where several axes are merged into one, only the first can be sharded."""
     return tuple(name for a in axes if a.outer == 1 for name in as_axes(spec[a.axis])) or None
 
 
-def _in_order(places: Places) -> list[Cut]:
+def _in_order(places: Places) -> list[SubAxis]:
     return sorted(places, key=lambda axis: (places[axis].axis, places[axis].outer))
 
 
-def repeats_along(value: Value, cut: Cut | None) -> int:
+def repeats_along(value: Value, cut: SubAxis | None) -> int:
     """How often `jnp.repeat` has repeated each element along an axis."""
     while cut and (node := value.maker) and node.op in LAYOUT:
         source = node.inputs[0]
-        if (found := cuts.backward(node.eqn, cut)) is not None:
+        if (found := indexing.backward(node.eqn, cut)) is not None:
             value, cut = source, found[0]
         elif node.op == Op.RESHAPE:
             for axis in set(range(len(source.shape))) - varying_axes(source, {}):
-                merged = cuts.forward(node.eqn, 0, Cut(axis)) if source.shape[axis] > 1 else None
+                merged = (
+                    indexing.forward(node.eqn, 0, SubAxis(axis)) if source.shape[axis] > 1 else None
+                )
                 if merged and (merged.axis, merged.inner) == (cut.axis, cut.inner):
                     return math.gcd(source.shape[axis], cut.length(value.shape))
             break

@@ -4,21 +4,21 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.patterns.rows import (
+from jmp_scaling._autocast.patterns.blockwise import (
     Blockwise,
-    Reach,
+    Downstream,
     Rows,
-    Unfit,
+    Unsupported,
     free_axes,
     has_static_shape,
 )
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.steps import Placed, Step
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.graph import Node
-from jmp_scaling._jaxpr.names import Op, op
-from jmp_scaling._jaxpr.uses import Use
+from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.rewrites import Match, Rewrite
+from jmp_scaling._graph.graph import Node
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.uses import Use
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._roles.matmul import Matmul
 
 # For each device. Every block reads the weight and adds to its gradient, so few large ones are
 # best.
@@ -28,16 +28,16 @@ _NAME = "an output layer runs"
 
 
 class Outcome(NamedTuple):
-    site: Site
-    placed: Placed | None
+    site: Matmul
+    placed: Match | None
     objection: str = ""
 
 
-def is_output_layer(step: Step) -> bool:
+def is_output_layer(step: Rewrite) -> bool:
     return isinstance(step, Blockwise) and step.name == _NAME
 
 
-def find(context: Context) -> Iterator[Placed]:
+def find(context: Context) -> Iterator[Match]:
     return (outcome.placed for outcome in outcomes(context) if outcome.placed)
 
 
@@ -49,14 +49,14 @@ def outcomes(context: Context) -> Iterator[Outcome]:
         if op(site.eqn) == Op.DOT and Use.EXPONENTIAL in site.uses and Use.MATMUL not in site.uses:
             try:
                 yield Outcome(site, _place(context, context.graph.nodes_at(index)[0], site))
-            except Unfit as why:
+            except Unsupported as why:
                 yield Outcome(site, None, str(why))
 
 
-def _place(context: Context, dot: Node, site: Site) -> Placed:
+def _place(context: Context, dot: Node, site: Matmul) -> Match:
     if not has_static_shape(dot):
-        raise Unfit("its shape is symbolic")
-    result, objection = dot.outputs[0], Unfit("it has one row")
+        raise Unsupported("its shape is symbolic")
+    result, objection = dot.outputs[0], Unsupported("it has one row")
     mesh = result.aval.sharding.mesh
     devices = math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
     # The rows come from the operand that is no weight. Whichever that is, the other will not do.
@@ -65,11 +65,11 @@ def _place(context: Context, dot: Node, site: Site) -> Placed:
             free_axes(dot, side),
             math.prod(result.shape[a] for a in free_axes(dot, 1 - side)),
         )
-        reach = Reach.of(context.graph, dot, columns)
+        reach = Downstream.of(context.graph, dot, columns)
         for cut in _cuts_to_try(reach, axes, devices):
             try:
                 rows = Rows.of(reach, cut).rows
-            except Unfit as why:
+            except Unsupported as why:
                 objection = why if side == 0 or str(objection) == "it has one row" else objection
                 continue
             together = result.size // columns // cut.length(result.shape)
@@ -88,7 +88,7 @@ def _place(context: Context, dot: Node, site: Site) -> Placed:
     raise objection
 
 
-def _cuts_to_try(reach: Reach, axes: list[int], devices: int) -> Iterator[Cut]:
+def _cuts_to_try(reach: Downstream, axes: list[int], devices: int) -> Iterator[SubAxis]:
     """The last axis first, since it is the first that is usually split over devices."""
     shape = reach.first.outputs[0].shape
     for axis in reversed(axes):
@@ -99,5 +99,7 @@ def _cuts_to_try(reach: Reach, axes: list[int], devices: int) -> Iterator[Cut]:
             n.outputs[0].shape[0] for n in reach.nodes if n.op == Op.RESHAPE and n.outputs[0].shape
         ]
         yield from (
-            Cut(axis, n) for n in dict.fromkeys(outers) if shape[axis] % n == 0 and shape[axis] > n
+            SubAxis(axis, n)
+            for n in dict.fromkeys(outers)
+            if shape[axis] % n == 0 and shape[axis] > n
         )

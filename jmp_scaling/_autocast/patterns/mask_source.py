@@ -13,10 +13,10 @@ from jmp_scaling._autocast.patterns.layout import Layout
 from jmp_scaling._autocast.patterns.recognition import Attention
 from jmp_scaling._base.axes import vary
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr import cache
-from jmp_scaling._jaxpr.blocks import Block, Window
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.graph import Graph, Value
+from jmp_scaling._graph.graph import Graph, Value
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.windows import Block, Window
+from jmp_scaling._jax import cache
 
 
 class MaskSource(NamedTuple):
@@ -27,11 +27,11 @@ class MaskSource(NamedTuple):
     layout: Layout
     known: Mapping[Value, Array]
 
-    def in_kernel_layout(self, value: Value, places: Mapping[Cut, Cut]) -> Array:
+    def in_kernel_layout(self, value: Value, places: Mapping[SubAxis, SubAxis]) -> Array:
         """A value that differs only along `places`, computed as if all the scores were 0."""
         scores, axes = self.attention.scores, {cut.axis for cut in places.values()}
         windows: dict[Any, Window] = {
-            Cut(a): Window(0, 1) for a, n in enumerate(value.shape) if n > 1 and a not in axes
+            SubAxis(a): Window(0, 1) for a, n in enumerate(value.shape) if n > 1 and a not in axes
         }
         block = Block({**self.known, scores: self._zeros}, windows)
         return self.layout.scores_to_kernel(block.get(value, {cut: cut for cut in windows}), places)
@@ -40,7 +40,7 @@ class MaskSource(NamedTuple):
         aval = self.attention.scores.aval
         return vary(jnp.zeros(shape, aval.dtype), aval.manual_axis_type.varying)
 
-    def summed(self, axes: frozenset[Cut]) -> Array:
+    def summed(self, axes: frozenset[SubAxis]) -> Array:
         """All masks and biases as one bias, which differs only along `axes`."""
         places = {axis: cut for axis, cut in self.layout.scores.items() if axis in axes}
         return self.in_kernel_layout(self.attention.softmax().scores, places).astype(FLOAT32)

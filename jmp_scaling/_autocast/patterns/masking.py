@@ -14,15 +14,15 @@ from jax import Array
 from jmp_scaling._autocast.patterns.fixed_masks import fixed_mask, is_fixed_matrix
 from jmp_scaling._autocast.patterns.layout import Layout
 from jmp_scaling._autocast.patterns.mask_source import MaskSource
-from jmp_scaling._autocast.patterns.masks import Splitter, Term, Treatment
+from jmp_scaling._autocast.patterns.masks import ScoreMods, Splitter, Term
 from jmp_scaling._autocast.patterns.recognition import Attention
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr.blocks import varying_axes
-from jmp_scaling._jaxpr.constants import Constants
-from jmp_scaling._jaxpr.cuts import Cut
+from jmp_scaling._graph.constants import Constants
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.windows import varying_axes
 from jmp_scaling._ops import attention_masks, empty_rows
-from jmp_scaling._ops.attention import FusedAttention
-from jmp_scaling._ops.attention_form import Band, Form, has_keys, visible
+from jmp_scaling._ops.attention_spec import AttentionSpec, Band, has_keys, visible
+from jmp_scaling._ops.fused_attention import FusedAttention
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -31,7 +31,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 class Masking:
     """How an attention's masks and biases reach `FusedAttention`. Here there is only a band."""
 
-    def arrays(self, source: MaskSource, form: Form) -> list[Array]:
+    def arrays(self, source: MaskSource, form: AttentionSpec) -> list[Array]:
         """Each has the axes batch, heads, queries and keys, any of which may be 1."""
         return []
 
@@ -52,9 +52,9 @@ class AddedToKeys(Masking):
         axes: The axes of the scores that their sum differs along.
     """
 
-    axes: frozenset[Cut]
+    axes: frozenset[SubAxis]
 
-    def arrays(self, source: MaskSource, form: Form) -> list[Array]:
+    def arrays(self, source: MaskSource, form: AttentionSpec) -> list[Array]:
         return [_for_each_key(source.summed(self.axes), form)]
 
     def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
@@ -66,7 +66,7 @@ class _Part(NamedTuple):
 
     position: int
     operand: int
-    places: tuple[tuple[Cut, Cut], ...]
+    places: tuple[tuple[SubAxis, SubAxis], ...]
     visible: bool | None
     amount: float
 
@@ -99,10 +99,10 @@ class InParts(Masking):
     row_masks: tuple[_Part, ...] = ()
     masks: tuple[_Part, ...] = ()
     biases: tuple[_Part, ...] = ()
-    summed: frozenset[Cut] | None = None
+    summed: frozenset[SubAxis] | None = None
     fill: float | None = None
 
-    def arrays(self, source: MaskSource, form: Form) -> list[Array]:
+    def arrays(self, source: MaskSource, form: AttentionSpec) -> list[Array]:
         """Which rows are empty, and then the form's extra array."""
 
         def combined(masks: Sequence[_Part]) -> Array:
@@ -130,20 +130,24 @@ class InParts(Masking):
         return empty_rows.with_empty_rows(treat, out, is_empty, q, k, v, *sources)
 
 
-def _for_each_key(x: Array, form: Form) -> Array:
+def _for_each_key(x: Array, form: AttentionSpec) -> Array:
     return jnp.broadcast_to(x, (*x.shape[:3], form.keys[1]))
 
 
 class Choice(NamedTuple):
     """A form with its band and its extra array, how to make that array, and the terms it reads."""
 
-    form: Form
+    form: AttentionSpec
     masking: Masking
     terms: list[Term]
 
 
 def choose_masking(
-    form: Form, attention: Attention, layout: Layout, treatment: Treatment, constants: Constants
+    form: AttentionSpec,
+    attention: Attention,
+    layout: Layout,
+    treatment: ScoreMods,
+    constants: Constants,
 ) -> Choice:
     """For a `form` that is as if there were no mask and no bias."""
     terms = Splitter(attention, constants).parts(treatment.terms)
@@ -151,7 +155,9 @@ def choose_masking(
     varying = [term.varying(constants) for term in others]
     are_masks = all(term.visible is not None for term in others)
 
-    def choice(masking: Masking, axes: set[Cut] | None, used: Sequence[_Band] = bands) -> Choice:
+    def choice(
+        masking: Masking, axes: set[SubAxis] | None, used: Sequence[_Band] = bands
+    ) -> Choice:
         band = functools.reduce(Band.intersection, (each.band for each in used), Band())
         extra = None if axes is None else layout.broadcast_shape({*axes, attention.keys})
         whole = dataclasses.replace(form, band=band, extra=extra, extra_is_mask=are_masks)

@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array
 
 from jmp_scaling._autocast.patterns.recognition import Attention
-from jmp_scaling._jaxpr import calls, cuts, traits
-from jmp_scaling._jaxpr.blocks import varying_axes
-from jmp_scaling._jaxpr.constants import Constants
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.graph import Node, Value
-from jmp_scaling._jaxpr.names import Op
-from jmp_scaling._ops.attention_form import MASKED
+from jmp_scaling._graph import indexing
+from jmp_scaling._graph.constants import Constants
+from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.windows import varying_axes
+from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.names import Op
+from jmp_scaling._ops.attention_spec import MASKED
 
 LAYOUT = (Op.TRANSPOSE, Op.RESHAPE, Op.SQUEEZE, Op.BROADCAST, Op.CONVERT, *traits.PLACEMENTS)
 
@@ -41,7 +42,7 @@ class Term(NamedTuple):
 
     node: Node
     operand: int
-    places: Mapping[Cut, Cut]
+    places: Mapping[SubAxis, SubAxis]
     visible: bool | None
     amount: float
     is_added: bool
@@ -51,21 +52,21 @@ class Term(NamedTuple):
     def value(self) -> Value:
         return self.node.inputs[self.operand]
 
-    def varying(self, constants: Constants) -> dict[Cut, Cut]:
+    def varying(self, constants: Constants) -> dict[SubAxis, SubAxis]:
         """Those of its `places` along which its values may differ."""
         axes = varying_axes(self.value, constants.aliases)
         return {axis: cut for axis, cut in self.places.items() if cut.axis in axes}
 
     def from_operand(self, maker: Node, operand: int) -> "Term | None":
         """The term moved to an operand of its maker. None if the axes cannot be followed there."""
-        found = {axis: cuts.backward(maker.eqn, cut) for axis, cut in self.places.items()}
+        found = {axis: indexing.backward(maker.eqn, cut) for axis, cut in self.places.items()}
         if None in found.values():
             return None
         places = {axis: cut for axis, each in found.items() if each and (cut := each[operand])}
         return self._replace(node=maker, operand=operand, places=places, path=(*self.path, maker))
 
 
-class Treatment(NamedTuple):
+class ScoreMods(NamedTuple):
     """The last things done to the scores, as far back as they are scales, masks and biases.
 
     Attributes:
@@ -81,7 +82,7 @@ class Treatment(NamedTuple):
     is_clamped: bool
 
 
-def treatment(attention: Attention, value: Value, constants: Constants) -> Treatment:
+def treatment(attention: Attention, value: Value, constants: Constants) -> ScoreMods:
     terms, scale, is_clamped = [], 1.0, False
     while (node := value.maker) and node is not attention.first:
         own = [i for i, x in enumerate(node.inputs) if x in attention.dependents]
@@ -105,7 +106,7 @@ def treatment(attention: Attention, value: Value, constants: Constants) -> Treat
         elif node.op not in LAYOUT or node.inputs[0].size != value.size:
             break
         value = node.inputs[own[0]]
-    return Treatment(terms, scale, None if node is attention.first else node, is_clamped)
+    return ScoreMods(terms, scale, None if node is attention.first else node, is_clamped)
 
 
 def _term(
@@ -116,7 +117,7 @@ def _term(
     places = {
         axis: place
         for axis, cut in found.items()
-        if (place := (cuts.backward(node.eqn, cut) or [None] * 3)[operand])
+        if (place := (indexing.backward(node.eqn, cut) or [None] * 3)[operand])
     }
     return Term(node, operand, places, visible, amount, is_added=visible is None)
 
@@ -233,7 +234,7 @@ class Splitter(NamedTuple):
                     x if i == operand else jnp.array([self.constants.number(y)] * 2, y.aval.dtype)
                     for i, y in enumerate(node.inputs)
                 ]
-                (x,) = calls.bind(cuts.unsharded(node.eqn), args)
+                (x,) = calls.bind(indexing.unsharded(node.eqn), args)
         return x
 
 

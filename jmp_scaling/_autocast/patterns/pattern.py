@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._autocast.steps import Placed, Step
-from jmp_scaling._autocast.survey import Survey
-from jmp_scaling._jaxpr.graph import Graph, graph_of
+from jmp_scaling._autocast.rewrites import Match, Rewrite
+from jmp_scaling._graph.graph import Graph, graph_of
+from jmp_scaling._roles.analysis import Analysis
+from jmp_scaling._roles.matmul import Matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Context:
         saves_memory: Whether we decide what its backward pass keeps.
     """
 
-    survey: Survey
+    survey: Analysis
     options: Options
-    chosen: Mapping[int, Step | None]
-    steps: Mapping[int, Step]
+    chosen: Mapping[int, Rewrite | None]
+    steps: Mapping[int, Rewrite]
     saves_memory: bool
 
     @property
@@ -34,15 +34,15 @@ class Context:
         return graph_of(self.survey.jaxpr)
 
     @property
-    def sites(self) -> dict[int, Site]:
+    def sites(self) -> dict[int, Matmul]:
         """Its own matmuls, but for those that an inner autocast has settled."""
         found = self.survey.found.items()
-        return {i: x for i, x in found if isinstance(x, Site) and not x.place.scope.settled}
+        return {i: x for i, x in found if isinstance(x, Matmul) and not x.place.scope.settled}
 
-    def steps_of(self, indices: Iterable[int]) -> tuple[tuple[int, Step], ...]:
+    def steps_of(self, indices: Iterable[int]) -> tuple[tuple[int, Rewrite], ...]:
         return tuple((index, self.steps[index]) for index in indices if index in self.steps)
 
 
 # Finds regions and gives a step for each. No result of a region may be read before its last
 # equation.
-Pattern: TypeAlias = Callable[[Context], Iterable[Placed]]
+Pattern: TypeAlias = Callable[[Context], Iterable[Match]]

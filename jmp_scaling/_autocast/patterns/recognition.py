@@ -8,14 +8,19 @@ import operator
 from collections.abc import Iterator
 
 from jmp_scaling._autocast.patterns import softmax
+from jmp_scaling._autocast.patterns.blockwise import (
+    Downstream,
+    Unsupported,
+    free_axes,
+    has_static_shape,
+)
 from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.patterns.rows import Reach, Unfit, free_axes, has_static_shape
-from jmp_scaling._autocast.sites import Site
-from jmp_scaling._jaxpr import cuts
-from jmp_scaling._jaxpr.cuts import Cut
-from jmp_scaling._jaxpr.graph import Graph, Node, Value
-from jmp_scaling._jaxpr.names import Op, op
-from jmp_scaling._jaxpr.uses import Use
+from jmp_scaling._graph import indexing
+from jmp_scaling._graph.graph import Graph, Node, Value
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.uses import Use
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._roles.matmul import Matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Attention:
         query_axis: That of the queries.
     """
 
-    reach: Reach
+    reach: Downstream
     second: Node
     key_side: int
     key_axis: int
@@ -45,10 +50,10 @@ class Attention:
             if len(keys) != 1 or not queries:
                 continue
             try:
-                reach = Reach.of(graph, first, shape[keys[0]])
-            except Unfit:
+                reach = Downstream.of(graph, first, shape[keys[0]])
+            except Unsupported:
                 return None
-            found = reach.follow(Cut(keys[0]), also_resized=True)
+            found = reach.follow(SubAxis(keys[0]), also_resized=True)
             if second := next((n for n in reach.nodes[1:] if _contracts(n, found, reach)), None):
                 # The others are groups of heads. Any choice is right, and this one finds the masks.
                 query_axis = max(queries, key=lambda a: (shape[a] == shape[keys[0]], shape[a], -a))
@@ -64,11 +69,11 @@ class Attention:
         return self.first.outputs[0]
 
     @property
-    def keys(self) -> Cut:
-        return Cut(self.key_axis)
+    def keys(self) -> SubAxis:
+        return SubAxis(self.key_axis)
 
     @functools.cached_property
-    def rows(self) -> Cut:
+    def rows(self) -> SubAxis:
         """Where the queries lie in the scores, whose axis may hold a group of heads too."""
         shape, parts = self.scores.shape, [x for x in self.cuts if x.axis == self.query_axis]
         return max(parts, key=lambda x: (x.length(shape) == shape[self.key_axis], x.length(shape)))
@@ -78,16 +83,16 @@ class Attention:
         return self.rows.length(self.scores.shape), self.scores.shape[self.key_axis]
 
     @functools.cached_property
-    def cuts(self) -> dict[Cut, dict[Value, Cut]]:
+    def cuts(self) -> dict[SubAxis, dict[Value, SubAxis]]:
         """For each axis of the scores that is longer than 1, where it lies in what follows.
 
         An axis that is later split counts as its parts. PyTorch, for one, merges the batch and the
         heads for each product, and splits them again for the softmax.
         """
-        axes = [Cut(axis) for axis, n in enumerate(self.scores.shape) if n > 1]
+        axes = [SubAxis(axis) for axis, n in enumerate(self.scores.shape) if n > 1]
         return {part: found for axis in axes for part, found in self._parts(axis)}
 
-    def _parts(self, cut: Cut) -> Iterator[tuple[Cut, dict[Value, Cut]]]:
+    def _parts(self, cut: SubAxis) -> Iterator[tuple[SubAxis, dict[Value, SubAxis]]]:
         found, length = self.reach.follow(cut), cut.length(self.scores.shape)
         for node in self.reach.nodes if cut != self.keys else ():
             source = node.inputs[0]
@@ -121,18 +126,18 @@ class Attention:
         return own[1 - self.key_side], own[self.key_side], self.second.inputs[1 - self.weights_side]
 
     def softmax(self) -> softmax.Softmax:
-        """Its one softmax, which is over the keys. Raises `Unfit` if it has no such thing."""
+        """Its one softmax, which is over the keys. Raises `Unsupported` if it has no such thing."""
         found = list(filter(None, map(softmax.match, self.reach.nodes)))
         if len(found) != 1:
-            raise Unfit("its weights are no plain softmax")
+            raise Unsupported("its weights are no plain softmax")
         if (keys := self.cuts[self.keys].get(found[0].scores)) is None:
-            raise Unfit("its softmax has other columns than the keys, as with sinks")
-        if keys != Cut(keys.axis) or found[0].axes != (keys.axis,):
-            raise Unfit("its softmax is not over the keys")
+            raise Unsupported("its softmax has other columns than the keys, as with sinks")
+        if keys != SubAxis(keys.axis) or found[0].axes != (keys.axis,):
+            raise Unsupported("its softmax is not over the keys")
         return found[0]
 
 
-def attentions(context: Context) -> Iterator[tuple[Site, Attention]]:
+def attentions(context: Context) -> Iterator[tuple[Matmul, Attention]]:
     graph, sites = context.graph, context.sites
     for index, site in sites.items():
         is_exponential = Use.EXPONENTIAL in site.uses
@@ -148,9 +153,9 @@ def attentions(context: Context) -> Iterator[tuple[Site, Attention]]:
                 yield site, found
 
 
-def _contracts(node: Node, keys: dict[Value, Cut], reach: Reach) -> bool:
+def _contracts(node: Node, keys: dict[Value, SubAxis], reach: Downstream) -> bool:
     """Whether a node is a dot that sums over the keys, with one operand from the scores."""
     own = [i for i, x in enumerate(node.inputs) if x in reach.large]
     if node.op != Op.DOT or len(own) != 1 or (cut := keys.get(node.inputs[own[0]])) is None:
         return False
-    return cuts.forward(node.eqn, own[0], cut) is None
+    return indexing.forward(node.eqn, own[0], cut) is None

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.steps import Placed, Region, Step
+from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jaxpr import calls, traits
-from jmp_scaling._jaxpr.graph import Node, Value
-from jmp_scaling._jaxpr.markers import KEPT, mark
-from jmp_scaling._jaxpr.names import Op
+from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.markers import SAVED, mark
+from jmp_scaling._jax.names import Op
 
 
-def find(context: Context) -> Iterator[Placed]:
+def find(context: Context) -> Iterator[Match]:
     if not context.saves_memory or context.options.recompute or not context.steps:
         return
     last_matmul = -1
@@ -27,7 +27,7 @@ def find(context: Context) -> Iterator[Placed]:
             last_matmul = node.index
         elif _is_plain_sum(node):
             if any(recomputed.get(x, node.index) < last_matmul for x in node.inputs):
-                yield Placed((node.index,), KeptSum())
+                yield Match((node.index,), KeptSum())
             else:
                 recomputed[node.outputs[0]] = node.index
 
@@ -40,9 +40,9 @@ def _is_plain_sum(node: Node) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class KeptSum(Step):
-    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
-        return [mark(calls.bind(region.eqn, args)[0], KEPT)]
+class KeptSum(Rewrite):
+    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
+        return [mark(calls.bind(region.eqn, args)[0], SAVED)]
 
     def describe(self) -> str:
         return "a residual sum is kept"

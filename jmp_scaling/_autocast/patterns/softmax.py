@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jax import lax
 
-from jmp_scaling._autocast.lowering import HalfMatmul
+from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.steps import Placed, Region, Step
-from jmp_scaling._jaxpr import traits
-from jmp_scaling._jaxpr.graph import Node, Value
-from jmp_scaling._jaxpr.markers import KEPT, mark
-from jmp_scaling._jaxpr.names import Op
+from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
+from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._jax import traits
+from jmp_scaling._jax.markers import SAVED, mark
+from jmp_scaling._jax.names import Op
 
 
 class Softmax(NamedTuple):
@@ -90,7 +90,7 @@ def _source_axis(axis: int, nodes: list[Node]) -> int:
     return axis
 
 
-def find(context: Context) -> Iterator[Placed]:
+def find(context: Context) -> Iterator[Match]:
     if not context.saves_memory:
         return
     graph = context.graph
@@ -106,7 +106,7 @@ def find(context: Context) -> Iterator[Placed]:
         ]
         if len(dtypes) == 1 and is_whole and (dtype := dtypes.pop()) is not None:
             direct = all(user.index in context.chosen for user in softmax.result.users)
-            yield Placed(indices, NarrowSoftmax(dtype, softmax.axes, direct))
+            yield Match(indices, NarrowSoftmax(dtype, softmax.axes, direct))
 
 
 def _dtypes_of_readers(value: Value, context: Context, depth: int = 8) -> set[np.dtype | None]:
@@ -127,19 +127,19 @@ def _divides_by(node: Node, value: Value) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class NarrowSoftmax(Step):
+class NarrowSoftmax(Rewrite):
     """A softmax that is rounded to `dtype`. If only matmuls read it `direct`ly, it stays so."""
 
     dtype: np.dtype
     axes: tuple[int, ...]
     direct: bool
 
-    def apply(self, region: Region, args: Sequence[Any]) -> list[Any]:
+    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
         def softmax(*args: Any) -> jax.Array:
             return lax.convert_element_type(region.as_written(args)[0], self.dtype)
 
         def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-            narrow = mark(softmax(*primals), KEPT)  # It is half the size of the scores.
+            narrow = mark(softmax(*primals), SAVED)  # It is half the size of the scores.
             y = narrow.astype(tangents[0].dtype)
             # Rounded probabilities do not quite add up to 1, which would give a gradient to a shift
             # of all the scores. Written as two passes like softmax's own, XLA fuses this whole.

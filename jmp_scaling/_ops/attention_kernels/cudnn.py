@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
-from jmp_scaling._jaxpr.target import Target
-from jmp_scaling._ops.attention_form import Band, Form
+from jmp_scaling._jax.target import Target
 from jmp_scaling._ops.attention_kernels import cudnn_masks
 from jmp_scaling._ops.attention_kernels.cudnn_masks import Operands
 from jmp_scaling._ops.attention_kernels.kernel import Kernel, no_logsumexp, vjp_of_some
+from jmp_scaling._ops.attention_spec import AttentionSpec, Band
 
 _LARGEST_GRID = 65535  # CUDA's limit on the two axes of a launch that hold the batch and the heads.
 
@@ -43,7 +43,7 @@ class Cudnn(Kernel):
             return dataclasses.replace(self, wide_multiple=256)
         return self if target.capability >= (9, 0) else dataclasses.replace(self, most_features=128)
 
-    def objection(self, form: Form) -> str | None:
+    def objection(self, form: AttentionSpec) -> str | None:
         batch, _, heads, features = form.queries
         if (widest := max(features, form.value_features)) > self.most_features:
             return f"a head of {widest} features"
@@ -51,10 +51,10 @@ class Cudnn(Kernel):
             return f"a batch or a number of heads above {_LARGEST_GRID}"
         return None
 
-    def takes_linear_memory(self, form: Form) -> bool:
+    def takes_linear_memory(self, form: AttentionSpec) -> bool:
         return cudnn_masks.encoding(form, self.most_features) is not cudnn_masks.as_dense_array
 
-    def forward(self, form: Form, moving: Sequence[int], *arrays: Array) -> list[Array]:
+    def forward(self, form: AttentionSpec, moving: Sequence[int], *arrays: Array) -> list[Array]:
         attend, logsumexp = functools.partial(self._padded, form), no_logsumexp(form)
         if not moving:
             return [_cropped(attend(*arrays), form.result.shape), logsumexp]
@@ -66,7 +66,7 @@ class Cudnn(Kernel):
 
     def backward(
         self,
-        form: Form,
+        form: AttentionSpec,
         moving: Sequence[int],
         cotangent: Array,
         out: Array,
@@ -82,7 +82,7 @@ class Cudnn(Kernel):
             residuals[place] = _padded_to(kept, residuals[place].shape)
         return list(jax.tree.unflatten(tree, residuals)(_padded_to(cotangent, again.shape)))
 
-    def _padded(self, form: Form, *arrays: Array) -> Array:
+    def _padded(self, form: AttentionSpec, *arrays: Array) -> Array:
         """The result, with the rows and features that cuDNN needs beyond the form's."""
         encode = cudnn_masks.encoding(form, self.most_features)
         q, k, v, mask, bias, lengths = encode(form, *arrays) if encode else Operands(*arrays)

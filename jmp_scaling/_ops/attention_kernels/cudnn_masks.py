@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
-from jmp_scaling._ops.attention_form import Band, Form, has_keys, visible
+from jmp_scaling._ops.attention_spec import AttentionSpec, Band, has_keys, visible
 
 # The query's factors on the three 16-bit parts of a key's bias. Together the parts span float32's
 # precision, and 2**30, in bfloat16 and in float16.
@@ -35,12 +35,12 @@ class Operands(NamedTuple):
     key_lengths: Array | None = None
 
 
-def has_native_band(form: Form) -> bool:
+def has_native_band(form: AttentionSpec) -> bool:
     """cuDNN's own bands are the causal mask and a causal window, on a square of scores."""
     return form.band == Band() or (form.band.right == 0 and form.queries[1] == form.keys[1])
 
 
-def encoding(form: Form, most_features: int) -> Callable[..., Operands] | None:
+def encoding(form: AttentionSpec, most_features: int) -> Callable[..., Operands] | None:
     """The cheapest way that is exact for this form. None if there is nothing to encode."""
     if form.is_dense or not has_native_band(form):
         return as_dense_array
@@ -52,7 +52,7 @@ def encoding(form: Form, most_features: int) -> Callable[..., Operands] | None:
     return as_features if form.queries[3] + added <= most_features else as_dense_array
 
 
-def as_lengths(form: Form, q: Array, k: Array, v: Array, mask: Array) -> Operands:
+def as_lengths(form: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -> Operands:
     """Moves the visible keys to the front, and passes their number. Order matters to no query."""
 
     def compacted(is_kept: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
@@ -72,7 +72,7 @@ def as_lengths(form: Form, q: Array, k: Array, v: Array, mask: Array) -> Operand
     return Operands(q, k, v, key_lengths=lengths)
 
 
-def as_features(form: Form, q: Array, k: Array, v: Array, extra: Array) -> Operands:
+def as_features(form: AttentionSpec, q: Array, k: Array, v: Array, extra: Array) -> Operands:
     """Adds features to each query and each key, whose products add up to the key's bias."""
     if extra.shape[1] > k.shape[2]:  # The heads of a group have different biases.
         k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
@@ -105,7 +105,7 @@ def _extended(x: Array, features: Array) -> Array:
     return jnp.concatenate([x, features], 3)
 
 
-def as_dense_array(form: Form, q: Array, k: Array, v: Array, *extra: Array) -> Operands:
+def as_dense_array(form: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array) -> Operands:
     """Passes an array of queries by keys, which cuDNN adds to the scores."""
     is_seen = form.band.mask(q.shape[1], k.shape[1])[None, None]
     for x in extra:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmp_scaling._base.tree import replaced
-from jmp_scaling._jaxpr.target import Target
-from jmp_scaling._ops.attention_form import Form
+from jmp_scaling._jax.target import Target
+from jmp_scaling._ops.attention_spec import AttentionSpec
 
 Pullback: TypeAlias = Callable[[Array], Sequence[Array]]
 
@@ -20,7 +20,7 @@ Pullback: TypeAlias = Callable[[Array], Sequence[Array]]
 class Kernel(abc.ABC):
     """Attention on one device, with a first derivative in reverse mode and no other.
 
-    In its methods, `arrays` are those of a `Form`, and `moving` are the indices of the arrays
+    In its methods, `arrays` are those of the spec, and `moving` are the indices of the arrays
     that are differentiated.
     """
 
@@ -37,20 +37,20 @@ class Kernel(abc.ABC):
         return self if target.platform == self.platform else None
 
     @abc.abstractmethod
-    def objection(self, form: Form) -> str | None:
+    def objection(self, form: AttentionSpec) -> str | None:
         """Why it cannot compute a form, if it cannot."""
 
-    def takes_linear_memory(self, form: Form) -> bool:
+    def takes_linear_memory(self, form: AttentionSpec) -> bool:
         return not form.is_dense
 
     @abc.abstractmethod
-    def forward(self, form: Form, moving: Sequence[int], *arrays: Array) -> list[Array]:
+    def forward(self, form: AttentionSpec, moving: Sequence[int], *arrays: Array) -> list[Array]:
         """The result, and the scores' logsumexp, which may be zeros unless `backward` reads it."""
 
     @abc.abstractmethod
     def backward(
         self,
-        form: Form,
+        form: AttentionSpec,
         moving: Sequence[int],
         cotangent: Array,
         out: Array,
@@ -73,6 +73,6 @@ def vjp_of_some(
     return jax.vjp(of_some(fn, moving, arrays), *(arrays[i] for i in moving))
 
 
-def no_logsumexp(form: Form) -> Array:
+def no_logsumexp(form: AttentionSpec) -> Array:
     batch, rows, heads, _ = form.queries
     return jnp.zeros((batch, heads, rows), jnp.float32)

@@ -9,8 +9,8 @@ import jax
 from jax import Array
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
-from jmp_scaling._ops.attention_form import Band, Form
 from jmp_scaling._ops.attention_kernels.kernel import Kernel, no_logsumexp, vjp_of_some
+from jmp_scaling._ops.attention_spec import AttentionSpec, Band
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Splash(Kernel):
 
     interpret: bool = False
 
-    def objection(self, form: Form) -> str | None:
+    def objection(self, form: AttentionSpec) -> str | None:
         if form.dtype != BFLOAT16:
             return f"{form.dtype} operands"
         if form.extra:
@@ -31,14 +31,14 @@ class Splash(Kernel):
         widths = form.queries[3], form.value_features
         return next((f"a head of {n} features" for n in widths if n % 64), None)
 
-    def forward(self, form: Form, moving: Sequence[int], *arrays: Array) -> list[Array]:
+    def forward(self, form: AttentionSpec, moving: Sequence[int], *arrays: Array) -> list[Array]:
         attend = functools.partial(self._attend, form)
         out = vjp_of_some(attend, moving, arrays)[0] if moving else attend(*arrays)
         return [out, no_logsumexp(form)]
 
     def backward(
         self,
-        form: Form,
+        form: AttentionSpec,
         moving: Sequence[int],
         cotangent: Array,
         out: Array,
@@ -48,7 +48,7 @@ class Splash(Kernel):
         _, pullback = vjp_of_some(functools.partial(self._attend, form), moving, arrays)
         return list(pullback(cotangent))
 
-    def _attend(self, form: Form, q: Array, k: Array, v: Array) -> Array:
+    def _attend(self, form: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
         # Pallas takes a second to import, and most programs never come here.
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 

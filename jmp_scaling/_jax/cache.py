@@ -1,0 +1,81 @@
+"""Reusing rewritten bodies.
+
+JAX compiles a loop or a jitted call once per jaxpr object. A body that is written as a lambda is a
+new object at every eager call, so bodies are recognised by their contents where that is safe.
+"""
+
+import collections
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from jmp_scaling._jax import calls
+from jmp_scaling._jax.names import CUSTOM_RULES
+from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._jax.versions import is_hijax_call, opened
+
+_CAPACITY = 256
+_lock = threading.Lock()
+_by_contents: collections.OrderedDict[Hashable, Jaxpr] = collections.OrderedDict()
+_by_identity: weakref.WeakKeyDictionary[Any, dict[Hashable, Jaxpr]] = weakref.WeakKeyDictionary()
+
+
+def rewritten(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
+    """`make()`, or what it gave before for an equal `jaxpr` and an equal `how`."""
+    versions = _by_identity.setdefault(jaxpr, {})
+    if how not in versions:
+        versions[how] = _rewritten_by_contents(jaxpr, how, make)
+    return versions[how]
+
+
+def _rewritten_by_contents(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
+    try:
+        key = (_contents(jaxpr), how)
+        found = _by_contents.get(key)
+    except TypeError:
+        return make()
+    result = make() if found is None else found
+    with _lock:
+        _by_contents[key] = result
+        _by_contents.move_to_end(key)
+        if len(_by_contents) > _CAPACITY:
+            _by_contents.popitem(last=False)
+    return result
+
+
+def _contents(jaxpr: Jaxpr) -> Any:
+    """Equal only for jaxprs that do the same. Raises TypeError where that cannot be known."""
+    if getattr(jaxpr, "consts", ()) or jaxpr.effects:
+        raise TypeError
+    body = opened(jaxpr)
+    numbers: dict[Any, int] = {}
+
+    def atoms(variables: Any) -> Hashable:
+        return tuple(
+            (v.aval, np.asarray(v.val).tobytes())
+            if isinstance(v, core.Literal)
+            else (v.aval, numbers.setdefault(v, len(numbers)))
+            for v in variables
+        )
+
+    inputs = atoms(body.invars)
+    eqns = tuple((atoms(e.invars), _operation(e), atoms(e.outvars)) for e in body.eqns)
+    return type(jaxpr), body.debug_info.func_src_info, inputs, eqns, atoms(body.outvars)
+
+
+def _operation(eqn: Eqn) -> Hashable:
+    if is_hijax_call(eqn):
+        raise TypeError
+    bodies = [body.jaxpr for body in calls.bodies(eqn)]
+    params = calls.with_bodies(eqn, list(map(_contents, bodies))) if bodies else eqn.params
+    if eqn.primitive.name in CUSTOM_RULES:
+        if not calls.plain_rule_name(eqn):  # A user's rule may close over anything.
+            raise TypeError
+        params = {"call_jaxpr": params["call_jaxpr"]}
+    elif "callback" in params or (not bodies and calls.inner_jaxprs(eqn)):
+        raise TypeError
+    return eqn.primitive, tuple(params.items()), eqn.source_info.name_stack, eqn.ctx

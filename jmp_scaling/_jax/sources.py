@@ -1,0 +1,81 @@
+"""Where an equation came from: its scopes and its line."""
+
+import contextlib
+import os
+import sysconfig
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from jmp_scaling._jax.types import Eqn
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
+
+
+@contextlib.contextmanager
+def context_of(eqn: Eqn) -> Iterator[None]:
+    """Gives new operations the equation's traceback, scope names and sharding mode."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def line_of(eqn: Eqn) -> Iterator[None]:
+    """Gives new operations the equation's traceback alone."""
+    with source_info_util.user_context(eqn.source_info.traceback):
+        yield
+
+
+def scope_names(eqn: Eqn) -> tuple[str, ...]:
+    """The named scopes around an equation within its jaxpr, outermost first."""
+    stack = eqn.source_info.name_stack.stack
+    return tuple(item.name for item in stack if type(item).__name__ == "Scope")
+
+
+def is_transposed(eqn: Eqn) -> bool:
+    """Whether an equation was made by a backward pass."""
+    stack = eqn.source_info.name_stack.stack
+    return any(type(item).__name__ != "Scope" and item.name == "transpose" for item in stack)
+
+
+def is_linear_algebra(eqn: Eqn) -> bool:
+    """Whether one of JAX's `linalg` modules wrote the equation."""
+    traceback = eqn.source_info.traceback
+    for code in traceback.raw_frames()[0] if traceback else []:  # Innermost first.
+        file = code.co_filename
+        if file.startswith(JAX_FOLDER):
+            if "linalg" in file.removeprefix(JAX_FOLDER):
+                return True
+        elif os.path.basename(file) not in ("contextlib.py", "functools.py"):
+            break
+    return False
+
+
+def source_line(*eqns: Eqn) -> str:
+    """`file:line` of the user's code that made an equation, or else of the library that did.
+
+    An equation inside one of JAX's own functions may know neither, so the calls around it can
+    follow it.
+    """
+    frames = [frame for eqn in eqns for frame in _callers(eqn)]
+    own = [f for f in frames if not f.file_name.startswith((*_INSTALLED, "<frozen"))]
+    return next((f"{f.file_name}:{f.line_num}" for f in own or frames), "unknown")
+
+
+def _callers(eqn: Eqn) -> list[Any]:
+    traceback = eqn.source_info.traceback
+    frames: list[Any] = []
+    for frame in traceback.frames if traceback else []:  # Innermost first.
+        if frame.file_name.startswith(_PACKAGE) and frames:
+            break  # The frames beyond ours belong to whoever called us.
+        if not frame.file_name.startswith((JAX_FOLDER, _PACKAGE)):
+            frames.append(frame)
+    return frames

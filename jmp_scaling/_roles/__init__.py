@@ -1,0 +1,1 @@
+"""What each matmul computes: a weight product, attention, a head, a router, and so on."""
