@@ -13,8 +13,8 @@ from jmp_scaling._autocast.choice import Choice, Groups, check_rules, unfollowed
 from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.patterns.attention import is_attention
+from jmp_scaling._autocast.patterns.attention.recognition import attentions
 from jmp_scaling._autocast.patterns.logits import is_output_layer
-from jmp_scaling._autocast.patterns.recognition import attentions
 from jmp_scaling._autocast.plan import Planner, all_steps
 from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.tracing import input_paths, trace_pure, trace_widened, with_wide_params

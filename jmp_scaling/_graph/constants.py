@@ -1,10 +1,12 @@
-"""Values that are fixed when a function is traced, such as a causal mask."""
+"""Finds and computes the values in a jaxpr that depend on no argument, such as a causal mask.
+
+The attention pattern needs their contents while it plans, before anything runs.
+"""
 
 import collections
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,51 +17,53 @@ from jmp_scaling._base.tree import is_key
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Graph, Value, graph_of
 from jmp_scaling._graph.indexing import SubAxis
-from jmp_scaling._graph.windows import Block, Window, varying_axes
+from jmp_scaling._graph.windows import Window, slice_of, varying_axes
 from jmp_scaling._jax import calls, traits, versions
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._jax.versions import opened
 
 _CAPACITY = 64
-_results: collections.OrderedDict[str, Any] = collections.OrderedDict()
+# The latest results of `Constants.compute`, by a digest of the computation.
+_results: collections.OrderedDict[str, np.ndarray] = collections.OrderedDict()
 
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    """What is known of one jaxpr's inputs.
+    """What is known about one jaxpr's inputs at trace time.
 
     Attributes:
-        arrays: The constants that it or a jaxpr around it closes over.
-        aliases: For an input, the value in the jaxpr around it that it always is.
+        arrays: The concrete arrays that the jaxpr, or an enclosing jaxpr, closes over.
+        aliases: Maps an input to the value in the enclosing jaxpr that is always passed for it.
+            A loop's carry, for example, has no alias.
     """
 
-    arrays: Mapping[Value, Any] = dataclasses.field(default_factory=dict)
+    arrays: Mapping[Value, jax.Array | np.ndarray] = dataclasses.field(default_factory=dict)
     aliases: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
 
     def with_closure_of(self, jaxpr: Jaxpr) -> "Constants":
+        """Returns a copy that also knows the arrays that `jaxpr` closes over."""
         pairs = zip(graph_of(jaxpr).inputs, getattr(jaxpr, "consts", ()), strict=False)
-        arrays = {v: x for v, x in pairs if _is_at_hand(x)}
+        arrays = {v: x for v, x in pairs if _is_concrete(x)}
         return Constants({**self.arrays, **arrays}, self.aliases) if arrays else self
 
     def inside(self, graph: Graph, eqn: Eqn, body: calls.Body) -> "Constants":
-        """The same for a body of one of the graph's equations."""
+        """Returns what is known inside a body of `eqn`, which is an equation of `graph`."""
         if op(eqn) == Op.SCAN:
             fixed = versions.scan_layout(eqn)[0]
         elif op(eqn) == Op.WHILE:
             fixed = calls.while_layout(eqn)[1]
         else:
             fixed = len(eqn.invars)
-        outer, inner = (
-            graph.values(eqn.invars),
-            graph_of(body.jaxpr).values(opened(body.jaxpr).invars),
-        )
+        outer = graph.values(eqn.invars)
+        inner = graph_of(body.jaxpr).values(opened(body.jaxpr).invars)
         pairs = zip(inner, body.positions, strict=True)
         # A `shard_map` gives its body only a part of a value that it splits.
         new = {x: outer[i] for x, i in pairs if i < fixed and x.shape == outer[i].shape}
-        return Constants(self.arrays, collections.ChainMap(new, self.aliases))  # type: ignore[arg-type]
+        return Constants(self.arrays, {**self.aliases, **new})
 
     def resolved(self, value: Value) -> Value:
+        """Returns the outermost value that `value` is an alias of, or else `value`."""
         while value in self.aliases:
             value = self.aliases[value]
         return value
@@ -79,7 +83,7 @@ class Constants:
         return True
 
     def number(self, value: Value) -> float | None:
-        """The one number that all of a value's elements are fixed to be, if there is one."""
+        """Returns the constant that every element of a value equals, or None if there is none."""
         value = self.resolved(value)
         while (node := value.maker) and node.op in (Op.BROADCAST, Op.TRANSPOSE, *traits.PLACEMENTS):
             value = self.resolved(node.inputs[0])
@@ -87,26 +91,27 @@ class Constants:
             return float(np.asarray(value.literal).item())
         if (array := self.arrays.get(value)) is not None:
             flat = np.asarray(array).ravel()
+            # Testing the start first rejects most large arrays quickly.
             is_uniform = flat.size and (flat[:1024] == flat[0]).all() and (flat == flat[0]).all()
             return float(flat[0]) if is_uniform else None
         if not value.size or not self.is_fixed(value) or varying_axes(value, self.aliases):
             return None
-        corner: Any = {SubAxis(axis): SubAxis(axis) for axis, n in enumerate(value.shape) if n > 1}
-        block = self.block(dict.fromkeys(corner, Window(0, 1)))
-        return float(self.compute(lambda: block.get(value, corner)).item())
+        corner = {SubAxis(axis): Window(0, 1) for axis, n in enumerate(value.shape) if n > 1}
+        return float(self.compute(lambda: self.slice_of(value, corner)).item())
 
-    def block(self, windows: Mapping[Any, Window]) -> Block:
-        return Block(self.arrays, windows, aliases=self.aliases)
+    def slice_of(self, value: Value, windows: Mapping[SubAxis, Window]) -> jax.Array:
+        """Returns a slice of a value that depends on no argument. Call this inside `compute`."""
+        return slice_of(value, windows, self.arrays, self.aliases)
 
     @staticmethod
-    def compute(fn: Callable[[], Any]) -> Any:
-        """`fn()` as a NumPy array, now. Each layer's copy of one mask is computed only once."""
+    def compute(fn: Callable[[], jax.Array]) -> np.ndarray:
+        """Runs `fn` now, even in a trace. A cache lets layers with equal masks share one run."""
         jaxpr = run_now(lambda: jax.make_jaxpr(fn)())
         digest = hashlib.sha256(str(jaxpr).encode())
         for const in jaxpr.consts:
             digest.update(np.asarray(const).tobytes())
         if (key := digest.hexdigest()) not in _results:
-            # Nothing in it is an argument, and XLA's constant folding is a slow interpreter.
+            # With no arguments, XLA would constant-fold it all, which is far slower than running.
             options = {"xla_disable_hlo_passes": "constant_folding"}
             compiled = jax.jit(core.jaxpr_as_fun(jaxpr), compiler_options=options)
             _results[key] = run_now(lambda: np.asarray(compiled()[0]))
@@ -115,7 +120,8 @@ class Constants:
         return _results[key]
 
 
-def _is_at_hand(x: Any) -> bool:
+def _is_concrete(x: object) -> bool:
+    """Whether `x` is a concrete array of numbers that can be read from a single device."""
     if isinstance(x, jax.Array):
         return not (isinstance(x, jax.core.Tracer) or is_key(x)) and len(x.devices()) == 1
     return isinstance(x, np.ndarray)

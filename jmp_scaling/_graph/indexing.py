@@ -1,19 +1,29 @@
-"""Following an axis through operations, to run them on a part of it."""
+"""Follows an axis through one equation, so that the equation can run on a slice of that axis.
+
+For `y = x.T`, `forward` says that axis 0 of `x` is axis 1 of `y`, and `backward` says the reverse.
+So some columns of `y` can be computed from as many rows of `x`, which is what `bind_part` does.
+Most operations are described by einsum-like `labels`. Reshapes and slices have their own rules.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.names import Op, op
-from jmp_scaling._jax.types import Eqn
+from jmp_scaling._jax.types import Eqn, Shape
 from jmp_scaling._jax.versions import opened
 
-Labels: TypeAlias = tuple[int | None, ...]  # As in an einsum. None for an axis that cannot be cut.
-_ACTIVATIONS: dict[Any, Any] = {
+# One label for each axis of an array. Axes with equal labels correspond, as in an einsum. None
+# marks an axis that the operation needs whole, such as the one that `cumsum` runs along.
+Labels: TypeAlias = tuple[int | None, ...]
+# Elementwise functions with a custom derivative, by name. Their calls are traced for one shape, so
+# a slice needs a new call.
+_ACTIVATIONS: dict[str | None, Callable[..., jax.Array]] = {
     "relu": jax.nn.relu,
     "relu6": jax.nn.relu6,
     "logaddexp": jnp.logaddexp,
@@ -21,13 +31,16 @@ _ACTIVATIONS: dict[Any, Any] = {
 
 
 class SubAxis(NamedTuple):
-    """Where some positions, such as the rows of a matmul's result, lie in an array.
+    """Where a logical axis, such as the rows of a matmul's result, lies in an array.
+
+    A reshape may have merged it with other axes. After `[batch, rows, heads] -> [-1]`, the rows
+    are `SubAxis(0, outer=batch, inner=heads)`. After `x[1:]`, they are `SubAxis(0, shift=-1)`.
 
     Attributes:
-        axis: The axis that has them.
-        outer: If that axis is several merged ones, the size of those before the positions.
-        inner: And of those after them.
-        shift: What to add to a position to get its index.
+        axis: The axis of the array that holds the logical axis.
+        outer: The total size of the axes that were merged in before the logical axis.
+        inner: The total size of the axes that were merged in after it.
+        shift: What to add to a logical position to get its index in this array.
     """
 
     axis: int
@@ -35,80 +48,92 @@ class SubAxis(NamedTuple):
     inner: int = 1
     shift: int = 0
 
+    @property
+    def is_merged(self) -> bool:
+        return self.outer * self.inner > 1
+
     def length(self, shape: Sequence[int]) -> int:
         return shape[self.axis] // (self.outer * self.inner)
 
-    def resized(self, shape: Sequence[int], length: int) -> tuple[int, ...]:
+    def resized(self, shape: Sequence[int], length: int) -> Shape:
+        """Returns `shape` with `length` positions along this sub-axis."""
         return (*shape[: self.axis], self.outer * length * self.inner, *shape[self.axis + 1 :])
 
-    def unmerged(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape with three axes for this one, of which the positions are the second."""
+    def unmerged(self, shape: Sequence[int]) -> Shape:
+        """Returns `shape` with `axis` split in three: `outer`, this sub-axis and `inner`."""
         parts = self.outer, self.length(shape), self.inner
         return (*shape[: self.axis], *parts, *shape[self.axis + 1 :])
 
 
 def is_understood(eqn: Eqn) -> bool:
+    """Whether this module knows how the equation maps its operands' axes to its results'."""
     return op(eqn) == Op.RESHAPE or labels(eqn) is not None
 
 
-def forward(eqn: Eqn, operand: int, cut: SubAxis) -> SubAxis | None:
-    """Where an operand's positions lie in the results. None if they are mixed or lost."""
+def forward(eqn: Eqn, operand: int, sub: SubAxis) -> SubAxis | None:
+    """Returns where a sub-axis of an operand lies in the results, or None if mixed or lost."""
     before, after = eqn.invars[operand].aval.shape, eqn.outvars[0].aval.shape
     if op(eqn) == Op.RESHAPE:
-        return None if eqn.params["dimensions"] else _regrouped(cut, before, after)
-    if op(eqn) == Op.SLICE and _is_shortened(eqn, cut):
-        return cut._replace(shift=cut.shift - eqn.params["start_indices"][cut.axis])
-    if not (found := labels(eqn)) or (label := found[0][operand][cut.axis]) is None:
+        return None if eqn.params["dimensions"] else _reshaped(sub, before, after)
+    if op(eqn) == Op.SLICE and _is_contiguous(eqn, sub):
+        return sub._replace(shift=sub.shift - eqn.params["start_indices"][sub.axis])
+    if not (found := labels(eqn)) or (label := found[0][operand][sub.axis]) is None:
         return None
-    return cut._replace(axis=found[1].index(label)) if label in found[1] else None
+    return sub._replace(axis=found[1].index(label)) if label in found[1] else None
 
 
-def backward(eqn: Eqn, cut: SubAxis) -> list[SubAxis | None] | None:
-    """Where the results' positions lie in each operand. None if they cannot be computed apart."""
+def backward(eqn: Eqn, sub: SubAxis) -> list[SubAxis | None] | None:
+    """Returns where a sub-axis of the results lies in each operand.
+
+    An entry is None for an operand that lacks the sub-axis or is broadcast along it. The whole
+    result is None if a slice of the results cannot be computed from slices of the operands.
+    """
     if op(eqn) == Op.RESHAPE:
         before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
-        source = None if eqn.params["dimensions"] else _regrouped(cut, after, before)
+        source = None if eqn.params["dimensions"] else _reshaped(sub, after, before)
         return [source] if source else None
-    if op(eqn) == Op.SLICE and _is_shortened(eqn, cut):
-        return [cut._replace(shift=cut.shift + eqn.params["start_indices"][cut.axis])]
-    if not (found := labels(eqn)) or found[1][cut.axis] is None:
+    if op(eqn) == Op.SLICE and _is_contiguous(eqn, sub):
+        return [sub._replace(shift=sub.shift + eqn.params["start_indices"][sub.axis])]
+    if not (found := labels(eqn)) or found[1][sub.axis] is None:
         return None
-    return _with_label(eqn, found[0], found[1][cut.axis], cut)
+    return _with_label(eqn, found[0], found[1][sub.axis], sub)
 
 
-def sideways(eqn: Eqn, operand: int, cut: SubAxis) -> list[SubAxis | None] | None:
-    """Where one operand's positions lie in each operand."""
-    if not (found := labels(eqn)) or (label := found[0][operand][cut.axis]) is None:
-        return [cut] if len(eqn.invars) == 1 and forward(eqn, 0, cut) else None
-    return _with_label(eqn, found[0], label, cut)
+def sideways(eqn: Eqn, operand: int, sub: SubAxis) -> list[SubAxis | None] | None:
+    """Returns where a sub-axis of one operand lies in each operand, in `backward`'s format."""
+    if not (found := labels(eqn)) or (label := found[0][operand][sub.axis]) is None:
+        return [sub] if len(eqn.invars) == 1 and forward(eqn, 0, sub) else None
+    return _with_label(eqn, found[0], label, sub)
 
 
 def _with_label(
-    eqn: Eqn, operands: list[Labels], label: int | None, cut: SubAxis
+    eqn: Eqn, operands: list[Labels], label: int | None, sub: SubAxis
 ) -> list[SubAxis | None]:
-    axes = [own.index(label) if label in own else None for own in operands]
+    axes = [each.index(label) if label in each else None for each in operands]
     return [
-        None if axis is None or v.aval.shape[axis] == 1 else cut._replace(axis=axis)
+        None if axis is None or v.aval.shape[axis] == 1 else sub._replace(axis=axis)
         for axis, v in zip(axes, eqn.invars, strict=True)
     ]
 
 
-def _regrouped(cut: SubAxis, before: Sequence[int], after: Sequence[int]) -> SubAxis | None:
-    ahead, length = math.prod(before[: cut.axis]) * cut.outer, cut.length(before)
+def _reshaped(sub: SubAxis, before: Sequence[int], after: Sequence[int]) -> SubAxis | None:
+    """Returns where a sub-axis lies after a reshape, or None if the reshape splits it."""
+    ahead, length = math.prod(before[: sub.axis]) * sub.outer, sub.length(before)
     for axis, size in enumerate(after):
         outer, rest = divmod(ahead, math.prod(after[:axis]))
         if outer and not rest and size % (outer * length) == 0:
-            return SubAxis(axis, outer, size // (outer * length), cut.shift)
+            return SubAxis(axis, outer, size // (outer * length), sub.shift)
     return None
 
 
-def _is_shortened(eqn: Eqn, cut: SubAxis) -> bool:
+def _is_contiguous(eqn: Eqn, sub: SubAxis) -> bool:
+    """Whether a slice takes a contiguous range of a sub-axis, which only shifts its positions."""
     strides = eqn.params["strides"]
-    return cut.outer == cut.inner == 1 and (strides is None or strides[cut.axis] == 1)
+    return not sub.is_merged and (strides is None or strides[sub.axis] == 1)
 
 
 def labels(eqn: Eqn) -> tuple[list[Labels], Labels] | None:
-    """The labels of each operand's axes, and of the results'. None for an unknown operation."""
+    """Returns the labels of each operand and of the results, or None for an unknown operation."""
     name, params = op(eqn), eqn.params
     shapes = [getattr(v.aval, "shape", ()) for v in eqn.invars]
     if not eqn.outvars:
@@ -121,17 +146,21 @@ def labels(eqn: Eqn) -> tuple[list[Labels], Labels] | None:
     if name == Op.TRANSPOSE:
         return [out], tuple(params["permutation"])
     if name in traits.REDUCTIONS or name == Op.SQUEEZE:
-        gone, own = params["dimensions" if name == Op.SQUEEZE else "axes"], range(len(shapes[0]))
-        return [tuple(own)], tuple(axis for axis in own if axis not in gone)
+        gone, axes = params["dimensions" if name == Op.SQUEEZE else "axes"], range(len(shapes[0]))
+        return [tuple(axes)], tuple(axis for axis in axes if axis not in gone)
     if name in traits.ALONG_ONE_AXIS or name in (Op.CONCATENATE, Op.SLICE, Op.PAD):
-        spared = tuple(None if axis in _touched_axes(eqn) else axis for axis in out)
-        return [spared if shape else () for shape in shapes], spared
+        untouched = tuple(None if axis in _touched_axes(eqn) else axis for axis in out)
+        return [untouched if shape else () for shape in shapes], untouched
     if name == Op.DOT:
-        return dot_labels(len(shapes[0]), len(shapes[1]), params["dimension_numbers"])
+        operands, result = dot_labels(len(shapes[0]), len(shapes[1]), params["dimension_numbers"])
+        return list(operands), result
     return _gather_labels(eqn) if name == Op.GATHER else None
 
 
-def dot_labels(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> tuple[list[Any], Any]:
+def dot_labels(
+    lhs_rank: int, rhs_rank: int, dimension_numbers: lax.DotDimensionNumbers
+) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
+    """Returns the einsum labels of a `dot_general`'s two operands and of its result."""
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimension_numbers
     paired = dict(zip([*rhs_sum, *rhs_batch], [*lhs_sum, *lhs_batch], strict=True))
     left = tuple(range(lhs_rank))
@@ -140,66 +169,75 @@ def dot_labels(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> tuple[li
 
 
 def _is_activation(eqn: Eqn) -> bool:
+    """Whether the equation calls one of `_ACTIVATIONS`, and does nothing else."""
     same = all(v.aval.shape in ((), eqn.outvars[0].aval.shape) for v in eqn.invars)
     if calls.plain_rule_name(eqn) not in _ACTIVATIONS or not same:
         return False
     inside = opened(calls.bodies(eqn)[0].jaxpr).eqns
-    return all(op(e) != Op.TRANSPOSE for e in inside)  # As `vmap` may have put in.
+    return all(op(e) != Op.TRANSPOSE for e in inside)  # `vmap` may have added a transpose.
 
 
 def _touched_axes(eqn: Eqn) -> list[int]:
+    """Returns the axes that a slice, a pad, a concatenation or the like works along."""
     before, after, params = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape, eqn.params
     if op(eqn) == Op.SLICE:
         return [axis for axis, size in enumerate(before) if size != after[axis]]
     if op(eqn) == Op.PAD:
         return [axis for axis, amounts in enumerate(params["padding_config"]) if any(amounts)]
-    return [params.get("dimension", params.get("axis", -1)) % len(before)]
+    axis = params["dimension"] if "dimension" in params else params.get("axis", -1)
+    return [axis % len(before)]
 
 
 def _gather_labels(eqn: Eqn) -> tuple[list[Labels], Labels]:
     numbers, operand = eqn.params["dimension_numbers"], eqn.invars[0].aval
     out: list[int | None] = list(range(eqn.outvars[0].aval.ndim))
     of_indices = [axis for axis in out if axis not in numbers.offset_dims]
-    own: list[int | None] = [None] * operand.ndim
+    of_operand: list[int | None] = [None] * operand.ndim
     for axis, partner in zip(
         numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
     ):
-        own[axis] = of_indices[partner]
+        of_operand[axis] = of_indices[partner]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [axis for axis in range(operand.ndim) if axis not in dropped]
-    for axis, result in zip(kept, numbers.offset_dims, strict=True):
+    remaining = [axis for axis in range(operand.ndim) if axis not in dropped]
+    for axis, result in zip(remaining, numbers.offset_dims, strict=True):
         is_whole = eqn.params["slice_sizes"][axis] == operand.shape[axis]
-        own[axis] = out[result] = (
-            result if is_whole and axis not in numbers.start_index_map else None
-        )
-    return [tuple(own), (*of_indices, None)], tuple(out)
+        label = result if is_whole and axis not in numbers.start_index_map else None
+        of_operand[axis] = out[result] = label
+    return [tuple(of_operand), (*of_indices, None)], tuple(out)
 
 
-def indexed_component(eqn: Eqn, cut: SubAxis) -> int | None:
-    """For a gather of single values, as in `x[rows, labels]`, the part of an index along a cut."""
-    if op(eqn) != Op.GATHER or (cut.outer, cut.inner) != (1, 1):
+def indexed_component(eqn: Eqn, sub: SubAxis) -> int | None:
+    """Returns which component of a gather's indices selects along a sub-axis of its operand.
+
+    That is 0 for the rows of `x[rows, labels]`. Returns None unless the equation gathers scalars
+    and has no fill value for indices that are out of bounds.
+    """
+    if op(eqn) != Op.GATHER or sub.is_merged:
         return None
-    numbers, fills = eqn.params["dimension_numbers"], jax.lax.GatherScatterMode.FILL_OR_DROP
+    numbers, fills = eqn.params["dimension_numbers"], lax.GatherScatterMode.FILL_OR_DROP
     if (
         numbers.offset_dims
-        or cut.axis not in numbers.start_index_map
+        or sub.axis not in numbers.start_index_map
         or eqn.params["mode"] == fills
     ):
         return None
-    return numbers.start_index_map.index(cut.axis)
+    return numbers.start_index_map.index(sub.axis)
 
 
 def unsharded(eqn: Eqn) -> Eqn:
-    """The equation without the explicit sharding of its result, for use under `auto_axes`."""
+    """Returns the equation without its result's explicit sharding, for use under `auto_axes`."""
     names = {"sharding", "out_sharding"} & eqn.params.keys()
     is_constraint = op(eqn) in traits.PLACEMENTS
     return eqn if is_constraint else eqn.replace(params=eqn.params | dict.fromkeys(names))
 
 
 def bind_part(
-    eqn: Eqn, args: Sequence[Any], shape: Sequence[int], starts: dict[int, Any]
-) -> list[Any]:
-    """The equation on parts of its operands, for a result of `shape` that starts at `starts`."""
+    eqn: Eqn, args: Sequence[jax.Array], shape: Shape, starts: Mapping[int, int | jax.Array]
+) -> list[jax.Array]:
+    """Applies an equation to slices of its operands, and returns slices of its results.
+
+    The result has `shape`. For each sliced axis, `starts` gives its offset in the whole result.
+    """
     name, params, given = op(eqn), dict(unsharded(eqn).params), [jnp.shape(x) for x in args]
     if name == "reshard":
         return list(args)
@@ -220,6 +258,6 @@ def bind_part(
     return results
 
 
-def counts_along(eqn: Eqn) -> int | None:
-    """The axis along which an iota counts."""
+def iota_axis(eqn: Eqn) -> int | None:
+    """Returns the axis along which an iota counts, or None for any other equation."""
     return eqn.params["dimension"] if op(eqn) == Op.IOTA else None

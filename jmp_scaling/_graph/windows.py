@@ -1,175 +1,193 @@
-"""Computing a part of a value from parts of what it is made of, and never the whole."""
+"""Computes a slice of a value in a graph from slices of its operands, never forming the whole.
+
+Asked for rows 0 to 127 of `exp(x @ w)`, `BlockEvaluator` computes `exp(x[:128] @ w)`. This is how
+attention and logits run in blocks, and how a large mask is inspected a piece at a time.
+"""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
-from jmp_scaling._base.tree import PyTree
+from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._jax import calls, sources, traits
 from jmp_scaling._jax.names import SOFTMAX_FUNCTION, Op
+from jmp_scaling._jax.types import Shape
 
-# For each kind of position, such as "rows", where it lies in one value.
-Cuts: TypeAlias = Mapping[Hashable, SubAxis]
+Name = TypeVar("Name", bound=Hashable)  # Of a logical axis, such as "rows".
+# A whole array, or a function that returns the requested slice when given that slice's shape.
+Known: TypeAlias = Array | np.ndarray | Callable[[Shape], Array]
 
 
 class Window(NamedTuple):
-    start: Any  # It may be traced.
+    """A range of positions along an axis."""
+
+    start: int | Array
     size: int
 
 
 @dataclasses.dataclass
-class Block:
-    """Computes values on one window of each kind of position.
+class BlockEvaluator(Generic[Name]):
+    """Computes values on one window of each of some named logical axes.
 
     Attributes:
-        known: The whole values that are at hand.
-        windows: By kind.
-        tracked: By kind, the values that are always cut, also where a reduction hides the cut.
-        matmul: Runs a dot on parts of its operands.
-        aliases: For an input of a body, the value outside that it is. These are computed anew, and
-            then nothing is placed on a mesh.
+        known: The values at which evaluation stops, such as the inputs.
+        windows: The window of each logical axis.
+        tracked: For a logical axis, where it lies in the values that must always be sliced along
+            it, even if the value that is asked for has reduced that axis away.
+        matmul: If given, runs each dot on the slices of its operands.
+        aliases: Maps an input of a body to its value in the enclosing jaxpr, which is then
+            recomputed. If this is given, sharding constraints and other placements are skipped.
     """
 
-    known: Mapping[Value, Any]
-    windows: Mapping[Hashable, Window]
-    tracked: Mapping[Hashable, Mapping[Value, SubAxis]] = dataclasses.field(default_factory=dict)
-    matmul: Callable[[Node, Sequence[Any]], Sequence[Any]] | None = None
+    known: Mapping[Value, Known]
+    windows: Mapping[Name, Window]
+    tracked: Mapping[Name, Mapping[Value, SubAxis]] = dataclasses.field(default_factory=dict)
+    matmul: Callable[[Node, Sequence[Array]], Sequence[Array]] | None = None
     aliases: Mapping[Value, Value] | None = None
-    _done: dict[Any, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    _results: dict[Hashable, Sequence[Array]] = dataclasses.field(default_factory=dict)
 
-    def get(self, value: Value, wanted: Cuts | None = None) -> Any:
-        """The part of a value that lies in the windows."""
-        wanted = {**(wanted or {}), **self._tracked(value)}
+    def get(self, value: Value, axes: Mapping[Name, SubAxis] | None = None) -> Array:
+        """Returns a value, sliced along its tracked axes and along `axes`."""
+        axes = {**(axes or {}), **self._tracked_axes(value)}
         if value in self.known:
             known = self.known[value]
-            return (
-                known(self._shape(value, wanted)) if callable(known) else self._take(known, wanted)
-            )
+            return known(self._shape(value, axes)) if callable(known) else self._slice(known, axes)
         if self.aliases and value in self.aliases:
-            return self.get(self.aliases[value], wanted)
+            return self.get(self.aliases[value], axes)
         if (node := value.maker) is None:
-            return self._take(value.literal, wanted)
-        key = node, frozenset(wanted.items())
-        if key not in self._done:
-            self._done[key] = self._compute(node, wanted)
-        return self._done[key][node.outputs.index(value)]
+            return self._slice(value.literal, axes)
+        key = node, frozenset(axes.items())
+        if key not in self._results:
+            self._results[key] = self._compute(node, axes)
+        return self._results[key][node.outputs.index(value)]
 
-    def _tracked(self, value: Value) -> dict[Hashable, SubAxis]:
-        return {kind: found[value] for kind, found in self.tracked.items() if value in found}
+    def _tracked_axes(self, value: Value) -> dict[Name, SubAxis]:
+        return {name: found[value] for name, found in self.tracked.items() if value in found}
 
-    def _shape(self, value: Value, wanted: Cuts) -> tuple[int, ...]:
+    def _shape(self, value: Value, axes: Mapping[Name, SubAxis]) -> Shape:
         shape = value.shape
-        for kind, cut in wanted.items():
-            shape = cut.resized(shape, self.windows[kind].size)
+        for name, sub in axes.items():
+            shape = sub.resized(shape, self.windows[name].size)
         return shape
 
-    def _compute(self, node: Node, wanted: Cuts) -> Sequence[Any]:
-        needs = _operand_cuts(node, wanted)
-        if needs is None:
-            return [self._take(self.get(x), wanted) for x in node.outputs]
+    def _compute(self, node: Node, axes: Mapping[Name, SubAxis]) -> Sequence[Array]:
+        """Returns a node's results, sliced along `axes`."""
+        operand_axes = _operand_axes(node, axes)
+        if operand_axes is None:  # The operation needs whole operands, so slice afterwards.
+            return [self._slice(self.get(x), axes) for x in node.outputs]
+        # A tracked operand arrives sliced, so the other operands must be sliced to match.
         for position, x in enumerate(node.inputs):
-            for kind, cut in self._tracked(x).items():
-                if (component := indexing.indexed_component(node.eqn, cut)) is not None:
-                    return [self._gather_own(node, self.windows[kind], cut, component)]
-                for need, found in zip(
-                    needs, indexing.sideways(node.eqn, position, cut) or (), strict=False
-                ):
+            for name, sub in self._tracked_axes(x).items():
+                if (component := indexing.indexed_component(node.eqn, sub)) is not None:
+                    return [self._gather_in_window(node, self.windows[name], sub, component)]
+                matching = indexing.sideways(node.eqn, position, sub) or ()
+                for each, found in zip(operand_axes, matching, strict=False):
                     if found:
-                        need[kind] = found
-        args = [self.get(x, need) for x, need in zip(node.inputs, needs, strict=True)]
+                        each[name] = found
+        args = [self.get(x, each) for x, each in zip(node.inputs, operand_axes, strict=True)]
         if self.aliases is not None and node.op in traits.PLACEMENTS:
             return args
         with sources.line_of((*node.inside, node.eqn)[0]):
             if node.op == Op.DOT and self.matmul:
                 return self.matmul(node, args)
-            starts = {
-                cut.axis: self.windows[kind].start + cut.shift for kind, cut in wanted.items()
-            }
-            results = indexing.bind_part(
-                node.eqn, args, self._shape(node.outputs[0], wanted), starts
-            )
-        # Softmax's own rule knows that its shift has no derivative. Its body does not say so.
+            starts = {sub.axis: self.windows[name].start + sub.shift for name, sub in axes.items()}
+            results = indexing.bind_part(node.eqn, args, self._shape(node.outputs[0], axes), starts)
+        # The graph inlines softmax without its custom derivative, which treats the maximum that is
+        # subtracted as a constant.
         in_softmax = SOFTMAX_FUNCTION in map(calls.plain_rule_name, node.inside)
         return lax.stop_gradient(results) if in_softmax and node.op == Op.REDUCE_MAX else results
 
-    def _gather_own(self, node: Node, window: Window, cut: SubAxis, component: int) -> Any:
-        """The values that a gather finds in this block, with zeros for the others."""
+    def _gather_in_window(self, node: Node, window: Window, sub: SubAxis, component: int) -> Array:
+        """Returns a gather's result, with zeros for the indices that point outside the window."""
         block, indices = map(self.get, node.inputs)
-        last = node.inputs[0].shape[cut.axis] - 1
-        row = jnp.clip(indices[..., component], 0, last) - (window.start + cut.shift)
+        last = node.inputs[0].shape[sub.axis] - 1
+        row = jnp.clip(indices[..., component], 0, last) - (window.start + sub.shift)
         inside = jnp.clip(row, 0, window.size - 1)
         moved = indices.at[..., component].set(inside.astype(indices.dtype))
         (found,) = indexing.bind_part(node.eqn, [block, moved], (), {})
         return jnp.where(row == inside, found, jnp.zeros_like(found))
 
-    def _take(self, x: Any, wanted: Cuts) -> Any:
-        for kind, cut in wanted.items():
-            start, size = self.windows[kind]
-            if cut.outer == cut.inner == 1:
-                x = lax.dynamic_slice_in_dim(x, start + cut.shift, size, cut.axis)
+    def _slice(self, x: Any, axes: Mapping[Name, SubAxis]) -> Array:
+        for name, sub in axes.items():
+            start, size = self.windows[name]
+            if sub.is_merged:
+                parts = jnp.reshape(x, sub.unmerged(jnp.shape(x)))
+                part = lax.dynamic_slice_in_dim(parts, start + sub.shift, size, sub.axis + 1)
+                x = part.reshape(sub.resized(jnp.shape(x), size))
             else:
-                parts = jnp.reshape(x, cut.unmerged(jnp.shape(x)))
-                part = lax.dynamic_slice_in_dim(parts, start + cut.shift, size, cut.axis + 1)
-                x = part.reshape(cut.resized(jnp.shape(x), size))
+                x = lax.dynamic_slice_in_dim(x, start + sub.shift, size, sub.axis)
         return x
 
 
-def _operand_cuts(node: Node, wanted: Cuts) -> list[dict[Hashable, SubAxis]] | None:
-    needs: list[dict[Hashable, SubAxis]] = [{} for _ in node.inputs]
-    for kind, cut in wanted.items():
-        is_merged_count = indexing.counts_along(node.eqn) == cut.axis and cut.outer * cut.inner > 1
-        if (found := indexing.backward(node.eqn, cut)) is None or is_merged_count:
+def slice_of(
+    value: Value,
+    windows: Mapping[SubAxis, Window],
+    known: Mapping[Value, Known],
+    aliases: Mapping[Value, Value] | None = None,
+) -> Array:
+    """Returns one value, sliced to `windows` along its sub-axes. See `BlockEvaluator`."""
+    return BlockEvaluator(known, windows, aliases=aliases).get(value, {sub: sub for sub in windows})
+
+
+def _operand_axes(node: Node, axes: Mapping[Name, SubAxis]) -> list[dict[Name, SubAxis]] | None:
+    """Returns how to slice each operand to slice the results along `axes`, or None if no way."""
+    operand_axes: list[dict[Name, SubAxis]] = [{} for _ in node.inputs]
+    for name, sub in axes.items():
+        is_merged_iota = indexing.iota_axis(node.eqn) == sub.axis and sub.is_merged
+        if (found := indexing.backward(node.eqn, sub)) is None or is_merged_iota:
             return None
-        for need, source in zip(needs, found, strict=True):
-            if source and source.axis in [other.axis for other in need.values()]:
+        for each, source in zip(operand_axes, found, strict=True):
+            if source and source.axis in [other.axis for other in each.values()]:
                 return None
-            need.update({kind: source} if source else {})
-    return needs
+            each.update({name: source} if source else {})
+    return operand_axes
 
 
 def varying_axes(
     value: Value, aliases: Mapping[Value, Value], constant: Value | None = None
 ) -> set[int]:
-    """The axes along which a value may differ, if `constant` does along none."""
+    """Returns the axes along which a value's elements may differ. It is broadcast along the rest.
+
+    The value `constant` is assumed to be the same everywhere.
+    """
     seen: dict[tuple[Value, SubAxis], bool] = {}
 
-    def varies(value: Value, cut: SubAxis, depth: int) -> bool:
+    def varies(value: Value, sub: SubAxis, depth: int = 32) -> bool:
         while value in aliases:
             value = aliases[value]
         if value is constant:
             return False
-        if (value, cut) not in seen:
+        if (value, sub) not in seen:
             node = value.maker
-            found = indexing.backward(node.eqn, cut) if node and depth else None
-            seen[value, cut] = (
+            found = indexing.backward(node.eqn, sub) if node and depth else None
+            seen[value, sub] = (
                 node is None
                 or found is None
-                or indexing.counts_along(node.eqn) == cut.axis
+                or indexing.iota_axis(node.eqn) == sub.axis
                 or any(
-                    varies(x, c, depth - 1) for x, c in zip(node.inputs, found, strict=True) if c
+                    varies(x, s, depth - 1) for x, s in zip(node.inputs, found, strict=True) if s
                 )
             )
-        return seen[value, cut]
+        return seen[value, sub]
 
-    return {
-        axis for axis, n in enumerate(value.shape) if n > 1 and varies(value, SubAxis(axis), 32)
-    }
+    return {axis for axis, n in enumerate(value.shape) if n > 1 and varies(value, SubAxis(axis))}
 
 
-def without_explicit_axes(fn: Callable[..., Any], shardings: PyTree) -> Callable[..., Any]:
-    """`fn`, free to reshape and slice as on an Auto mesh. Its results get these shardings."""
+def without_explicit_axes(fn: Callable[..., T], shardings: PyTree) -> Callable[..., T]:
+    """Wraps `fn` to reshape and slice freely, as on an Auto mesh. Its results get `shardings`."""
     mesh = next((s.mesh for s in jax.tree.leaves(shardings) if s.mesh.explicit_axes), None)
     if mesh is None:
         return fn
 
-    def wrapped(*args: Any) -> Any:
+    def wrapped(*args: PyTree) -> T:
         with jax.sharding.use_abstract_mesh(mesh):
             specs = jax.tree.map(lambda s: s.spec, shardings)
             return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from jmp_scaling._autocast.patterns import attention, logits
-from jmp_scaling._autocast.patterns.fused import Fused
+from jmp_scaling._autocast.patterns.attention.fused import Fused
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.target import Target

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jmp_scaling as js
-from jmp_scaling._autocast.patterns import masking
+from jmp_scaling._autocast.patterns.attention import masking
 from jmp_scaling._ops import attention_kernels
 from tests import spellings
 from tests.attention_checks import (

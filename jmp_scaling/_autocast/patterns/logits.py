@@ -1,13 +1,19 @@
-"""An output layer and its loss, evaluated a block of rows at a time."""
+"""Matches an output layer with its loss, and runs them a block of rows at a time.
+
+    logits = hidden @ embedding.T
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+The logits, which are rows by vocabulary, are then never in memory whole. Any loss matches that
+exponentiates the logits and treats each row independently. `logits="blockwise"` turns this on.
+"""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jmp_scaling._autocast.patterns.blockwise import (
-    Blockwise,
+from jmp_scaling._autocast.patterns.blockwise import Blockwise, RowLoop
+from jmp_scaling._autocast.patterns.downstream import (
     Downstream,
-    Rows,
     Unsupported,
     free_axes,
     has_static_shape,
@@ -20,86 +26,79 @@ from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._roles.matmul import Matmul
 
-# For each device. Every block reads the weight and adds to its gradient, so few large ones are
-# best.
+# For each device. Every block reads the weight and adds to its gradient, so large blocks are best.
 _ROWS_IN_A_BLOCK = 1024
 _LEAST_BLOCKS = 4
-_NAME = "an output layer runs"
+
+
+class BlockwiseLogits(Blockwise):
+    def describe(self) -> str:
+        return f"an output layer runs in blocks of {self.size} rows"
 
 
 class Outcome(NamedTuple):
-    site: Matmul
-    placed: Match | None
-    objection: str = ""
+    """An output layer's matmul, with its match or else the reason why it has none."""
+
+    matmul: Matmul
+    match: Match | None
+    reason: str = ""
 
 
-def is_output_layer(step: Rewrite) -> bool:
-    return isinstance(step, Blockwise) and step.name == _NAME
+def is_output_layer(rewrite: Rewrite) -> bool:
+    return isinstance(rewrite, BlockwiseLogits)
 
 
 def find(context: Context) -> Iterator[Match]:
-    return (outcome.placed for outcome in outcomes(context) if outcome.placed)
+    return (outcome.match for outcome in outcomes(context) if outcome.match)
 
 
 def outcomes(context: Context) -> Iterator[Outcome]:
-    """What becomes of each output layer."""
+    """Yields the outcome for each output layer."""
     if context.options.logits != "blockwise":
         return
     for index, site in context.sites.items():
         if op(site.eqn) == Op.DOT and Use.EXPONENTIAL in site.uses and Use.MATMUL not in site.uses:
             try:
-                yield Outcome(site, _place(context, context.graph.nodes_at(index)[0], site))
+                yield Outcome(site, _match(context, context.graph.nodes_at(index)[0]))
             except Unsupported as why:
                 yield Outcome(site, None, str(why))
 
 
-def _place(context: Context, dot: Node, site: Matmul) -> Match:
+def _match(context: Context, dot: Node) -> Match:
+    """Returns the match along the first axis whose rows are independent, or raises."""
     if not has_static_shape(dot):
         raise Unsupported("its shape is symbolic")
-    result, objection = dot.outputs[0], Unsupported("it has one row")
-    mesh = result.aval.sharding.mesh
+    logits, error = dot.outputs[0], None
+    mesh = logits.aval.sharding.mesh
     devices = math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
-    # The rows come from the operand that is no weight. Whichever that is, the other will not do.
-    for side in (0, 1):
-        axes, columns = (
-            free_axes(dot, side),
-            math.prod(result.shape[a] for a in free_axes(dot, 1 - side)),
-        )
-        reach = Downstream.of(context.graph, dot, columns)
-        for cut in _cuts_to_try(reach, axes, devices):
+    # Try each operand as the activations. The weight's axis always fails, as the softmax mixes it.
+    for operand in (0, 1):
+        columns = math.prod(logits.shape[axis] for axis in free_axes(dot, 1 - operand))
+        downstream = Downstream.of(context.graph, dot, columns)
+        for axis in _axes_to_try(downstream, free_axes(dot, operand), devices):
             try:
-                rows = Rows.of(reach, cut).rows
+                loop = RowLoop.of(downstream, axis)
             except Unsupported as why:
-                objection = why if side == 0 or str(objection) == "it has one row" else objection
+                if operand == 0 or error is None:  # The activations are usually on the left.
+                    error = why
                 continue
-            together = result.size // columns // cut.length(result.shape)
-            size = min(
-                max(_ROWS_IN_A_BLOCK * devices // together, 1), math.ceil(len(rows) / _LEAST_BLOCKS)
-            )
-            step = Blockwise(
-                _NAME,
-                dot.index,
-                columns,
-                cut,
-                size,
-                context.steps_of(reach.indices),
-            )
-            return step.placed(context.graph, reach)
-    raise objection
+            rows_per_position = logits.size // columns // axis.length(logits.shape)
+            size = max(_ROWS_IN_A_BLOCK * devices // rows_per_position, 1)
+            size = min(size, math.ceil(len(loop.rows) / _LEAST_BLOCKS))
+            matmuls = context.steps_of(downstream.indices)
+            return BlockwiseLogits(loop, axis, size, matmuls).as_match(context.graph)
+    raise error or Unsupported("it has one row")
 
 
-def _cuts_to_try(reach: Downstream, axes: list[int], devices: int) -> Iterator[SubAxis]:
-    """The last axis first, since it is the first that is usually split over devices."""
-    shape = reach.first.outputs[0].shape
+def _axes_to_try(downstream: Downstream, axes: list[int], devices: int) -> Iterator[SubAxis]:
+    """Yields the sub-axes to loop over. The first axis is usually sharded, so it comes last."""
+    shape = downstream.dot.outputs[0].shape
+    # If there is only one axis, a block should take some rows from each device's shard.
+    outers = [devices, 1] if len(axes) == 1 else [1]
+    # An axis may also be a batch and a length merged, which a later reshape takes apart.
+    reshaped = [node.outputs[0].shape for node in downstream.nodes if node.op == Op.RESHAPE]
+    outers += [each[0] for each in reshaped if each]
     for axis in reversed(axes):
-        # If there is one axis, a block takes some rows from each device's part of it. It may also
-        # be a batch and a length merged, which a reshape then takes apart.
-        outers = [devices, 1] if len(axes) == 1 else [1]
-        outers += [
-            n.outputs[0].shape[0] for n in reach.nodes if n.op == Op.RESHAPE and n.outputs[0].shape
-        ]
-        yield from (
-            SubAxis(axis, n)
-            for n in dict.fromkeys(outers)
-            if shape[axis] % n == 0 and shape[axis] > n
-        )
+        for outer in dict.fromkeys(outers):
+            if shape[axis] % outer == 0 and shape[axis] > outer:
+                yield SubAxis(axis, outer)

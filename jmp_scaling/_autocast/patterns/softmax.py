@@ -1,15 +1,19 @@
-"""A softmax that feeds 16-bit matmuls, whose derivative can read the narrow copy of its result.
+"""Matches a softmax that feeds only 16-bit matmuls, and saves less for its backward pass.
 
-The matmul keeps that copy anyway, so attention need not keep its scores as well.
+    weights = jax.nn.softmax(scores)  # Or written out with `exp` and `sum`.
+    out = weights @ values
+
+The matmul saves a 16-bit copy of `weights` anyway. The rewrite computes the softmax's derivative
+from that copy, so the float32 scores need not be saved. The attention pattern also uses `match`.
 """
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.patterns.pattern import Context
@@ -21,7 +25,7 @@ from jmp_scaling._jax.names import Op
 
 
 class Softmax(NamedTuple):
-    """`result = softmax(scores, axes)`, computed by `nodes`, none of whose other values is used."""
+    """`result = softmax(scores, axes)`. Nothing outside `nodes` reads their other results."""
 
     scores: Value
     result: Value
@@ -30,7 +34,7 @@ class Softmax(NamedTuple):
 
 
 def match(divide: Node) -> Softmax | None:
-    """The softmax that ends in this node, whether it is JAX's or is written out."""
+    """Returns the softmax that ends in this node, or None if there is none."""
     if divide.op != Op.DIVIDE or not (exp := divide.inputs[0].made_by(Op.EXP)):
         return None
     total = _reduction(divide.inputs[1], exp.outputs[0], Op.REDUCE_SUM)
@@ -47,8 +51,11 @@ def match(divide: Node) -> Softmax | None:
     return Softmax(scores, divide.outputs[0], axes, tuple(nodes))
 
 
-def _reduction(value: Value, of: Value, kind: Op) -> tuple[tuple[int, ...], list[Node]] | None:
-    """If `value` is a reduction of `of` with `keepdims`: its axes, and its nodes, last first."""
+def _reduction(value: Value, operand: Value, kind: Op) -> tuple[tuple[int, ...], list[Node]] | None:
+    """Matches `value = kind(operand, axes, keepdims=True)`.
+
+    Returns the axes and the nodes involved, last first, or None if `value` is something else.
+    """
     nodes, start = [], value
     while (node := value.maker) and node.op != kind:
         if node.op == Op.MAXIMUM and node.inputs[0].literal == -np.inf:  # `initial=-inf`.
@@ -63,16 +70,16 @@ def _reduction(value: Value, of: Value, kind: Op) -> tuple[tuple[int, ...], list
     if node is None:
         return None
     nodes.append(node)
-    order = list(range(len(of.shape)))  # For each axis of `of`, that axis in what is reduced.
-    if node.inputs[0] is not of:  # Under `vmap`, the array may be reduced before it is transposed.
-        if not (moved := of.made_by(Op.TRANSPOSE)) or moved.inputs[0] is not node.inputs[0]:
+    order = list(range(len(operand.shape)))  # Where each axis of `operand` is in the reduced array.
+    if node.inputs[0] is not operand:  # Under `vmap`, the reduction may come before a transpose.
+        if not (moved := operand.made_by(Op.TRANSPOSE)) or moved.inputs[0] is not node.inputs[0]:
             return None
         order = traits.permutation(moved.eqn)
     axes = tuple(sorted(map(order.index, traits.reduced_axes(node.eqn))))
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(of.shape))
-    is_scalar = start.shape == () and len(axes) == len(kept)
-    is_aligned = start.shape == kept and all(
-        _source_axis(axis, nodes) == order[axis] for axis, size in enumerate(kept) if size != 1
+    keepdims = tuple(1 if axis in axes else size for axis, size in enumerate(operand.shape))
+    is_scalar = start.shape == () and len(axes) == len(keepdims)
+    is_aligned = start.shape == keepdims and all(
+        _source_axis(axis, nodes) == order[axis] for axis, size in enumerate(keepdims) if size != 1
     )
     return (axes, nodes) if is_aligned or is_scalar else None
 
@@ -97,24 +104,22 @@ def find(context: Context) -> Iterator[Match]:
     for softmax in filter(None, map(match, graph.nodes)):
         dtypes = _dtypes_of_readers(softmax.result, context)
         indices = tuple(sorted({node.index for node in softmax.nodes}))
-        # A call that does more than this softmax must stay whole.
+        # Only whole equations can be replaced, so skip a call that does more than this softmax.
         is_whole = all(node in softmax.nodes for i in indices for node in graph.nodes_at(i))
         first, last = (graph.eqns[i] for i in (indices[0], indices[-1]))
-        is_whole &= graph.values([first.invars[0], *last.outvars]) == [
-            softmax.scores,
-            softmax.result,
-        ]
+        ends = graph.values([first.invars[0], *last.outvars])
+        is_whole &= ends == [softmax.scores, softmax.result]
         if len(dtypes) == 1 and is_whole and (dtype := dtypes.pop()) is not None:
-            direct = all(user.index in context.chosen for user in softmax.result.users)
-            yield Match(indices, NarrowSoftmax(dtype, softmax.axes, direct))
+            only_matmuls_read = all(user.index in context.chosen for user in softmax.result.users)
+            yield Match(indices, NarrowSoftmax(dtype, softmax.axes, only_matmuls_read))
 
 
 def _dtypes_of_readers(value: Value, context: Context, depth: int = 8) -> set[np.dtype | None]:
-    """The dtypes of the matmuls that the weights go on to, with None for any other use."""
+    """Returns the dtypes of the matmuls that a value flows into, and None for any other use."""
     found: set[np.dtype | None] = {None} if value.is_output else set()
     for user in value.users:
-        if isinstance(step := context.chosen.get(user.index), HalfMatmul):
-            found.add(step.recipe.result)
+        if isinstance(rewrite := context.chosen.get(user.index), HalfMatmul):
+            found.add(rewrite.recipe.result)
         elif user.op in traits.WEIGHT_PRESERVING and depth and not _divides_by(user, value):
             found |= _dtypes_of_readers(user.outputs[0], context, depth - 1)
         else:
@@ -128,21 +133,24 @@ def _divides_by(node: Node, value: Value) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class NarrowSoftmax(Rewrite):
-    """A softmax that is rounded to `dtype`. If only matmuls read it `direct`ly, it stays so."""
+    """Rounds a softmax to `dtype`, and differentiates it from that rounded result.
+
+    If only matmuls read the result, it stays in `dtype`. Otherwise it is cast back.
+    """
 
     dtype: np.dtype
     axes: tuple[int, ...]
-    direct: bool
+    only_matmuls_read: bool
 
-    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
-        def softmax(*args: Any) -> jax.Array:
-            return lax.convert_element_type(region.as_written(args)[0], self.dtype)
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        def softmax(*args: Array) -> Array:
+            return lax.convert_element_type(subgraph.as_written(args)[0], self.dtype)
 
-        def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
             narrow = mark(softmax(*primals), SAVED)  # It is half the size of the scores.
             y = narrow.astype(tangents[0].dtype)
-            # Rounded probabilities do not quite add up to 1, which would give a gradient to a shift
-            # of all the scores. Written as two passes like softmax's own, XLA fuses this whole.
+            # Renormalize, or a shift of all the scores would get a gradient from the rounding.
+            # XLA fuses all of this, because it has two reductions in a row, as a softmax does.
             y = y / y.sum(self.axes, keepdims=True)
             mean = (y * tangents[0]).sum(self.axes, keepdims=True)
             return narrow, (y * (tangents[0] - mean)).astype(self.dtype)
@@ -150,7 +158,7 @@ class NarrowSoftmax(Rewrite):
         with_rule = jax.custom_jvp(softmax)
         with_rule.defjvp(derivative)
         result = with_rule(*args)
-        return [result if self.direct else result.astype(region.outvars[0].aval.dtype)]
+        return [result if self.only_matmuls_read else result.astype(subgraph.outvars[0].aval.dtype)]
 
     def describe(self) -> str:
         return f"a softmax keeps only its {self.dtype} result"

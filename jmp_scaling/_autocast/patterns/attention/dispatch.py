@@ -1,0 +1,87 @@
+"""Chooses how each attention runs: in a fused kernel, in blocks of queries, or as written.
+
+A kernel is tried first, unless the option is `attention="plain"`. If no kernel supports the
+attention, "blockwise" runs it in blocks, "fused" raises an error and "auto" leaves it as written.
+"""
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jmp_scaling._autocast.patterns.attention import fused, in_blocks
+from jmp_scaling._autocast.patterns.attention.recognition import Attention, attentions
+from jmp_scaling._autocast.patterns.downstream import Unsupported
+from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.rewrites import Match, Rewrite
+from jmp_scaling._jax import sources
+from jmp_scaling._ops import attention_kernels
+from jmp_scaling._ops.attention_kernels import Kernel
+from jmp_scaling._ops.fused_attention import cannot_fuse
+from jmp_scaling._roles.matmul import Matmul
+
+
+class Outcome(NamedTuple):
+    """How one attention will run.
+
+    Attributes:
+        matmul: Its first dot.
+        attention: Its nodes in the graph.
+        match: Its rewrite, or None if it runs as written.
+        reason: Why no kernel supports it, and why it cannot run in blocks if that was tried.
+    """
+
+    matmul: Matmul
+    attention: Attention
+    match: Match | None
+    reason: str
+
+
+def is_attention(rewrite: Rewrite) -> bool:
+    return isinstance(rewrite, fused.Fused | in_blocks.BlockwiseAttention)
+
+
+def find(context: Context) -> Iterator[Match]:
+    if context.options.attention == "plain":
+        return
+    kernels = [kernel for kernel in attention_kernels.KERNELS if kernel.is_installed()]
+    for matmul, attention, match, reason in outcomes(context, kernels):
+        if match:
+            yield match
+        elif context.options.attention == "fused" and _is_surely_attention(matmul, attention):
+            missing = [k.name for k in attention_kernels.KERNELS if k not in kernels]
+            reason = "; ".join([reason, *(f"{name} is not installed" for name in missing)])
+            raise cannot_fuse(reason, sources.source_line(matmul.eqn))
+
+
+def _is_surely_attention(site: Matmul, attention: Attention) -> bool:
+    """Whether it has a batch axis or a softmax, unlike an MLP whose activation uses `exp`."""
+    return site.sizes.batch != 1 or bool(attention.softmaxes)
+
+
+def outcomes(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
+    """Yields the outcome for each attention, if these are the available kernels."""
+    # A dot that computes a mask or a bias looks like a first dot too, with the same second dot.
+    by_second_dot = collections.defaultdict(list)
+    for matmul, attention in attentions(context):
+        outcome = Outcome(matmul, attention, *_choose(context, attention, kernels))
+        by_second_dot[attention.second].append(outcome)
+    for found in by_second_dot.values():
+        yield max(found, key=lambda outcome: (outcome.match is not None, outcome.matmul.flops))
+
+
+def _choose(
+    context: Context, attention: Attention, kernels: list[Kernel]
+) -> tuple[Match | None, str]:
+    """Returns the `match` and the `reason` of an `Outcome`."""
+    if context.options.attention == "plain":
+        return None, "attention='plain'"
+    try:
+        return fused.match(context, attention, kernels), ""
+    except Unsupported as why:
+        reason = str(why)
+    if context.options.attention != "blockwise":
+        return None, reason
+    try:
+        return in_blocks.match(context, attention), reason
+    except Unsupported as why:
+        return None, f"{reason}, and {why}"
