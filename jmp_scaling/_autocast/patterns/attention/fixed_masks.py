@@ -40,9 +40,7 @@ class FixedMask(NamedTuple):
 
 def is_fixed_matrix(term: Term, attention: Attention, constants: Constants) -> bool:
     """Whether a term depends on no argument, and is the same for every example and head."""
-    axes = [
-        term.axis_map[axis] for axis in (attention.rows, attention.keys) if axis in term.axis_map
-    ]
+    axes = [sub for axis, sub in term.axis_map.items() if axis in (attention.rows, attention.keys)]
     if any(sub.is_merged for sub in axes) or not constants.is_fixed(term.value):
         return False
     return varying_axes(term.value, constants.aliases) <= {sub.axis for sub in axes}
@@ -84,13 +82,12 @@ def fixed_mask(
         lambda: lax.map(summary, jnp.asarray(starts, jnp.int32))
     ).reshape(-1, 6)
     first, end, count, adds_no_bias = table[:, :4].T.astype(int)
-    if not count.all() or table[:, 5].any():
+    highest, cancels = table[:, 4:].T
+    if not count.all() or cancels.any():
         return None
-    fill = float(table[:, 4].max())
-    band = (
-        _as_band(first, end, keys) if adds_no_bias.all() and (count == end - first).all() else None
-    )
-    return FixedMask(first, end, fill, band)
+    may_be_band = adds_no_bias.all() and (count == end - first).all()
+    band = _as_band(first, end, keys) if may_be_band else None
+    return FixedMask(first, end, float(highest.max()), band)
 
 
 def _as_band(first: np.ndarray, end: np.ndarray, keys: int) -> Band | None:

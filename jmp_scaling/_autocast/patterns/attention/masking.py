@@ -193,7 +193,8 @@ class GeneralMasking(Masking):
         return [is_empty | ~has_keys(spec.band, visible(extra), spec.queries[1]), extra]
 
     def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
-        return attention(*arrays[:3], *arrays[4:])
+        q, k, v, _is_empty, *extra = arrays
+        return attention(q, k, v, *extra)
 
     def finish(self, source: MaskSource, out: Array, *arrays: Array) -> Array:
         q, k, v, is_empty = arrays[:4]
@@ -236,8 +237,8 @@ def choose_masking(
     scores = attention.softmax().scores
     differing = varying_axes(scores, constants.aliases, constant=attention.scores)
     axes = {axis for axis, sub in layout.scores.items() if sub.axis in differing}
-    by_query = [term for term, at in zip(others, varying, strict=True) if attention.rows in at]
-    if any(term.visible is None for term in by_query):
+    per_query = [term for term, at in zip(others, varying, strict=True) if attention.rows in at]
+    if any(term.visible is None for term in per_query):
         # A bias for each query could cancel an added mask, as in a prefix language model. So
         # only the masks that replace the scores can become the band.
         replacing = [each for each in bands if not each.term.is_added]
@@ -246,19 +247,14 @@ def choose_masking(
     # Whether adding each mask rounds a score away completely, as float32's minimum does.
     absorb = all(term.is_added and term.amount <= attention_masks.ABSORBING for term in others)
     has_query_axis = not layout.scores[layout.rows].is_merged  # Not shared with any heads.
-    if are_unclamped_masks and absorb and not bands and not by_query and has_query_axis:
+    if are_unclamped_masks and absorb and not bands and not per_query and has_query_axis:
         axes.discard(attention.rows)
         return choice(AddedKeyMask(frozenset(axes)), axes)
 
     row_masks, masks, biases = list[_Part](), list[_Part](), list[_Part]()
     for term, at in zip(others, varying, strict=True):
-        part = _Part(
-            term.value,
-            (term.node.position, term.operand),
-            (*at.items(),),
-            term.visible,
-            term.amount,
-        )
+        key = term.node.position, term.operand
+        part = _Part(term.value, key, (*at.items(),), term.visible, term.amount)
         if term.visible is not None and attention.keys not in at:
             row_masks.append(part)
         else:  # A bias could cancel a mask that is added, so they are summed.
