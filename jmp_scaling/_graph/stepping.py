@@ -1,32 +1,36 @@
-"""Running a jaxpr one operation at a time, with its loops and branches in Python.
+"""Running a jaxpr eagerly, one operation at a time, with its loops and branches in Python.
 
-Each kind and shape of operation is compiled once, however deep the model is.
+`diagnose` and `tune` use this to see every intermediate value, including those inside `jit` and
+`scan`. Each kind and shape of operation is compiled once, however deep the model is.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jmp_scaling._jax import calls, versions
-from jmp_scaling._jax.evaluate import Values
+from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn, Jaxpr
-from jmp_scaling._jax.versions import opened
+
+Value: TypeAlias = Any  # An array, or whatever a subclass of `Stepper` wraps arrays in.
 
 
 class Stepper:
-    """Runs jaxprs eagerly. A subclass can watch each equation, and wrap the values."""
+    """Runs jaxprs eagerly.
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
-        body, values = opened(jaxpr), Values.of(jaxpr, args)
-        for index, eqn in enumerate(body.eqns):
-            values.advance(index, eqn.invars, eqn.outvars, functools.partial(self.equation, eqn))
-        return values.read(body.outvars)
+    To observe the run, override `equation` or `operation`. A subclass that wraps the arrays in
+    its own type must also override `array`, `row` and `stack`.
+    """
 
-    def equation(self, eqn: Eqn, args: list[Any]) -> list[Any]:
+    def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        return evaluate(jaxpr, args, self.equation)
+
+    def equation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
+        """Runs an equation. Steps into calls, loops and branches, but not into a `shard_map`."""
         bodies = [body.jaxpr for body in calls.bodies(eqn)]
         if not bodies or op(eqn) == Op.SHARD_MAP or not calls.iterations(eqn):
             return self.operation(eqn, args)
@@ -42,22 +46,24 @@ class Stepper:
             return carry
         return self.run(bodies[0], args)
 
-    def operation(self, eqn: Eqn, args: list[Any]) -> list[Any]:
-        """Runs an equation whole."""
+    def operation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
+        """Runs an equation as a single operation."""
         apply = functools.partial(calls.bind, eqn)
-        with eqn.ctx.manager:
-            return (jax.jit(apply) if op(eqn) == Op.SHARD_MAP else apply)(args)
+        return (jax.jit(apply) if op(eqn) == Op.SHARD_MAP else apply)(args)
 
-    def array(self, x: Any) -> Any:
+    def array(self, x: Value) -> jax.Array:
+        """Returns the array in a value, such as a loop's predicate."""
         return x
 
-    def row(self, x: Any, index: int) -> Any:
+    def row(self, x: Value, index: int) -> Value:
+        """Returns one iteration's slice of a scan's input."""
         return x[index]
 
-    def stack(self, rows: Sequence[Any]) -> Any:
+    def stack(self, rows: Sequence[Value]) -> Value:
+        """Returns a scan's output, given that of each iteration."""
         return jnp.stack(rows)
 
-    def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Any]) -> list[Any]:
+    def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Value]) -> list[Value]:
         consts, carried = versions.scan_layout(eqn)
         carry, xs, rows = args[consts : consts + carried], args[consts + carried :], {}
         for i in calls.iterations(eqn):
