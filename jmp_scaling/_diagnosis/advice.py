@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._diagnosis.faults import Fault
-from jmp_scaling._diagnosis.rule_patterns import patterns_for
+from jmp_scaling._measure.rule_patterns import patterns_for
 from jmp_scaling._roles.matmul import Matmul
 
 

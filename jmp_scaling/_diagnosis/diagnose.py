@@ -14,13 +14,13 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.checks import as_scale, check_callable
 from jmp_scaling._diagnosis import precision
 from jmp_scaling._diagnosis.advice import fewest_wide, open_to_rules, widening_rules
-from jmp_scaling._diagnosis.faults import Fault
-from jmp_scaling._diagnosis.passes import Outcome, Passes, relative_errors
+from jmp_scaling._diagnosis.faults import Fault, Outcome, checked_pass
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
 from jmp_scaling._diagnosis.tensor_formats import dtype_of, format_of, is_drowned, scale_axes
 from jmp_scaling._formats.format import FLOAT32, is_wide
 from jmp_scaling._jax.names import Op, op
+from jmp_scaling._measure.passes import Passes, relative_errors
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.explain import describe
 from jmp_scaling._roles.matmul import Matmul
@@ -85,13 +85,13 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
             if is_drowned(x, site, choice, role):
                 drowned.add(number)
 
-    exact, mixed = passes.run(None, 1, record), passes.run(settings, scale)
+    exact, mixed = checked_pass(passes, None, 1, record), checked_pass(passes, settings, scale)
     each, overall = relative_errors(mixed.grads, exact.grads, scale)
     paths = [(passes.call.origins[i] or ("",))[0] for i in passes.trained]
     mixed = mixed._replace(grads=[])
 
     fault = mixed.fault if exact.finite else exact.fault
-    cause = _cause(exact, fault, lambda: scale > 1 and not passes.run(settings, 1).fault)
+    cause = _cause(exact, fault, lambda: scale > 1 and not checked_pass(passes, settings, 1).fault)
     wide: list[int] = []
     if exact.finite and cause in ("forward_overflow", "backward_overflow", "rounding"):
         wide = sorted(_fewest_wide(passes, settings, min(scale, 1), matmuls, rows) or ())
@@ -116,7 +116,10 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
     if cause == "loss_scale" and high >= scale:  # What overflows is not a matmul's gradient.
         powers = range(math.ceil(math.log2(scale)))
         high = 2.0 ** (
-            bisect.bisect(powers, False, key=lambda n: not passes.run(settings, 2.0**n).finite) - 1
+            bisect.bisect(
+                powers, False, key=lambda n: not checked_pass(passes, settings, 2.0**n).finite
+            )
+            - 1
         )
     return Diagnosis(
         finite=mixed.finite,
@@ -162,7 +165,9 @@ def _fewest_wide(
         return stats.largest * factor >= overflow_at(dtype_of(*matmuls[number], role))
 
     def fault_with(wide: set[int]) -> Fault | None:
-        return passes.run(settings.with_rules(widening_rules(wide, passes.call)), scale).fault
+        return checked_pass(
+            passes, settings.with_rules(widening_rules(wide, passes.call)), scale
+        ).fault
 
     candidates = open_to_rules(matmuls)
     needed = {i for i in candidates if any(too_large(i, *x) for x in rows[i].tensors.items())}

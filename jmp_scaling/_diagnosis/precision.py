@@ -8,9 +8,9 @@ import jax
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._diagnosis.advice import open_to_rules, widening_rules
-from jmp_scaling._diagnosis.passes import Passes, relative_errors
 from jmp_scaling._diagnosis.report import Cause
-from jmp_scaling._diagnosis.sensitivity import squared_errors
+from jmp_scaling._measure.passes import Passes, relative_errors
+from jmp_scaling._measure.sensitivity import squared_errors
 from jmp_scaling._roles.matmul import Matmul
 
 # By the operands' bits: about three times the gradient error of pretrained language models in

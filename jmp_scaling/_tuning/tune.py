@@ -14,7 +14,7 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.scopes import compute_policy
 from jmp_scaling._base.checks import as_choice, as_flag, as_number, as_scale, check_callable
 from jmp_scaling._base.extras import needs
-from jmp_scaling._diagnosis.passes import Passes
+from jmp_scaling._measure.passes import Passes
 from jmp_scaling._policy import Policy, PolicyLike, recipe_of
 from jmp_scaling._reports.explain import describe, flop_shares
 from jmp_scaling._train.frozen import Filter, Trainable

@@ -21,8 +21,8 @@ LAYERS = [
     "_ops _roles _scale",
     "_optax _autocast",
     "_train _reports",
-    "_diagnosis _monitor",
-    "_tuning",
+    "_measure _monitor",
+    "_diagnosis _tuning",
     "nnx compat plot",
     "__init__",
 ]
