@@ -1,1 +1,1 @@
-"""Finding out why a pass is not finite, and how near it comes to the limits."""
+"""`diagnose`: why a mixed-precision pass is not finite or is far from float32, and what to do."""

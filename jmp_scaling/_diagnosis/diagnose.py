@@ -1,4 +1,8 @@
-"""`diagnose` itself."""
+"""`diagnose`: runs a pass in float32 and under a policy, and explains how the two differ.
+
+The float32 pass gives the range of each matmul's tensors. The mixed pass gives the first inf or
+NaN. More passes then tell the causes apart, and check the rules that the report suggests.
+"""
 
 import bisect
 import dataclasses
@@ -9,26 +13,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.checks import as_scale, check_callable
-from jmp_scaling._diagnosis import precision
-from jmp_scaling._diagnosis.advice import fewest_wide, open_to_rules, widening_rules
+from jmp_scaling._base.tree import PyTree
+from jmp_scaling._diagnosis.advice import fewest_to_widen, widenable, widening_rules
 from jmp_scaling._diagnosis.faults import Fault, Outcome, checked_pass
+from jmp_scaling._diagnosis.gradient_error import error_limit, explain_error
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
-from jmp_scaling._diagnosis.tensor_formats import dtype_of, format_of, is_drowned, scale_axes
+from jmp_scaling._diagnosis.tensor_formats import dtype_of, format_of, has_zeroed_rows, scale_axes
 from jmp_scaling._formats.format import FLOAT32, is_wide
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._measure.passes import Passes, relative_errors
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.explain import describe
-from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._train.frozen import Filter, Trainable
 
 
 def diagnose(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     policy: PolicyLike,
     *,
     loss_scale: float = 1.0,
@@ -47,7 +50,7 @@ def diagnose(
         policy: As for `autocast`.
         loss_scale: The loss scale to try.
         trainable: As for `make_train_step`.
-        **options: Any of those of `autocast`, such as `rules`.
+        **options: Any of `autocast`'s options, such as `rules`.
 
     Returns:
         A function of `fn`'s arguments that returns a `Diagnosis`.
@@ -61,66 +64,59 @@ def diagnose(
     """
     check_callable(fn)
     settings, scale = Options.create(policy, **options), as_scale(loss_scale, "loss_scale")
-
     find_frozen = Filter(trainable)
 
-    def diagnosed(params: Any, /, *args: Any, **kwargs: Any) -> Diagnosis:
+    def diagnosed(params: PyTree, /, *args: PyTree, **kwargs: PyTree) -> Diagnosis:
         return _diagnose(Passes.of(fn, settings, find_frozen, (params, *args), kwargs), scale)
 
     return diagnosed
 
 
 def _diagnose(passes: Passes, scale: float) -> Diagnosis:
-    settings, matmuls = passes.call.planner.options, passes.call.choices
-    rows = tuple(MatmulStats(describe(site, choice), {}) for site, choice in matmuls)
-    drowned = set()
+    settings, choices = passes.call.planner.options, passes.call.choices
+    rows = tuple(MatmulStats(describe(matmul, choice), {}) for matmul, choice in choices)
+    with_zeroed_rows = set()
 
-    def record(x: jax.Array, number: int, role: str) -> None:
-        if role in VALUES + GRADIENTS and x.size:
+    def record(x: jax.Array, number: int, name: str) -> None:
+        if name in VALUES + GRADIENTS and x.size:
             tensors = rows[number].tensors
-            site, choice = matmuls[number]
-            format, axes = format_of(site, choice, role), scale_axes(site, role)
-            stats = measure_tensor(x, format, axes, scale if role in GRADIENTS else 1)
-            tensors[role] = tensors[role].merged(stats) if role in tensors else stats
-            if is_drowned(x, site, choice, role):
-                drowned.add(number)
+            matmul, choice = choices[number]
+            format, axes = format_of(matmul, choice, name), scale_axes(matmul, name)
+            stats = measure_tensor(x, format, axes, scale if name in GRADIENTS else 1)
+            tensors[name] = tensors[name].merged(stats) if name in tensors else stats
+            if has_zeroed_rows(x, matmul, choice, name):
+                with_zeroed_rows.add(number)
 
-    exact, mixed = checked_pass(passes, None, 1, record), checked_pass(passes, settings, scale)
-    each, overall = relative_errors(mixed.grads, exact.grads, scale)
+    def run_at(scale: float) -> Outcome:
+        return checked_pass(passes, settings, scale)
+
+    exact, mixed = checked_pass(passes, None, 1, record), run_at(scale)
+    errors, total_error = relative_errors(mixed.grads, exact.grads, scale)
     paths = [(passes.call.origins[i] or ("",))[0] for i in passes.trained]
-    mixed = mixed._replace(grads=[])
+    mixed = mixed._replace(grads=[])  # Frees their memory for the passes below.
 
     fault = mixed.fault if exact.finite else exact.fault
-    cause = _cause(exact, fault, lambda: scale > 1 and not checked_pass(passes, settings, 1).fault)
-    wide: list[int] = []
+    cause = _cause(exact, fault, lambda: scale > 1 and not run_at(1).fault)
+    wide: list[int] = []  # The matmuls to keep in float32.
     if exact.finite and cause in ("forward_overflow", "backward_overflow", "rounding"):
-        wide = sorted(_fewest_wide(passes, settings, min(scale, 1), matmuls, rows) or ())
-    gradients = [
-        (stats, FLOAT32 if number in wide else dtype_of(*matmuls[number], role))
-        for number, row in enumerate(rows)
-        for role, stats in row.tensors.items()
-        if role in GRADIENTS
-    ]
-    if fault and fault.matmul is not None:
-        site, info = matmuls[fault.matmul][0], rows[fault.matmul].info
+        wide = sorted(_matmuls_to_widen(passes, min(scale, 1), rows))
+    if fault and fault.matmul is not None:  # Report the user's matmul, not a cast that we added.
+        eqn, info = choices[fault.matmul][0].eqn, rows[fault.matmul].info
         fault = dataclasses.replace(
-            fault,
-            operation=op(site.eqn),
-            source=info.source,
-            scope=info.scope,
-            paths=info.paths,
+            fault, operation=op(eqn), source=info.source, scope=info.scope, paths=info.paths
         )
-    low, high = safe_scales(gradients)
-    if cause is None and overall > (limit := precision.usual_error(matmuls)):
-        cause, wide = precision.explain_error(passes, exact.grads, scale, min(low, high), limit)
-    if cause == "loss_scale" and high >= scale:  # What overflows is not a matmul's gradient.
+    low, high = safe_scales(
+        (stats, FLOAT32 if number in wide else dtype_of(*choices[number], name))
+        for number, row in enumerate(rows)
+        for name, stats in row.tensors.items()
+        if name in GRADIENTS
+    )
+    if cause is None and total_error > (limit := error_limit(choices)):
+        cause, wide = explain_error(passes, exact.grads, scale, min(low, high), limit)
+    if cause == "loss_scale" and high >= scale:
+        # What overflows is not a matmul's gradient, so search for the highest finite scale.
         powers = range(math.ceil(math.log2(scale)))
-        high = 2.0 ** (
-            bisect.bisect(
-                powers, False, key=lambda n: not checked_pass(passes, settings, 2.0**n).finite
-            )
-            - 1
-        )
+        high = 2.0 ** (bisect.bisect(powers, False, key=lambda n: not run_at(2.0**n).finite) - 1)
     return Diagnosis(
         finite=mixed.finite,
         cause=cause,
@@ -131,14 +127,15 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
         loss_scale=scale,
         safe_scales=(low, high) if exact.finite else None,
         matmuls=rows,
-        gradient_errors=dict(zip(paths, each, strict=True)),
-        gradient_error=overall,
+        gradient_errors=dict(zip(paths, errors, strict=True)),
+        gradient_error=total_error,
         blamed=tuple(wide),
-        drowned=tuple(sorted(drowned)),
+        drowned=tuple(sorted(with_zeroed_rows)),
     )
 
 
 def _cause(exact: Outcome, fault: Fault | None, fine_unscaled: Callable[[], bool]) -> Cause | None:
+    """Returns a fault's cause. `fine_unscaled()` says whether a loss scale of 1 gives no fault."""
     if fault is None:
         return None
     if fault.phase == "input" or fault.operation == Op.GATHER:  # An index out of range gives NaN.
@@ -153,22 +150,18 @@ def _cause(exact: Outcome, fault: Fault | None, fine_unscaled: Callable[[], bool
     return "forward_overflow" if fault.phase == "forward" else "backward_overflow"
 
 
-def _fewest_wide(
-    passes: Passes,
-    settings: Options,
-    scale: float,
-    matmuls: Sequence[tuple[Matmul, Choice]],
-    rows: Sequence[MatmulStats],
-) -> set[int] | None:
-    def too_large(number: int, role: str, stats: TensorStats) -> bool:
-        factor = scale if role in GRADIENTS else 1
-        return stats.largest * factor >= overflow_at(dtype_of(*matmuls[number], role))
+def _matmuls_to_widen(passes: Passes, scale: float, rows: Sequence[MatmulStats]) -> set[int]:
+    """Returns the fewest matmuls to keep in float32 so that a pass at `scale` has no fault."""
+    call, choices = passes.call, passes.call.choices
+
+    def too_large(number: int, name: str, stats: TensorStats) -> bool:
+        factor = scale if name in GRADIENTS else 1
+        return stats.largest * factor >= overflow_at(dtype_of(*choices[number], name))
 
     def fault_with(wide: set[int]) -> Fault | None:
-        return checked_pass(
-            passes, settings.with_rules(widening_rules(wide, passes.call)), scale
-        ).fault
+        options = call.planner.options.with_rules(widening_rules(wide, call))
+        return checked_pass(passes, options, scale).fault
 
-    candidates = open_to_rules(matmuls)
+    candidates = widenable(choices)
     needed = {i for i in candidates if any(too_large(i, *x) for x in rows[i].tensors.items())}
-    return fewest_wide(needed, candidates, fault_with)
+    return fewest_to_widen(needed, candidates, fault_with)

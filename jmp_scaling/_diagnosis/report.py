@@ -1,4 +1,4 @@
-"""The result of `diagnose`, and how it reads."""
+"""The result of `diagnose`, and the text that it prints."""
 
 import dataclasses
 import math
@@ -20,6 +20,7 @@ Cause: TypeAlias = Literal[
     "underflow",
     "backward_rule",
 ]
+# The names of a matmul's tensors, which are the keys of `MatmulStats.tensors`.
 VALUES = ("lhs", "rhs", "result")
 GRADIENTS = ("lhs_grad", "rhs_grad", "result_grad")
 _MOST_ROWS = 12
@@ -45,8 +46,8 @@ class MatmulStats:
 
     Attributes:
         info: The matmul, as `explain` describes it.
-        tensors: By role: "lhs", "rhs" and "result", and their gradients "lhs_grad", "rhs_grad" and
-            "result_grad". A role that the pass did not compute is missing.
+        tensors: By name: "lhs", "rhs" and "result", and their gradients "lhs_grad", "rhs_grad" and
+            "result_grad". A tensor that the pass did not compute is missing.
     """
 
     info: MatmulInfo
@@ -58,26 +59,26 @@ class Diagnosis(Report):
     """The result of `diagnose`. Print it, show it in a notebook, or give it to `jmp_scaling.plot`.
 
     Attributes:
-        finite: Whether the loss and the gradients are.
+        finite: Whether the loss and the gradients are finite.
         cause: None if nothing went wrong. Otherwise "input" (bad data or weights), "float32" (it
             fails there too), "forward_overflow", "loss_scale" (too high), "backward_overflow"
-            (even a scale of 1 is), "underflow" (the scale is too low), "rounding" (of values that
+            (even at a scale of 1), "underflow" (the scale is too low), "rounding" (of values that
             are in range), or "backward_rule" (a custom rule depends on the scale).
         fault: The first operation to give inf or NaN. A forward matmul that overflows counts even
             if the pass ends finite.
         rules: Rules for `autocast` that keep the fewest matmuls in float32 and remove the cause,
-            followed by those that `diagnose` was given. Empty if none are needed or none help.
+            followed by the rules that `diagnose` was given. Empty if none are needed or none help.
         loss: The loss under the policy.
-        float32_loss: The loss as written.
+        float32_loss: The loss of the function as written, without `autocast`.
         loss_scale: The scale that the pass used.
         safe_scales: The least and the greatest safe power of two, with `rules` applied. Above the
             greatest a gradient overflows. Below the least, underflow costs some gradient more than
             0.1% of its norm. None if float32 is not finite either.
         matmuls: The ranges of each matmul's tensors.
         gradient_errors: Each parameter's relative L2 error against float32, by path.
-        gradient_error: The same over all parameters together.
-        blamed: The indices in `matmuls` of those that `rules` keeps in float32, worst first.
-        drowned: The indices of those in 8 or 4 bits that round whole rows of an input to zero.
+        gradient_error: The relative L2 error of all the parameters' gradients together.
+        blamed: The indices in `matmuls` of the matmuls that `rules` keeps in float32, worst first.
+        drowned: The indices of the 8- or 4-bit matmuls that round whole rows of an input to zero.
     """
 
     finite: bool
@@ -101,7 +102,7 @@ class Diagnosis(Report):
                 f"The gradient is {self.gradient_error:.0%} away from float32's, although finite."
             )
         lines = [lead, _HEADLINES[self.cause], self._where(), self._blame(), self._fix()]
-        verdict = "\n".join(filter(None, [*lines, self._drowning()]))
+        verdict = "\n".join(filter(None, [*lines, self._zeroed_rows()]))
         if self.safe_scales is None:
             return [verdict]
         low, high = (f"2**{math.log2(scale):.0f}" for scale in self.safe_scales)
@@ -128,19 +129,16 @@ class Diagnosis(Report):
         if self.cause != "rounding" or not self.blamed:
             return ""
         worst = (self.matmuls[number].info for number in self.blamed[:5])
-        return (
-            "Most to blame: "
-            + ", ".join(f"{m.name} ({short_source(m.source)})" for m in worst)
-            + "."
-        )
+        names = ", ".join(f"{m.name} ({short_source(m.source)})" for m in worst)
+        return f"Most to blame: {names}."
 
-    def _drowning(self) -> str:
+    def _zeroed_rows(self) -> str:
         if not self.drowned:
             return ""
         names = ", ".join(self.matmuls[number].info.name for number in self.drowned[:5])
         return (
             f"Whole rows of the input of {names} are rounded to zero, as they share a scale with "
-            "far larger ones, such as padding. Set padding to zero first, or use 16 bits there."
+            "far larger rows, such as padding. Set padding to zero first, or use 16 bits there."
         )
 
     def _fix(self) -> str:
@@ -168,27 +166,27 @@ class Diagnosis(Report):
         return ""
 
     def _ranges(self) -> list[str | Table]:
-        def worst(row: MatmulStats, roles: tuple[str, ...], field: str) -> float:
-            return max((getattr(t, field) for r, t in row.tensors.items() if r in roles), default=0)
+        """Returns a table of the matmuls that overflow most, then those that underflow most."""
 
-        def concern(item: tuple[int, MatmulStats]) -> list[float]:
-            return [
-                -worst(item[1], VALUES + GRADIENTS, f) for f in ("overflow", "underflow", "largest")
-            ]
+        def worst(row: MatmulStats, names: tuple[str, ...], field: str) -> float:
+            return max((getattr(t, field) for n, t in row.tensors.items() if n in names), default=0)
 
-        shown = sorted(
-            sorted(enumerate(self.matmuls), key=concern)[:_MOST_ROWS], key=lambda x: x[0]
-        )
+        def rank(number: int) -> list[float]:
+            fields = "overflow", "underflow", "largest"
+            return [-worst(self.matmuls[number], VALUES + GRADIENTS, field) for field in fields]
+
+        shown = set(sorted(range(len(self.matmuls)), key=rank)[:_MOST_ROWS])
         columns = (("largest", ".3g"), ("overflow", ".2%"), ("underflow", ".2%"))
         header = ["#", "name", "source", "dtype", "largest", "overflow", "underflow"]
         rows = [
             [str(number), row.info.name, short_source(row.info.source), row.info.dtype]
             + [
-                format(worst(row, roles, f), style)
-                for roles in (VALUES, GRADIENTS)
-                for f, style in columns
+                format(worst(row, names, field), style)
+                for names in (VALUES, GRADIENTS)
+                for field, style in columns
             ]
-            for number, row in shown
+            for number, row in enumerate(self.matmuls)
+            if number in shown
         ]
         table = Table([*header, "largest grad", "overflow", "underflow"], rows)
         return table.abridged(len(self.matmuls), "matmuls")

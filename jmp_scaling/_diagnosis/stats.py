@@ -1,10 +1,12 @@
-"""The range of a tensor's values, reduced on the device."""
+"""Measuring the range of a tensor's values for `diagnose`, and the loss scales that it allows.
+
+The reductions run on the device, so only a histogram and a few numbers reach the host.
+"""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +16,21 @@ from jax import lax
 from jmp_scaling._formats.format import Format
 from jmp_scaling._formats.quantize import to_format
 
-EXPONENTS = np.arange(-127, 129)  # Of float32's 256 exponent fields.
-_CHUNK = 2**18
+_EXPONENTS = np.arange(-127, 129)  # Of float32's 256 exponent fields.
+_CHUNK = 2**18  # Elements reduced at a time.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TensorStats:
-    """The values of a tensor as float32 computes them, over all the iterations of any loop.
+    """Statistics of a tensor's values in the float32 pass, over all the iterations of any loop.
 
     Attributes:
         size: How many values there are.
         largest: The largest finite magnitude. For a gradient, before loss scaling.
         overflow: The share of the values that are too large for the matmul's dtype. For a gradient,
             after loss scaling.
-        underflow: The share that are not zero and round to zero in it, likewise.
+        underflow: The share that are not zero but round to zero in that dtype. For a gradient,
+            after loss scaling.
         histogram: For each exponent `e` that occurs, how many magnitudes are from `2**e` up to
             `2**(e + 1)`. For a gradient, before loss scaling. Zeros are left out.
     """
@@ -39,6 +42,7 @@ class TensorStats:
     histogram: dict[int, int]
 
     def merged(self, other: "TensorStats") -> "TensorStats":
+        """Returns the statistics of both tensors together."""
         size = self.size + other.size
         exponents = sorted(self.histogram | other.histogram)
         return TensorStats(
@@ -53,8 +57,11 @@ class TensorStats:
 def measure_tensor(
     x: jax.Array, format: Format, contracted: tuple[int, ...], loss_scale: float
 ) -> TensorStats:
-    """How a non-empty tensor fares in a format once it is multiplied by `loss_scale`."""
-    if format.is_scaled:  # Its own scales undo the loss scale, and let only an inf overflow.
+    """Returns the statistics of a non-empty `x`, if `x * loss_scale` is to be held in `format`.
+
+    `contracted` are the axes that the matmul sums over, which decide what shares a scale.
+    """
+    if format.is_scaled:  # Quantization scales cancel the loss scale, and only an inf overflows.
         over, under = np.float32(np.inf), np.float32(0)
     else:
         limits = [overflow_at(format.dtype), float(jnp.finfo(format.dtype).smallest_subnormal) / 2]
@@ -63,29 +70,31 @@ def measure_tensor(
     largest, *parts = jax.device_get(_count(x, over, under))
     counts, above, below = (part.sum(0) for part in parts)
     if format.is_scaled:
-        below = _count_lost(x, format, contracted)
-    histogram = {int(e): int(n) for e, n in zip(EXPONENTS[1:-1], counts[1:-1], strict=True) if n}
+        below = _count_zeroed(x, format, contracted)
+    histogram = {int(e): int(n) for e, n in zip(_EXPONENTS[1:-1], counts[1:-1], strict=True) if n}
     return TensorStats(
         x.size, float(largest.max()), int(above) / x.size, int(below) / x.size, histogram
     )
 
 
-def overflow_at(dtype: Any) -> float:
-    """The magnitude from which a value rounds past the largest of `dtype`."""
+def overflow_at(dtype: np.dtype) -> float:
+    """Returns the least magnitude that rounds to more than the largest value of `dtype`."""
     info = jnp.finfo(dtype)
     return float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _count_lost(x: jax.Array, format: Format, contracted: tuple[int, ...]) -> jax.Array:
+def _count_zeroed(x: jax.Array, format: Format, contracted: tuple[int, ...]) -> jax.Array:
     values = to_format(x.astype(jnp.float32), format, contracted).values
     return jnp.sum((x != 0) & (values.astype(jnp.float32) == 0))
 
 
 @jax.jit
 def _count(x: jax.Array, over: jax.Array, under: jax.Array) -> list[jax.Array]:
+    """Returns each chunk's maximum, exponent histogram, overflow count and underflow count."""
+
     def count(m: jax.Array) -> list[jax.Array]:
-        fields = lax.bitcast_convert_type(m, jnp.int32) >> 23
+        fields = lax.bitcast_convert_type(m, jnp.int32) >> 23  # The exponent, as the sign is 0.
         return [
             jnp.max(jnp.where(jnp.isfinite(m), m, 0)),
             jnp.bincount(fields, length=256),
@@ -93,25 +102,25 @@ def _count(x: jax.Array, over: jax.Array, under: jax.Array) -> list[jax.Array]:
             jnp.sum((m > 0) & (m <= under)),
         ]
 
-    return _chunks(x, count)
+    return _map_chunks(x, count)
 
 
-def _chunks(x: jax.Array, fn: Any) -> Any:
-    """`fn` of the magnitudes in each chunk of `x`, stacked. No copy of all of `x` is made."""
+def _map_chunks(x: jax.Array, fn: Callable[[jax.Array], list[jax.Array]]) -> list[jax.Array]:
+    """Stacks `fn(abs(chunk))` over the chunks of `x`, without making a copy of all of `x`."""
     if jax.typeof(x).sharding.mesh.explicit_axes:
         x = jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=jax.P()))
     flat, size = x.ravel(), min(x.size, _CHUNK)
 
-    def one(start: jax.Array) -> Any:
+    def of_chunk(start: jax.Array) -> list[jax.Array]:
         shifted = jnp.minimum(start, x.size - size)  # The last chunk overlaps the one before it.
         chunk = lax.dynamic_slice_in_dim(flat, shifted, size).astype(jnp.float32)
         return fn(jnp.where(shifted + jnp.arange(size) >= start, jnp.abs(chunk), 0))
 
-    return lax.map(one, jnp.arange(0, x.size, size))
+    return lax.map(of_chunk, jnp.arange(0, x.size, size))
 
 
 def safe_scales(gradients: Iterable[tuple[TensorStats, np.dtype]]) -> tuple[float, float]:
-    """The least and the greatest power of two that suit all these gradients in their dtypes.
+    """Returns the least and the greatest loss scale, as powers of two, that suit every gradient.
 
     Above the greatest, a value overflows. Below the least, underflow costs some tensor more than
     0.1% of its L2 norm, which is about what float16's rounding costs.
@@ -125,15 +134,20 @@ def safe_scales(gradients: Iterable[tuple[TensorStats, np.dtype]]) -> tuple[floa
         squares = 4.0 ** (np.array(list(stats.histogram)) + 0.5)
         counts = np.array(list(stats.histogram.values()))
         spacing = float(jnp.finfo(dtype).smallest_subnormal) / 2.0**powers
+        # At each scale, a value's squared error is that of rounding to the subnormals' spacing,
+        # and at most its own square.
         lost = np.minimum(squares, spacing[:, None] ** 2 / 12) @ counts
         low = max(low, powers[np.argmax(lost <= 1e-6 * (squares @ counts))])
     return 2.0 ** int(low), 2.0 ** int(high)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def drowned_rows(
+def share_of_zeroed_rows(
     x: jax.Array, format: Format, contracted: tuple[int, ...], along: tuple[int, ...]
 ) -> jax.Array:
-    """The share of the rows `along` some axes of which nine values in ten are rounded to zero."""
-    is_lost = to_format(x.astype(jnp.float32), format, contracted).values.astype(jnp.float32) == 0
-    return jnp.mean(jnp.sum(is_lost & (x != 0), along) > 0.9 * jnp.sum(x != 0, along))
+    """Returns the share of rows in which `format` rounds over 90% of the nonzero values to zero.
+
+    A row runs `along` the given axes. `contracted` decides which values share a scale.
+    """
+    is_zero = to_format(x.astype(jnp.float32), format, contracted).values.astype(jnp.float32) == 0
+    return jnp.mean(jnp.sum(is_zero & (x != 0), along) > 0.9 * jnp.sum(x != 0, along))

@@ -1,4 +1,8 @@
-"""The format that each of a matmul's tensors is held in, according to its recipe."""
+"""The format in which each of a matmul's tensors is held, given the precision chosen for it.
+
+A tensor's `name` is "lhs", "rhs" or "result", or for their gradients "lhs_grad", "rhs_grad" or
+"result_grad".
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,53 +10,57 @@ import numpy as np
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
-from jmp_scaling._diagnosis.stats import drowned_rows
+from jmp_scaling._diagnosis.stats import share_of_zeroed_rows
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, Format
 from jmp_scaling._jax import matmuls
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._roles.matmul import Matmul
 
 
-def dtype_of(site: Matmul, choice: Choice, role: str) -> np.dtype:
-    """The dtype that sets the range of one of a matmul's tensors, apart from any scale."""
-    if isinstance(step := choice.step, HalfMatmul):
-        wide = [("lhs_grad", "rhs_grad")[side] for side in step.wide_gradients]
-        if role in wide or (role == "result" and step.wide_result):
+def dtype_of(matmul: Matmul, choice: Choice, name: str) -> np.dtype:
+    """Returns the dtype that limits a tensor's range, ignoring any 8- or 4-bit quantization."""
+    if isinstance(rewrite := choice.step, HalfMatmul):
+        wide = [("lhs_grad", "rhs_grad")[i] for i in rewrite.wide_gradients]
+        if name in wide or (name == "result" and rewrite.wide_result):
             return FLOAT32
     if choice.step:
         return choice.step.recipe.result
-    written = site.written_dtype
+    written = matmul.written_dtype
     return jnp.dtype(written) if written in (FLOAT16, BFLOAT16) else FLOAT32
 
 
-def format_of(site: Matmul, choice: Choice, role: str) -> Format:
+def format_of(matmul: Matmul, choice: Choice, name: str) -> Format:
+    """Returns a tensor's format, which for an operand of an 8- or 4-bit product has scales."""
     if choice.step is None:
-        return Format(dtype_of(site, choice, role))
+        return Format(dtype_of(matmul, choice, name))
     recipe = choice.step.recipe
     operands = {"lhs": recipe.forward.lhs, "rhs": recipe.forward.rhs}
     operands["result_grad"] = recipe.input_gradient.lhs
-    return operands.get(role) or Format(dtype_of(site, choice, role))
+    return operands.get(name) or Format(dtype_of(matmul, choice, name))
 
 
-def scale_axes(site: Matmul, role: str) -> tuple[int, ...]:
-    """The axes of a tensor that a product contracts, along which rows share a scale."""
-    if op(site.eqn) == Op.CONVOLUTION:
+def scale_axes(matmul: Matmul, name: str) -> tuple[int, ...]:
+    """Returns the axes of a tensor that its product contracts. A row along them shares a scale."""
+    if op(matmul.eqn) == Op.CONVOLUTION:
         return ()
-    (lhs_sum, rhs_sum), _ = matmuls.dimension_numbers(site.eqn)
-    if ragged := matmuls.ragged_numbers(site.eqn):
-        rhs_sum = (*rhs_sum, *ragged.rhs_group_dimensions)
-    if role == "result_grad":  # In the product that gives the gradient of the left operand.
-        return tuple(range(site.operands[0].ndim - len(lhs_sum), site.eqn.outvars[0].aval.ndim))
-    return tuple(lhs_sum if role == "lhs" else rhs_sum)
+    (lhs_contracted, rhs_contracted), _ = matmuls.dimension_numbers(matmul.eqn)
+    if ragged := matmuls.ragged_numbers(matmul.eqn):
+        rhs_contracted = (*rhs_contracted, *ragged.rhs_group_dimensions)
+    if name == "result_grad":  # In the product that gives the gradient of the left operand.
+        from_lhs = matmul.operands[0].ndim - len(lhs_contracted)
+        return tuple(range(from_lhs, matmul.eqn.outvars[0].aval.ndim))
+    return tuple(lhs_contracted if name == "lhs" else rhs_contracted)
 
 
-def is_drowned(x: jax.Array, site: Matmul, choice: Choice, role: str) -> bool:
-    """Whether rows of an activation vanish in some product, beside larger ones with their scale."""
-    if role not in ("lhs", "rhs") or ("lhs", "rhs").index(role) in site.weights:
+def has_zeroed_rows(x: jax.Array, matmul: Matmul, choice: Choice, name: str) -> bool:
+    """Whether over 5% of an input's rows round to zero because larger rows set their scale."""
+    if name not in ("lhs", "rhs") or ("lhs", "rhs").index(name) in matmul.weights:
         return False
     if choice.step is None or not (recipe := choice.step.recipe).is_scaled:
         return False
-    rows = scale_axes(site, role)
+    rows = scale_axes(matmul, name)
     across = tuple(axis for axis in range(x.ndim) if axis not in rows)
-    products = [rows] if recipe.is_fp8 else [rows, across]  # The weight's gradient rounds it anew.
-    return any(drowned_rows(x, recipe.forward.lhs, axes, rows) > 0.05 for axes in products)
+    # Block formats quantize the input again for the weight's gradient, along the other axes.
+    contractions = [rows] if recipe.is_fp8 else [rows, across]
+    shares = (share_of_zeroed_rows(x, recipe.forward.lhs, axes, rows) for axes in contractions)
+    return any(share > 0.05 for share in shares)

@@ -67,14 +67,10 @@ class Passes:
         traced = (call := analyze_call(options, fn, args, kwargs)).traced
         values = [*traced.jaxpr.consts, *traced.inputs]
         if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in values):
-            raise TypeError(
-                "diagnose and tune need real arrays. Call them outside jit, grad and vmap."
-            )
+            raise TypeError("This needs concrete arrays. Call it outside jit, grad and vmap.")
         inputs = [(i, x) for i, x in enumerate(jax.tree.leaves(args[0])) if is_input(x)]
-        numbered_inputs = enumerate(inputs, len(traced.jaxpr.consts))
-        trained = [
-            n for n, (i, x) in numbered_inputs if is_inexact_array(x) and i not in frozen.leaves
-        ]
+        indexed = enumerate(inputs, len(traced.jaxpr.consts))
+        trained = [n for n, (i, x) in indexed if is_inexact_array(x) and i not in frozen.leaves]
         if needs_gradient and not trained:
             raise TypeError(
                 "The first argument holds no floating array. Pass the parameters first."
