@@ -16,7 +16,7 @@ from measuring import example, report
 import jmp_scaling as js
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.transform import analyze_call
-from jmp_scaling._tuning.menu import cost_of
+from jmp_scaling._tuning.alternatives import cost_of
 
 NARROW, WIDE = "mixed_float8", "mixed_bfloat16"
 MODELS = {

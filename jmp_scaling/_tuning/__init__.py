@@ -1,1 +1,1 @@
-"""Finding the cheapest precision for each matmul."""
+"""`tune`: the cheapest precision for each matmul that keeps the error within a budget."""

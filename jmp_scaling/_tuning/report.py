@@ -1,4 +1,4 @@
-"""The result of `tune`, and how it reads."""
+"""The result of `tune`, and the text that it prints."""
 
 import dataclasses
 
@@ -14,18 +14,18 @@ class Tuning(Report):
 
     Attributes:
         policy: The policy to use, as a string.
-        rules: The rules to use with it, those that `tune` was given first. A dict of strings, so
-            `json.dump` stores it.
-        error: The relative L2 error against float32 that was measured with them. With several
-            batches, the largest.
+        rules: The rules to use with it, starting with the rules that `tune` was given. It is a dict
+            of strings, so `json.dump` stores it.
+        error: The relative L2 error against float32 that was measured with `policy` and `rules`.
+            With several batches, the largest.
         max_error: The budget.
-        cost: The matmuls' estimated time, over that as written.
+        cost: The matmuls' estimated time, divided by their time as written.
         flop_shares: The share of the FLOPs in each format, by its name.
         matmuls: Each matmul under this choice, as `explain` describes it.
         sensitivities: For each matmul, the error that it alone is estimated to cause in each
-            narrow format that is open to it.
+            narrow format that it can use.
         curve: `(cost, error)` for each choice that was measured, cheapest first.
-        estimated_curve: The same for the best choice at each cost, from the sensitivities.
+        estimated_curve: `(cost, error)` for the best choice at each cost, from `sensitivities`.
         in_loops: The indices of the matmuls in a `scan`, where one choice covers all iterations.
     """
 

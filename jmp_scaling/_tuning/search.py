@@ -1,47 +1,57 @@
-"""Choosing one way for each matmul, when costs add up and so, roughly, do squared errors."""
+"""Searching for the cheapest selection of precisions whose error is within a budget.
+
+A selection has one alternative for each matmul. Costs add up over the matmuls, and so, roughly, do
+squared errors. That makes it a multiple-choice knapsack problem, whose Pareto frontier is built one
+matmul at a time. The errors are only estimates, so a few points on the frontier are then measured.
+"""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-_POINTS = 1000  # To which the frontier is thinned, so that the work is linear in the matmuls.
-_RESOLUTION = 0.01  # A share of the cost that is not worth another measurement.
+_POINTS = 1000  # The most points on a frontier, which keeps the work linear in the matmuls.
+_RESOLUTION = 0.01  # A saving below this share of the cost is not worth another measurement.
 
 
 class Frontier:
     """The selections that no other beats in both cost and estimated error, cheapest first.
 
     Attributes:
-        costs: Each one's cost.
-        errors: Each one's estimated error.
+        costs: Each selection's cost.
+        errors: Each selection's estimated error.
     """
 
     def __init__(self, costs: Sequence[np.ndarray], squares: Sequence[np.ndarray]) -> None:
-        """Takes, for each matmul, the cost and the squared error of each of its ways."""
+        """Takes, for each matmul, the cost and the squared error of each of its alternatives."""
         cost, square = np.zeros(1), np.zeros(1)
-        self._origins: list[tuple[np.ndarray, np.ndarray]] = []
+        # For each matmul and each point: the point that it extends, and the alternative it adds.
+        self._parents: list[tuple[np.ndarray, np.ndarray]] = []
         for more_cost, more_square in zip(costs, squares, strict=True):
-            cost, square = (
-                np.add.outer(cost, more_cost).ravel(),
-                np.add.outer(square, more_square).ravel(),
-            )
+            cost = np.add.outer(cost, more_cost).ravel()
+            square = np.add.outer(square, more_square).ravel()
             kept = _undominated(cost, square)
-            self._origins.append(np.divmod(kept, len(more_cost)))
+            self._parents.append(np.divmod(kept, len(more_cost)))
             cost, square = cost[kept], square[kept]
         self.costs, self.errors = cost, np.sqrt(square)
 
     def selection(self, index: int) -> list[int]:
-        """For each matmul, which of its ways a point has."""
-        ways = []
-        for earlier, way in reversed(self._origins):
-            ways.append(int(way[index]))
-            index = earlier[index]
-        return ways[::-1]
+        """Returns the index of each matmul's alternative at a point of the frontier."""
+        selected = []
+        for parents, alternatives in reversed(self._parents):
+            selected.append(int(alternatives[index]))
+            index = parents[index]
+        return selected[::-1]
 
     def search(self, measure: Callable[[int], float], budget: float) -> None:
-        """Measures a few points, to close in on the cheapest that is within the budget."""
-        low, high, last = -1, len(self.costs), len(self.costs) - 1  # Known to miss, and to meet.
-        factor, streak = 1.0, 0  # Measured over estimated, and how many in a row fell on one side.
+        """Calls `measure(index)` on a few points, to close in on the cheapest within the budget.
+
+        This is a bisection that takes its next point from the estimates, as long as they help.
+        The caller keeps the measurements and picks the best.
+        """
+        low, high = -1, len(self.costs)  # The points known to miss the budget, and to meet it.
+        last = len(self.costs) - 1
+        factor = 1.0  # The latest measured error, divided by its estimate.
+        streak = 0  # How many points in a row met the budget, or if negative, missed it.
         while high - low > 1:
             if high <= last and self.costs[low + 1] >= (1 - _RESOLUTION) * self.costs[high]:
                 return
@@ -60,6 +70,7 @@ class Frontier:
 
 
 def _undominated(cost: np.ndarray, square: np.ndarray) -> np.ndarray:
+    """Returns the indices of at most `_POINTS` Pareto-optimal points, cheapest first."""
     order = np.lexsort((square, cost))
     least_before = np.minimum.accumulate(np.append(np.inf, square[order][:-1]))
     order = order[square[order] < least_before]

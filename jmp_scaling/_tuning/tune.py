@@ -1,11 +1,11 @@
-"""`tune` itself."""
+"""`tune`: checks its arguments, estimates the errors, runs the search and builds the report."""
 
 import contextlib
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,18 +14,19 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.scopes import compute_policy
 from jmp_scaling._base.checks import as_choice, as_flag, as_number, as_scale, check_callable
 from jmp_scaling._base.extras import needs
+from jmp_scaling._base.tree import PyTree
 from jmp_scaling._measure.passes import Passes
 from jmp_scaling._policy import Policy, PolicyLike, recipe_of
 from jmp_scaling._reports.explain import describe, flop_shares
 from jmp_scaling._train.frozen import Filter, Trainable
-from jmp_scaling._tuning.judge import Judge
-from jmp_scaling._tuning.menu import Menu, Setting, Way, cost_of
+from jmp_scaling._tuning.alternatives import Alternative, Alternatives, Setting, cost_of
+from jmp_scaling._tuning.error_meter import ErrorMeter
 from jmp_scaling._tuning.report import Tuning
 from jmp_scaling._tuning.search import Frontier
 
 
 def tune(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     candidates: Sequence[PolicyLike],
     *,
     max_error: float,
@@ -45,14 +46,15 @@ def tune(
         fn: The loss function as written, as for `diagnose`. With `by="outputs"`, any function.
         candidates: Policies, narrowest first.
         max_error: The budget for the relative L2 error: 0.05 is 5%.
-        by: Whose error counts: the "gradient" of the first argument, or for inference all the
-            floating "outputs".
-        several: Takes each later argument that is a list as one value for each of several batches.
-            The budget then holds for every batch.
-        loss_scale: The one to measure at. By default 1, or 1024 if a candidate is float16.
+        by: Which error to measure: that of the first argument's "gradient", or for inference that
+            of all the floating-point "outputs".
+        several: Whether to tune on several batches. Each argument after the first that is a list
+            then holds one value for each batch, and the budget holds for every batch.
+        loss_scale: The loss scale to measure at. By default 1, or 1024 if a candidate is float16.
         trainable: As for `make_train_step`.
         progress: Whether to show a progress bar, which needs tqdm.
-        **options: Any of those of `autocast`. What `rules` or a scope covers is not tuned.
+        **options: Any of `autocast`'s options. Matmuls that `rules` or a scope covers are not
+            tuned.
 
     Returns:
         A function of `fn`'s arguments that returns a `Tuning`.
@@ -76,67 +78,77 @@ def tune(
     settings, find_frozen = Options.create(next(iter(policies)), **options), Filter(trainable)
     several, progress = as_flag(several, "several"), as_flag(progress, "progress")
 
-    def tuned(params: Any, /, *args: Any, **kwargs: Any) -> Tuning:
+    def tuned(params: PyTree, /, *args: PyTree, **kwargs: PyTree) -> Tuning:
         calls = _batches(args, kwargs) if several else [(args, kwargs)]
         batches = [
             Passes.of(fn, settings, find_frozen, (params, *a), k, not of_outputs) for a, k in calls
         ]
         with _progress_bar(progress) as advance:
-            judge = Judge(batches, scale, of_outputs, advance)
-            return _tune(Menu(batches[0].call, policies), judge, budget)
+            meter = ErrorMeter(batches, scale, of_outputs, advance)
+            return _tune(Alternatives(batches[0].call, policies), meter, budget)
 
     return tuned
 
 
-def _tune(menu: Menu, judge: Judge, budget: float) -> Tuning:
-    sites, planner = menu.call.survey.sites, menu.call.planner
-    if not sites:
+class _Measurement(NamedTuple):
+    cost: float
+    error: float
+    setting: Setting
+
+
+def _tune(alternatives: Alternatives, meter: ErrorMeter, budget: float) -> Tuning:
+    matmuls, planner = alternatives.call.survey.sites, alternatives.call.planner
+    if not matmuls:
         raise ValueError("The function has no matmul or convolution, so there is nothing to tune.")
-    ways = [menu.ways(site) for site in sites]
-    squares = judge.estimates([[way.step for way in each] for each in ways])
-    whole = sum(cost_of(site, None) for site in sites)
+    # `table`, `squares` and `costs` have a row for each matmul and an entry for each alternative.
+    table = [alternatives.of(matmul) for matmul in matmuls]
+    squares = meter.estimates([[x.rewrite for x in row] for row in table])
+    cost_as_written = sum(cost_of(matmul, None) for matmul in matmuls)
     costs = [
-        np.array([cost_of(s, way.step) / whole for way in each])
-        for s, each in zip(sites, ways, strict=True)
+        np.array([cost_of(matmul, x.rewrite) / cost_as_written for x in row])
+        for matmul, row in zip(matmuls, table, strict=True)
     ]
     frontier = Frontier(costs, squares)
-    measured: list[tuple[float, float, Setting]] = []
+    measured: list[_Measurement] = []
 
     def measure(selection: list[int]) -> float:
-        setting = menu.setting([each[i] for each, i in zip(ways, selection, strict=True)])
-        error = judge.error(setting.applied_to(planner.options))
-        measured.append(
-            (float(sum(c[i] for c, i in zip(costs, selection, strict=True))), error, setting)
-        )
+        setting = alternatives.setting([row[i] for row, i in zip(table, selection, strict=True)])
+        cost = float(sum(row[i] for row, i in zip(costs, selection, strict=True)))
+        error = meter.error(setting.applied_to(planner.options))
+        measured.append(_Measurement(cost, error, setting))
         return error
 
     frontier.search(lambda index: measure(frontier.selection(index)), budget)
-    # An estimate of zero keeps a matmul narrow all along the frontier, and may be wrong.
+    # An estimated error of zero keeps a matmul narrow all along the frontier, and may be wrong. So
+    # before giving up, try every matmul at its widest.
     widest = [int(np.lexsort((s, -c))[0]) for c, s in zip(costs, squares, strict=True)]
-    if all(error > budget for _, error, _ in measured) and widest != frontier.selection(-1):
+    if all(m.error > budget for m in measured) and widest != frontier.selection(-1):
         measure(widest)
-    cost, error, setting = min(measured, key=lambda m: (max(m[1], budget), m[0]))
-    final = dataclasses.replace(planner, options=setting.applied_to(planner.options))
-    rows = tuple(describe(site, final.choose(site)) for site in sites)
+    # Take the cheapest within the budget, or else the most accurate.
+    best = min(measured, key=lambda m: (max(m.error, budget), m.cost))
+    final = dataclasses.replace(planner, options=best.setting.applied_to(planner.options))
+    rows = tuple(describe(matmul, final.choose(matmul)) for matmul in matmuls)
     return Tuning(
-        *setting,
-        error=error,
+        *best.setting,
+        error=best.error,
         max_error=budget,
-        cost=cost,
+        cost=best.cost,
         flop_shares=flop_shares(rows),
         matmuls=rows,
-        sensitivities=tuple(map(_by_format, ways, squares)),
-        curve=tuple(sorted(m[:2] for m in measured)),
+        sensitivities=tuple(map(_errors_by_format, table, squares)),
+        curve=tuple(sorted((m.cost, m.error) for m in measured)),
         estimated_curve=tuple(zip(frontier.costs.tolist(), frontier.errors.tolist(), strict=True)),
-        in_loops=tuple(site.number for site in sites if site.place.repeats > 1),
+        in_loops=tuple(matmul.number for matmul in matmuls if matmul.place.repeats > 1),
     )
 
 
-def _by_format(ways: Sequence[Way], squares: np.ndarray) -> dict[str, float]:
-    return {w.step.recipe.name: math.sqrt(s) for w, s in zip(ways, squares, strict=True) if w.step}
+def _errors_by_format(row: Sequence[Alternative], squares: np.ndarray) -> dict[str, float]:
+    pairs = zip(row, squares, strict=True)
+    return {x.rewrite.recipe.name: math.sqrt(square) for x, square in pairs if x.rewrite}
 
 
-def _as_candidates(candidates: Any) -> dict[str, Policy]:
+def _as_candidates(candidates: object) -> dict[str, Policy]:
+    """Returns the policies by name. Raises unless they are a list from narrowest to widest."""
     if isinstance(candidates, str) or not isinstance(candidates, Sequence) or not candidates:
         raise TypeError(
             "candidates must be a list of policies, such as ['mixed_float8', 'mixed_bfloat16'], "
@@ -154,7 +166,10 @@ def _as_candidates(candidates: Any) -> dict[str, Policy]:
     return policies
 
 
-def _batches(args: Any, kwargs: Any) -> list[Any]:
+def _batches(
+    args: Sequence[PyTree], kwargs: dict[str, PyTree]
+) -> list[tuple[Sequence[PyTree], dict[str, PyTree]]]:
+    """Returns each batch's arguments: its item of every list, and the other arguments whole."""
     is_list = lambda x: isinstance(x, list)
     counts = {len(x) for x in (*args, *kwargs.values()) if is_list(x)}
     if len(counts) != 1 or 0 in counts:
@@ -171,7 +186,7 @@ def _batches(args: Any, kwargs: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def _progress_bar(is_shown: bool) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function that takes the passes that are done, and a guess at how many are left."""
+    """Yields a function that takes the number of passes done, and a guess at the number left."""
     if not is_shown:
         yield lambda done, left: None
         return
