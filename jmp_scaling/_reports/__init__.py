@@ -1,1 +1,1 @@
-"""Reports on what precision is doing."""
+"""`explain` and `fp8_kernels`, and the tables that every report is printed with."""

@@ -1,4 +1,7 @@
-"""Showing what `autocast` would do."""
+"""`explain`: reports what `autocast` would do to a function, from a trace alone.
+
+It makes the same plan as `autocast`, and describes that plan instead of running it.
+"""
 
 import collections
 import dataclasses
@@ -10,6 +13,7 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import all_steps
 from jmp_scaling._autocast.transform import analyze_call
 from jmp_scaling._base.checks import check_callable
+from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jax import matmuls, sources
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.regions import AttentionInfo, attentions_in, whole_logits_in
@@ -26,13 +30,13 @@ class MatmulInfo:
         scope: The named scopes around it.
         paths: The paths of the arguments' leaves that feed it.
         source: `file:line`.
-        shapes: Those of its two operands.
+        shapes: The shapes of its two operands.
         dtype: The name of the dtype that its operands get.
-        reason: Why they get it.
+        reason: Why the operands get that dtype.
         flops: In the forward pass. A scan counts each iteration, a while loop counts one, and
             each branch of a conditional counts.
         result_dtype: The name of the dtype that its result is rounded to.
-        result_reason: Why that is float32 although its operands are narrower. Otherwise empty.
+        result_reason: Why the result is float32 although the operands are narrower, or else empty.
     """
 
     name: str
@@ -55,9 +59,9 @@ class Explanation(Report):
         rows: Each matmul and convolution, in order.
         flop_shares: The share of their FLOPs in each dtype, by the dtype's name.
         opaque: The calls that `autocast` does not look into, as "primitive at file:line".
-        rewrites: What else it changes, with how often it does.
+        rewrites: The other changes that `autocast` makes, each with a count.
         attentions: Each attention, and how it runs.
-        whole_logits: The output layers that `logits="blockwise"` could not divide, and why.
+        whole_logits: The output layers that `logits="blockwise"` could not split, and why.
     """
 
     rows: tuple[MatmulInfo, ...]
@@ -68,6 +72,22 @@ class Explanation(Report):
     whole_logits: tuple[str, ...] = ()
 
     def _parts(self) -> list[str | Table]:
+        parts: list[str | Table] = []
+        if self.rows:
+            shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
+            parts += [self._matmul_table(), f"FLOPs: {shares or 'none'}"]
+        elif not self.opaque:
+            parts.append("No matmuls or convolutions.")
+        if self.attentions:
+            parts.append(self._attention_table())
+        notes = {
+            "Logits that are not computed in blocks": self.whole_logits,
+            "To save memory": self.rewrites,
+            "Not looked into": self.opaque,
+        }
+        return parts + [f"{title}: {'; '.join(items)}" for title, items in notes.items() if items]
+
+    def _matmul_table(self) -> Table:
         header = ["#", "name", "scope", "source", "shapes", "dtype", "reason", "result"]
         cells = [
             [
@@ -82,53 +102,36 @@ class Explanation(Report):
             ]
             for number, row in enumerate(self.rows)
         ]
-        if not any(line[2] for line in cells):
+        if not any(line[2] for line in cells):  # Leave out an empty scope column.
             header, *cells = ([*line[:2], *line[3:]] for line in (header, *cells))
-        shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
-        parts: list[str | Table] = [Table(header, cells), f"FLOPs: {shares or 'none'}"]
-        if not cells:
-            parts = [] if self.opaque else ["No matmuls or convolutions."]
-        if self.attentions:
-            header = [
-                "attention",
-                "source",
-                "queries x keys",
-                "runs as",
-                "why not fused",
-                "form",
-                "kernels that fit",
+        return Table(header, cells)
+
+    def _attention_table(self) -> Table:
+        header = ["attention", "source", "queries x keys", "runs as", "why not fused"]
+        cells = [
+            [
+                f"#{a.matmul}",
+                short_source(a.source),
+                "{} x {}".format(*a.lengths),
+                a.way,
+                a.reason,
+                a.form,
+                ", ".join(a.kernels),
             ]
-            cells = [
-                [
-                    f"#{a.matmul}",
-                    short_source(a.source),
-                    "{} x {}".format(*a.lengths),
-                    a.way,
-                    a.reason,
-                    a.form,
-                    ", ".join(a.kernels),
-                ]
-                for a in self.attentions
-            ]
-            parts.append(Table(header, cells))
-        if self.whole_logits:
-            parts.append("Logits that stay whole: " + "; ".join(self.whole_logits))
-        if self.rewrites:
-            parts.append("To save memory: " + "; ".join(self.rewrites))
-        if self.opaque:
-            parts.append("Not looked into: " + "; ".join(self.opaque))
-        return parts
+            for a in self.attentions
+        ]
+        return Table([*header, "form", "kernels that fit"], cells)
 
 
 def explain(
-    fn: Callable[..., Any], policy: PolicyLike, **options: Any
+    fn: Callable[..., PyTree], policy: PolicyLike, **options: Any
 ) -> Callable[..., Explanation]:
     """Reports the precision that `autocast` gives each matmul, without running the model.
 
     Args:
         fn: The function, as written.
         policy: As for `autocast`.
-        **options: Any of those of `autocast`, such as `rules`.
+        **options: Any of `autocast`'s options, such as `rules`.
 
     Returns:
         A function of `fn`'s arguments, in which `jax.ShapeDtypeStruct` may stand for any array.
@@ -143,42 +146,44 @@ def explain(
     check_callable(fn)
     settings = Options.create(policy, **options)
 
-    def explained(*args: Any, **kwargs: Any) -> Explanation:
+    def explained(*args: PyTree, **kwargs: PyTree) -> Explanation:
         call = analyze_call(settings, fn, args, kwargs)
-        rows = tuple(describe(site, choice) for site, choice in call.choices)
+        rows = tuple(describe(matmul, choice) for matmul, choice in call.choices)
         opaque = tuple(
             f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque
         )
         planner = dataclasses.replace(call.planner, options=settings.without_insisting())
-        steps = all_steps(planner.plan(call.survey))
-        counts = collections.Counter(filter(None, (step.describe() for step in steps)))
+        descriptions = (rewrite.describe() for rewrite in all_steps(planner.plan(call.survey)))
+        counts = collections.Counter(filter(None, descriptions))
         rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
-        regions = tuple(attentions_in(call)), tuple(whole_logits_in(call))
-        return Explanation(rows, flop_shares(rows), opaque, rewrites, *regions)
+        attentions, whole_logits = tuple(attentions_in(call)), tuple(whole_logits_in(call))
+        return Explanation(rows, flop_shares(rows), opaque, rewrites, attentions, whole_logits)
 
     return explained
 
 
 def flop_shares(rows: Sequence[MatmulInfo]) -> dict[str, float]:
+    """Returns each dtype's share of the FLOPs, largest first."""
     flops: collections.Counter[str] = collections.Counter()
     for row in rows:
         flops[row.dtype] += row.flops
     return {dtype: count / flops.total() for dtype, count in flops.most_common() if count}
 
 
-def describe(site: Matmul, choice: Choice) -> MatmulInfo:
-    result = site.eqn.outvars[0].aval.dtype
+def describe(matmul: Matmul, choice: Choice) -> MatmulInfo:
+    """Returns the report's row for a matmul and the precision chosen for it."""
+    result = matmul.eqn.outvars[0].aval.dtype
     if choice.step and not choice.why_wide:
         result = choice.step.recipe.result
     return MatmulInfo(
-        name=next(filter(None, site.names), f"#{site.number}"),
-        scope=site.scope_name,
-        paths=tuple(map(str, site.paths)),
-        source=sources.source_line(site.eqn),
-        shapes=tuple(aval.shape for aval in site.operands),
-        dtype=choice.step.recipe.name if choice.step else site.written_dtype.name,
+        name=next(filter(None, matmul.names), f"#{matmul.number}"),
+        scope=matmul.scope_name,
+        paths=tuple(map(str, matmul.paths)),
+        source=sources.source_line(matmul.eqn),
+        shapes=tuple(aval.shape for aval in matmul.operands),
+        dtype=choice.step.recipe.name if choice.step else matmul.written_dtype.name,
         reason=choice.reason,
-        flops=site.flops,
+        flops=matmul.flops,
         result_dtype=result.name,
         result_reason=choice.why_wide or "",
     )

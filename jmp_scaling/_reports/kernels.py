@@ -1,4 +1,8 @@
-"""Checking what the compiler made of 8-bit and 4-bit matmuls."""
+"""`fp8_kernels`: reads a compiled program's HLO to see which matmuls really run in 8 or 4 bits.
+
+`autocast` puts each such matmul in a named scope, which survives in the HLO's `op_name`. A matmul
+that has that label but no narrow operands has fallen back to a wider type.
+"""
 
 import dataclasses
 import re
@@ -8,6 +12,7 @@ import jax
 from jmp_scaling._jax.markers import QUANTIZED_SCOPE
 from jmp_scaling._reports.table import Report, Table
 
+# Captures the name, the type, the opcode and the operands in "%dot.1 = f32[8,8] dot(%a, %b), ...".
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)(?:,|$)")
 _MATMUL_CALL = re.compile(r'custom_call_target="([^"]*(?:matmul|gemm)[^"]*)"', re.IGNORECASE)
 _TPU_WITHOUT_FP8 = re.compile(r"TPU v[2-6]")
@@ -47,8 +52,8 @@ class Fp8Kernels(Report):
 def fp8_kernels(compiled: jax.stages.Compiled) -> Fp8Kernels:
     """Counts the matmuls of a compiled function that really run in 8 or 4 bits.
 
-    It covers every recipe, and names the matmuls that fell back to 16 or 32 bits. That happens
-    without a word, on hardware that lacks the format and on shapes that its kernels do not take.
+    It covers every recipe, and names the matmuls that fell back to 16 or 32 bits. XLA does that
+    silently, on hardware that lacks the format and on shapes that its kernels do not take.
     The numbers are then the same, but nothing is gained.
 
     Args:
@@ -73,17 +78,18 @@ def fp8_kernels(compiled: jax.stages.Compiled) -> Fp8Kernels:
 
 
 def read_kernels(hlo: str, device: str = "") -> Fp8Kernels:
+    """Counts the narrow matmuls in the text of an optimized HLO module."""
     cublaslt, triton, fell_back = 0, 0, []
-    types, matmuls, products = {}, set(), {}
-    # Such a TPU takes FP8 operands too, and widens them inside the kernel.
+    types, matmuls, multiplies = {}, set(), {}
+    # A TPU without FP8 arithmetic still takes FP8 operands, and widens them inside the kernel.
     has_fp8 = not _TPU_WITHOUT_FP8.match(device)
     for match in filter(None, map(_INSTRUCTION.match, hlo.splitlines())):
         name, types[name], opcode, operands = match.groups()
         target, label = _MATMUL_CALL.search(match.string), _LABEL.search(match.string)
-        origin = label.groups() if label else None
+        origin = label.groups() if label else None  # Identifies the matmul in the source.
         if not target and opcode not in ("dot", "convolution", "scaled-dot", "ragged-dot"):
             if label and opcode == "multiply":
-                products[origin] = label[1]
+                multiplies[origin] = label[1]
             continue
         matmuls.add(origin)
         inputs = re.findall(r"%[\w.\-]+", operands)[:2]
@@ -94,7 +100,7 @@ def read_kernels(hlo: str, device: str = "") -> Fp8Kernels:
             triton += 1
         elif label:
             fell_back.append(label[1])
-    # XLA writes a very thin matmul as a product and a sum. A sum alone shows nothing: it is also
-    # the last step of a kernel that is split along the contraction.
-    fell_back += [label for origin, label in products.items() if origin not in matmuls]
+    # XLA writes a very thin matmul as a multiply and a reduce. Look for the multiply, because a
+    # reduce is also the last step of a narrow kernel that is split along the contraction.
+    fell_back += [label for origin, label in multiplies.items() if origin not in matmuls]
     return Fp8Kernels(cublaslt, triton, tuple(fell_back), device)

@@ -1,4 +1,7 @@
-"""How each attention and each output layer will run."""
+"""The parts of `explain` about whole subgraphs: how each attention and output layer will run.
+
+The attention and logits patterns in `_autocast` decide that. This file only words their outcomes.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,12 +21,12 @@ class AttentionInfo:
 
     Attributes:
         matmul: The number of its first matmul.
-        source: That one's `file:line`.
+        source: That matmul's `file:line`.
         lengths: How many queries and keys it has.
-        way: "cuDNN", "splash", "blockwise" or "plain".
-        reason: Why no kernel runs it here. Empty if one does.
+        way: The implementation: "cuDNN", "splash", "blockwise" or "plain".
+        reason: Why no fused kernel runs it on this device. Empty if a kernel does.
         kernels: The kernels that can express it, on any device.
-        form: Its scale, mask and grouping, if a kernel can express it.
+        form: Its scale, mask and grouping of heads, if a kernel can express it.
     """
 
     matmul: int
@@ -36,28 +39,29 @@ class AttentionInfo:
 
 
 def attentions_in(call: AnalyzedCall) -> Iterator[AttentionInfo]:
+    """Yields a description of each attention in a call, at any depth."""
     for body in call.survey.bodies():
-        for site, found, placed, reason in attention.outcomes(
-            call.planner.context(body), attention_kernels.KERNELS
-        ):
+        outcomes = attention.outcomes(call.planner.context(body), attention_kernels.KERNELS)
+        for matmul, found, match, reason in outcomes:
             names: tuple[str, ...] = ()
-            way, form = "blockwise" if placed else "plain", ""
-            if placed and isinstance(placed.step, Fused):
-                way, reason = _way(placed.step, Target.default(found.scores.aval.sharding.mesh))
-                names = tuple(kernel.name for kernel in placed.step.attention.kernels)
-                form = str(placed.step.attention.form)
-            yield AttentionInfo(
-                site.number, sources.source_line(site.eqn), found.lengths, way, reason, names, form
-            )
+            way, form = "blockwise" if match else "plain", ""
+            if match and isinstance(match.step, Fused):
+                target = Target.default(found.scores.aval.sharding.mesh)
+                way, reason = _implementation(match.step, target)
+                names = tuple(kernel.name for kernel in match.step.attention.kernels)
+                form = str(match.step.attention.form)
+            source = sources.source_line(matmul.eqn)
+            yield AttentionInfo(matmul.number, source, found.lengths, way, reason, names, form)
 
 
-def _way(step: Fused, target: Target) -> tuple[str, str]:
-    fused = step.attention
-    own = [k for k in attention_kernels.KERNELS if k.on(target)]
-    if own and not own[0].is_installed():
-        reason = f"{own[0].name} is not installed"
-    elif own and own[0] not in fused.kernels:
-        reason = f"for {own[0].name}, {own[0].objection(fused.form) or 'too short to pay'}"
+def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
+    """Returns what runs an attention on `target`, and why that is not a kernel, if it is not."""
+    fused = rewrite.attention
+    kernel = next((k for k in attention_kernels.KERNELS if k.on(target)), None)
+    if kernel and not kernel.is_installed():
+        reason = f"{kernel.name} is not installed"
+    elif kernel and kernel not in fused.kernels:
+        reason = f"for {kernel.name}, {kernel.objection(fused.form) or 'too short to be faster'}"
     elif isinstance(found := fused.kernel_for(target), Kernel):
         return found.name, ""
     else:
@@ -66,8 +70,8 @@ def _way(step: Fused, target: Target) -> tuple[str, str]:
 
 
 def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:
-    """Each output layer that was asked to run in blocks and cannot, with the reason."""
+    """Yields each output layer that was asked to run in blocks and cannot, with the reason."""
     for body in call.survey.bodies():
-        for site, placed, objection in logits.outcomes(call.planner.context(body)):
-            if not placed:
-                yield f"#{site.number} at {sources.source_line(site.eqn)}: {objection}"
+        for matmul, match, reason in logits.outcomes(call.planner.context(body)):
+            if not match:
+                yield f"#{matmul.number} at {sources.source_line(matmul.eqn)}: {reason}"

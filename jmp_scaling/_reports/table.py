@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Table(NamedTuple):
+    """Rows of text cells under a header."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -17,12 +19,10 @@ class Table(NamedTuple):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def abridged(self, total: int, attribute: str) -> list["str | Table"]:
-        """Itself as the worst rows of `total`, with a line that says where the others are."""
+        """Returns this table, and if it has fewer than `total` rows, a note on where all are."""
         if len(self.rows) < total:
-            return [
-                self,
-                f"These are the worst {len(self.rows)} of {total}. All are in .{attribute}.",
-            ]
+            note = f"These are the worst {len(self.rows)} of {total}. All are in .{attribute}."
+            return [self, note]
         return [self] if total else []
 
     def html(self) -> str:
@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
 
 class Report:
-    """Paragraphs and tables."""
+    """The base class of reports. A subclass returns its paragraphs and tables from `_parts`."""
 
     def _parts(self) -> Sequence[str | Table]:
         raise NotImplementedError
@@ -53,7 +53,7 @@ class Report:
 
 
 def readable_source(source: str) -> str:
-    """`file:line`, with a notebook cell's label in place of the temporary file behind it."""
+    """Returns `file:line`, with a notebook cell's label in place of the cell's temporary file."""
     file, _, line = source.rpartition(":")
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     label = shell.compile.format_code_name(file) if shell else None
@@ -61,5 +61,5 @@ def readable_source(source: str) -> str:
 
 
 def short_source(source: str) -> str:
-    """The same without the folder."""
+    """Returns `readable_source(source)` without the folder."""
     return os.path.basename(readable_source(source))
