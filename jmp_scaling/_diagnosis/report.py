@@ -138,7 +138,7 @@ class Diagnosis(Report):
         names = ", ".join(self.matmuls[number].info.name for number in self.drowned[:5])
         return (
             f"Whole rows of the input of {names} are rounded to zero, as they share a scale with "
-            "far larger rows, such as padding. Set padding to zero first, or use 16 bits there."
+            "far larger ones, such as padding. Set padding to zero first, or use 16 bits there."
         )
 
     def _fix(self) -> str:
