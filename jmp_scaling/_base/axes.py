@@ -1,10 +1,15 @@
-"""The named axes of a mesh: which of them a value differs along."""
+"""Helpers for the named axes of a device mesh, mostly for code inside `shard_map`.
+
+With `check_vma=True`, an array's type records the axes over which the array is "varying", which
+means that it may differ from one device to the next. These functions read and change that record.
+"""
 
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 from jax import lax
+from jax.typing import ArrayLike
 
 from jmp_scaling._base.tree import PyTree
 
@@ -18,40 +23,41 @@ def as_axes(axis_name: AxisName) -> Axes:
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
-def varying(x: Any) -> frozenset[Hashable]:
-    """The axes that `x` differs along according to its type. Empty with `check_vma=False`."""
+def varying(x: ArrayLike) -> frozenset[Hashable]:
+    """Returns the axes over which the type of `x` is varying, or none with `check_vma=False`."""
     return jax.typeof(x).manual_axis_type.varying
 
 
 def is_tracked(axes: Axes) -> bool:
-    """Whether types record these axes, as they do in `shard_map` with `check_vma=True`."""
+    """Whether types record variation over `axes`, as in `shard_map` with `check_vma=True`."""
     return bool(varying(lax.axis_index(axes)))
 
 
-def vary(x: Any, axes: Iterable[Hashable]) -> Any:
-    """`x`, typed as differing along `axes` too."""
+def vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
+    """Returns `x` with its type marked as varying over `axes` too."""
     missing = tuple(axis for axis in axes if axis not in varying(x))
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """The arrays, each typed as differing along every axis that any of them does."""
+    """Returns the arrays, each marked as varying over every axis that any of them varies over."""
     axes = frozenset().union(*map(varying, arrays))
     return [vary(x, axes) for x in arrays]
 
 
 def spec_axes(spec: jax.P) -> frozenset[Hashable]:
+    """Returns the mesh axes that a `PartitionSpec` names."""
     return frozenset(axis for entry in spec for axis in as_axes(entry))
 
 
 def sharded_axes(tree: PyTree, axes: Axes, specs: PyTree) -> PyTree:
-    """For each leaf, the set of `axes` that it is split along.
+    """Returns a tree that holds, for each leaf, the subset of `axes` that it is sharded over.
 
     Args:
         tree: Arrays inside a `shard_map`.
         axes: The axes of interest.
-        specs: A prefix tree of `PartitionSpec`, or None to read the arrays' types. If those do
-            not say, every leaf counts as split along every axis.
+        specs: A prefix tree of `PartitionSpec`, or None to read the arrays' types. If the types
+            do not track `axes`, every leaf counts as sharded over all of them.
     """
     if specs is not None:
 
@@ -64,7 +70,7 @@ def sharded_axes(tree: PyTree, axes: Axes, specs: PyTree) -> PyTree:
     return jax.tree.map(lambda _: frozenset(axes), tree)
 
 
-def may_be_split(x: Any) -> bool:
-    """Whether `x` is on a mesh along which XLA, and not `shard_map`, may split the work."""
+def may_be_split(x: jax.Array) -> bool:
+    """Whether `x` is on a mesh with an axis that XLA partitions, rather than `shard_map`."""
     mesh = jax.typeof(x).sharding.mesh
     return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))

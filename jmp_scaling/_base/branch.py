@@ -1,7 +1,6 @@
-"""Doing work only if a flag is set, in the way that is cheapest on each platform."""
+"""Running an update only if a flag is set. This is how a step with bad gradients is skipped."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +14,17 @@ from jmp_scaling._base.tree import PyTree, is_array, is_inexact_array, split, st
 def run_if(
     flag: jax.Array, work: Callable[[], tuple[PyTree, PyTree]], state: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """`work()`, which returns `(result, new_state)`, if `flag` is set. Otherwise `(zeros, state)`.
+    """Returns `work()`, a pair `(result, new_state)`, if `flag` is set, or else `(zeros, state)`.
 
-    A CPU branches, which spares it a pass over the state. An accelerator selects: a branch would
-    make it wait for the host, and the selection fuses into the work. The new state has the old
-    one's types.
+    On a CPU this is a `cond`, which saves a pass over the state. On an accelerator it is a
+    `select`, which fuses into the work, while a `cond` would make the device wait for the host. The
+    new state gets the dtypes and shardings of `state`.
     """
     if not isinstance(flag, jax.core.Tracer) and flag:
         result, new_state = work()
         return result, with_types_of(new_state, state)
 
-    rebuilds = []
+    rebuilds = []  # Carries the result's structure out of `jit`, which returns only arrays.
 
     @jax.jit  # So that `work` is traced once for all its uses below.
     def update() -> tuple[list[jax.Array], list[jax.Array]]:
@@ -39,10 +38,10 @@ def run_if(
     count = len(avals) - len(old)
 
     def skip() -> tuple[list[jax.Array], list[jax.Array]]:
-        kept = zip(old, avals[count:], strict=True)
+        unchanged = zip(old, avals[count:], strict=True)
         return (
-            [_neutral(aval) for aval in avals[:count]],
-            [vary(x, aval.manual_axis_type.varying) for x, aval in kept],
+            [_additive_identity(aval) for aval in avals[:count]],
+            [vary(x, aval.manual_axis_type.varying) for x, aval in unchanged],
         )
 
     if isinstance(flag, jax.core.Tracer):
@@ -54,23 +53,23 @@ def run_if(
     return rebuilds[0](arrays), rebuild_state(new)
 
 
-def _neutral(aval: Any) -> jax.Array:
+def _additive_identity(aval: jax.core.ShapedArray) -> jax.Array:
     # Adding -0.0 changes no bit of any number. Adding 0.0 turns -0.0 into 0.0.
     zeros = ad.zeros_like_aval(aval)
     return -zeros if is_inexact_array(zeros) else zeros
 
 
 def select(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-    """The arrays of `new` if `flag` is set, and otherwise those of `old`, bit for bit."""
+    """Returns the arrays of `new` if `flag` is set, or else the arrays of `old`, bit for bit."""
     return jax.tree.map(
         lambda a, b: jnp.where(flag, a, b) if is_array(a) and a is not b else a, new, old
     )
 
 
 def with_types_of(new: PyTree, old: PyTree) -> PyTree:
-    """`new` with the dtypes and explicit shardings of `old`, as a loop carry needs."""
+    """Returns `new` with the dtypes and explicit shardings of `old`, as a loop carry needs."""
 
-    def conform_leaf(a: Any, b: Any) -> Any:
+    def conform_leaf(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = strongly_typed(a), strongly_typed(b)
         if not (is_array(a) and is_array(b)):
             return a

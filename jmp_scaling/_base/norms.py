@@ -1,4 +1,8 @@
-"""The size of a pytree's values, right over the whole range of every float dtype."""
+"""Norms and finiteness checks of pytrees, correct over the whole range of every float dtype.
+
+A plain sum of squares overflows float32 once values pass about 1e19, and loses values below about
+1e-19. In those cases the values are divided by a `unit` before they are squared.
+"""
 
 import functools
 import warnings
@@ -15,7 +19,7 @@ from jmp_scaling._base.tree import PyTree, is_inexact
 
 
 class Norm(NamedTuple):
-    """A norm as `root * unit`, since that of finite values may itself be too large to hold.
+    """A norm stored as `root * unit`, because the norm of finite values may itself overflow.
 
     `root` is finite exactly when all the values are.
     """
@@ -46,7 +50,7 @@ def all_finite(tree: PyTree) -> jax.Array:
 
 
 def global_norm(tree: PyTree, *, axis_name: AxisName = None, specs: PyTree = None) -> jax.Array:
-    """The L2 norm of all the floating and complex values in a pytree.
+    """Returns the L2 norm of all the floating and complex values in a pytree.
 
     Squares neither overflow nor underflow. The result is inf or NaN only if a value is, or if the
     norm itself is beyond the range of its dtype.
@@ -69,7 +73,7 @@ def global_norm(tree: PyTree, *, axis_name: AxisName = None, specs: PyTree = Non
 
 
 def measure(tree: PyTree, axes: Axes = (), specs: PyTree = None) -> Norm:
-    """The norm of a tree whose leaves may be split along `axes`."""
+    """Returns the global norm of a tree whose leaves may be sharded over `axes` in `shard_map`."""
     if not axes:
         return measure_scaled(tree, None)
     tracked = is_tracked(axes)
@@ -82,8 +86,8 @@ def measure(tree: PyTree, axes: Axes = (), specs: PyTree = None) -> Norm:
         )
     tree = jax.tree.map(lambda x: x if is_inexact(x) else None, tree)
     groups: dict[Axes, list[jax.Array]] = {}
-    where = jax.tree.leaves(sharded_axes(tree, axes, specs))
-    for leaf, split in zip(jax.tree.leaves(tree), where, strict=True):
+    leaf_axes = jax.tree.leaves(sharded_axes(tree, axes, specs))
+    for leaf, split in zip(jax.tree.leaves(tree), leaf_axes, strict=True):
         groups.setdefault(tuple(a for a in axes if a in split), []).extend(real_parts(leaf))
     dtype = norm_dtype(tree)
 
@@ -98,7 +102,7 @@ def measure(tree: PyTree, axes: Axes = (), specs: PyTree = None) -> Norm:
 
 
 def measure_scaled(tree: PyTree, factor: jax.Array | None) -> Norm:
-    """The norm of `tree * factor` on this device, without writing that tree out."""
+    """Returns the norm of `tree * factor` on this device, without materializing that product."""
     parts = real_parts(tree)
     if not parts:
         return Norm(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32))
@@ -107,7 +111,10 @@ def measure_scaled(tree: PyTree, factor: jax.Array | None) -> Norm:
 
 @jax.jit
 def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
-    """The norm of real arrays, times `scale`. Being jitted, it can be recognised in a jaxpr."""
+    """Returns the norm of real arrays, times `scale`.
+
+    It is jitted so that `_optax/shared_norm.py` can find the call in a jaxpr by name.
+    """
     dtype = norm_dtype(parts)
     factor = jnp.ones((), dtype) if scale is None else scale.astype(dtype)
 
@@ -124,7 +131,8 @@ def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
         )
 
     def plain_first() -> Norm:
-        # On a CPU each sum is a pass of its own, where an accelerator fuses three into one.
+        # An accelerator fuses the three sums of `in_one_pass`. On a CPU each would be a separate
+        # pass, so try the plain sum first and rescale only if it is out of range.
         total = _sum_of_squares(parts, dtype, 1.0)
         root = jnp.sqrt(total) * factor
         in_range = (total >= _limits(dtype)[0]) & jnp.isfinite(root)
@@ -134,7 +142,7 @@ def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
-    """The smallest sum of squares to trust, and the unit for values outside the trusted range.
+    """Returns the smallest accurate sum of squares, and the unit for sums that are out of range.
 
     In float32 these are 2^-60 and 2^90. With up to 2^40 values, the squares lost to underflow stay
     below the sum's rounding error, and one of the three units avoids overflow.
@@ -144,6 +152,10 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
 
 
 def _in_best_unit(total: Callable[[float], jax.Array], dtype: np.dtype) -> Norm:
+    """Returns the norm in a unit that neither overflows nor underflows.
+
+    `total(unit)` is the sum of the squares of the values divided by `unit`.
+    """
     smallest, unit = _limits(dtype)
     plain = total(1.0)
     large, small = ~jnp.isfinite(plain), plain < smallest
@@ -173,7 +185,7 @@ def _squares(x: jax.Array, factor: jax.Array | None) -> jax.Array:
 
 
 def max_abs(tree: PyTree) -> jax.Array:
-    """The largest magnitude in a tree, NaN if it holds one, and 0 if it is empty."""
+    """Returns the largest magnitude in a tree: NaN if it holds a NaN, and 0 if it is empty."""
     # Magnitudes order as their bit patterns do, with NaN above inf. A floating maximum can lose a
     # NaN in XLA's vectorised CPU code.
     dtype = norm_dtype(tree)
@@ -183,7 +195,7 @@ def max_abs(tree: PyTree) -> jax.Array:
 
 
 def real_parts(tree: PyTree) -> list[jax.Array]:
-    """The floating leaves of a tree, and the real and imaginary parts of its complex ones."""
+    """Returns the floating leaves, and the real and imaginary parts of the complex leaves."""
     parts = []
     for leaf in filter(is_inexact, jax.tree.leaves(tree)):
         x = jnp.asarray(leaf)

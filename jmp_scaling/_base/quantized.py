@@ -1,13 +1,13 @@
-"""The pytree of an array in 8 or 4 bits, which functions over pytrees must know from a tuple."""
+"""The `Quantized` pytree. It is defined here so that the pytree helpers can recognize it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 
 
 class Quantized(NamedTuple):
-    """An array as `values * scale`.
+    """An array stored in 8 or 4 bits, which represents `values * scale`.
 
     Attributes:
         values: An FP8, FP4 or int8 array, of the original's shape.
@@ -17,15 +17,18 @@ class Quantized(NamedTuple):
     """
 
     values: jax.Array
-    scale: Any
+    scale: Any  # An array or a `Quantized`.
 
 
-def is_quantized(x: Any) -> bool:
+def is_quantized(x: object) -> TypeGuard[Quantized]:
     return isinstance(x, Quantized)
 
 
-def is_coded(x: Any) -> bool:
-    """Whether `x` is a `Quantized` whose dtypes say how to read it. A cast would spoil it."""
+def is_int8_or_blockwise(x: object) -> bool:
+    """Whether `x` is a `Quantized` in int8, MXFP8, MXFP4 or NVFP4, rather than in plain FP8.
+
+    Its dtypes identify its format, so its arrays must never be cast.
+    """
     if not is_quantized(x):
         return False
     dtypes = [getattr(part, "dtype", None) for part in x]

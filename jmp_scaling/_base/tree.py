@@ -1,7 +1,7 @@
-"""Telling the leaves of a pytree apart, and casting them."""
+"""Predicates for the leaves of a pytree, and helpers that cast, split and search pytrees."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,44 +9,47 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jmp_scaling._base.checks import as_floating_dtype
-from jmp_scaling._base.quantized import is_coded
+from jmp_scaling._base.quantized import is_int8_or_blockwise
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
 
 
-def is_array(x: Any) -> bool:
-    """Whether `x` is an array that can go through `jit`, which one of `float0` cannot."""
+def is_array(x: object) -> TypeGuard[jax.Array]:
+    """Whether `x` is a JAX or NumPy array that `jit` accepts. A `float0` array is not."""
     return isinstance(x, jax.Array | np.ndarray | np.generic) and (
         is_key(x) or x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)
     )
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: object) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def is_floating(x: Any) -> bool:
+def is_floating(x: object) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def is_inexact_array(x: Any) -> bool:
+def is_inexact_array(x: object) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def is_inexact(x: Any) -> bool:
-    """Whether `x` can hold an inf or a NaN."""
+def is_inexact(x: object) -> bool:
+    """Whether `x` is a floating or complex array or Python number, and so can be inf or NaN."""
     return isinstance(x, float | complex) or is_inexact_array(x)
 
 
-def is_narrow(x: Any) -> bool:
+def is_shaped(x: object) -> TypeGuard[jax.Array | jax.ShapeDtypeStruct]:
+    return is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+
+
+def is_narrow(x: object) -> bool:
     """Whether `x` is a floating array of fewer than 32 bits."""
-    is_shaped = is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
-    return is_shaped and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return is_shaped(x) and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
 
 
 def widen(x: Any) -> Any:
-    """A narrow array as float32. Anything else as it is."""
+    """Casts a floating array of fewer than 32 bits to float32. Returns anything else unchanged."""
     if not is_narrow(x):
         return x
     if isinstance(x, jax.ShapeDtypeStruct):  # An optimizer's `init` may be given these.
@@ -55,7 +58,7 @@ def widen(x: Any) -> Any:
 
 
 def strongly_typed(x: Any) -> Any:
-    """A number or an array as an array whose type is not weak. Anything else as it is.
+    """Returns a number or a weakly typed array as a strongly typed array, and others unchanged.
 
     A weak type turns strong in the first step, which makes `jit` trace the second one again.
     """
@@ -64,13 +67,13 @@ def strongly_typed(x: Any) -> Any:
     return x
 
 
-def is_equinox_module(x: Any) -> bool:
-    """Equinox keeps settings, such as a dropout rate, among a module's leaves."""
+def is_equinox_module(x: object) -> bool:
+    """Whether `x` is an Equinox module, whose leaves may be settings such as a dropout rate."""
     return any(kind.__module__.startswith("equinox.") for kind in type(x).__mro__)
 
 
-def floats_to_arrays(tree: T, is_opaque: Callable[[Any], bool] = is_equinox_module) -> T:
-    """Makes arrays of the Python floats, but for those inside an opaque node."""
+def floats_to_arrays(tree: T, is_opaque: Callable[[object], bool] = is_equinox_module) -> T:
+    """Converts a tree's Python floats to arrays, except inside `is_opaque` nodes."""
     return jax.tree.map(
         lambda x: strongly_typed(x) if isinstance(x, float | complex) else x,
         tree,
@@ -81,8 +84,8 @@ def floats_to_arrays(tree: T, is_opaque: Callable[[Any], bool] = is_equinox_modu
 def cast_floating(tree: T, dtype: DTypeLike) -> T:
     """Casts the real floating arrays of a pytree, and leaves every other leaf as it is.
 
-    A cast to an FP8 type stops finite values at the type's largest, where a bare cast gives NaN
-    or inf. It does not scale: `quantize` does. A `Quantized` in int8 or a block format is left.
+    A cast to an FP8 type saturates finite values at the type's maximum, where a bare cast gives NaN
+    or inf. It does not scale: `quantize` does. A `Quantized` in int8 or a block format is not cast.
 
     Args:
         tree: Any pytree.
@@ -98,7 +101,7 @@ def cast_floating(tree: T, dtype: DTypeLike) -> T:
     """
     target = as_floating_dtype(dtype, "dtype")
 
-    def cast(x: Any) -> Any:
+    def cast(x: jax.Array) -> jax.Array:
         if not is_floating(x) or x.dtype == target:
             return x
         if target.itemsize == 1:
@@ -106,18 +109,22 @@ def cast_floating(tree: T, dtype: DTypeLike) -> T:
             x = jnp.where(jnp.isfinite(x), jnp.clip(x, -limit, limit), x)
         return x.astype(target)
 
-    return jax.tree.map(cast, tree, is_leaf=is_coded)
+    return jax.tree.map(cast, tree, is_leaf=is_int8_or_blockwise)
 
 
 def split(
-    tree: PyTree, wanted: Callable[[Any], bool] = is_array
-) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
-    """The wanted leaves, and a function that rebuilds the tree around their replacements."""
+    tree: PyTree, wanted: Callable[[object], bool] = is_array
+) -> tuple[list[jax.Array], Callable[[Sequence[object]], PyTree]]:
+    """Returns the `wanted` leaves, and a function that rebuilds the tree with new values for them.
+
+    arrays, rebuild = split({"w": w, "name": "dense"})  # arrays == [w]
+    rebuild([2 * w])  # {"w": 2 * w, "name": "dense"}
+    """
     leaves, treedef = jax.tree.flatten(tree)
     mask = [wanted(x) for x in leaves]
     others = [None if taken else x for x, taken in zip(leaves, mask, strict=True)]
 
-    def rebuild(replacements: Sequence[Any]) -> PyTree:
+    def rebuild(replacements: Sequence[object]) -> PyTree:
         new = iter(replacements)
         return jax.tree.unflatten(
             treedef, [next(new) if t else x for x, t in zip(others, mask, strict=True)]
@@ -127,26 +134,34 @@ def split(
 
 
 def replaced(items: Sequence[Any], indices: Iterable[int], new: Iterable[Any]) -> list[Any]:
-    """The items, with new ones at some indices."""
+    """Returns a copy of `items` with the values of `new` at `indices`."""
     return list((dict(enumerate(items)) | dict(zip(indices, new, strict=True))).values())
 
 
 def float_leaves(tree: PyTree) -> PyTree:
-    """The tree with None for each leaf that has no gradient."""
+    """Returns the tree with None in place of each leaf that is not a floating or complex array."""
     return jax.tree.map(lambda x: x if is_inexact_array(x) else None, tree)
 
 
 def structure(tree: PyTree) -> Any:
-    """`jax.tree.structure`, whose own result type mypy cannot resolve."""
+    """Returns `jax.tree.structure(tree)`, whose result type mypy cannot resolve."""
     return jax.tree.structure(tree)
 
 
-def find_nodes(tree: PyTree, kind: Any) -> list[Any]:
-    """The outermost nodes of a tree that are instances of `kind`."""
+def find_nodes(tree: PyTree, kind: type | tuple[type, ...]) -> list[PyTree]:
+    """Returns the outermost nodes of a tree that are instances of `kind`."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
     return [x for x in nodes if isinstance(x, kind)]
 
 
-def path_name(path: Sequence[Any]) -> str:
-    """A key path as `h/3/attn/kernel`."""
+def map_nodes(
+    fn: Callable[[PyTree], PyTree], tree: PyTree, kind: type | tuple[type, ...]
+) -> PyTree:
+    """Applies `fn` to the outermost nodes of a tree that are instances of `kind`."""
+    is_kind = lambda x: isinstance(x, kind)
+    return jax.tree.map(lambda x: fn(x) if is_kind(x) else x, tree, is_leaf=is_kind)
+
+
+def path_name(path: Sequence[object]) -> str:
+    """Formats a key path, as in `h/3/attn/kernel`."""
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")

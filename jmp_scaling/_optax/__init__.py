@@ -1,1 +1,1 @@
-"""optax transformations: loss scaling, clipping and 16-bit weights."""
+"""optax transformations: loss scaling, clipping, 16-bit weights and 8-bit optimizer state."""

@@ -1,7 +1,10 @@
-"""Gradient clipping that reports what it saw."""
+"""Gradient clipping, as functions and as optax transformations.
+
+Unlike optax's, these also report the norm or the largest magnitude from before clipping.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,8 @@ from jmp_scaling._base.norms import Norm, max_abs, measure, norm_dtype
 from jmp_scaling._base.tree import PyTree, T, is_inexact, widen
 from jmp_scaling._scale.state import multiply
 
-# The extra argument in which a train step inside `shard_map` gives the norm over all its devices.
+# Inside `shard_map`, a train step passes this extra argument: a function that returns the `Norm` of
+# a tree over all devices.
 GLOBAL_NORM_FN = "global_norm_fn"
 
 
@@ -66,13 +70,13 @@ def clip_grad_norm(
 def _clip_to_norm(grads: T, max_norm: ArrayLike, norm: Norm) -> tuple[T, jax.Array]:
     limit = jnp.asarray(max_norm).astype(norm.root.dtype)
     within, ratio = norm.value <= limit, limit / norm.value
-    # A ratio too small to hold is applied in two steps, the first of which makes the norm about 1.
+    # If `ratio` underflows, apply it as two factors. The first brings the norm to about 1.
     tiny = jnp.finfo(limit.dtype).tiny
     size = jnp.where(within | (ratio >= tiny), 1, jnp.clip(norm.value, tiny, 1 / tiny))
     first, second = 1 / size, limit / (norm.root * (norm.unit / size))
     second = jnp.where(within, 1, jnp.where(jnp.isfinite(norm.root), second, jnp.nan))
 
-    def clip(g: Any) -> Any:
+    def clip(g: jax.Array) -> jax.Array:
         if not is_inexact(g):
             return g
         return multiply(multiply(g, first), second).astype(jnp.result_type(g))
@@ -99,7 +103,7 @@ def clip_grad_value(grads: T, max_value: ArrayLike) -> tuple[T, jax.Array]:
     """
     _check_limit(max_value, "max_value")
 
-    def clip(g: Any) -> Any:
+    def clip(g: jax.Array) -> jax.Array:
         if not is_inexact(g):
             return g
         if jnp.iscomplexobj(g):
@@ -114,7 +118,7 @@ def clip_grad_value(grads: T, max_value: ArrayLike) -> tuple[T, jax.Array]:
 def clip_by_global_norm(
     max_norm: ArrayLike, *, axis_name: AxisName = None, specs: PyTree = None
 ) -> optax.GradientTransformationExtraArgs:
-    """`clip_grad_norm` as a link for a chain. Put it inside `with_loss_scaling`.
+    """Returns `clip_grad_norm` as an optax transformation. Put it inside `with_loss_scaling`.
 
     Args:
         max_norm: The limit, from 0 to inf.
@@ -127,16 +131,16 @@ def clip_by_global_norm(
     _check_limit(max_norm, "max_norm")
     axes = as_axes(axis_name)
 
-    def clip(grads: PyTree, extra_args: dict[str, Any]) -> tuple[PyTree, jax.Array]:
+    def clip(grads: PyTree, extra_args: dict[str, PyTree]) -> tuple[PyTree, jax.Array]:
         if not axes and GLOBAL_NORM_FN in extra_args:
             return _clip_to_norm(grads, max_norm, extra_args[GLOBAL_NORM_FN](grads))
         return _clip_to_norm(grads, max_norm, measure(grads, axes, specs))
 
-    return _as_link(clip, ClipByGlobalNormState)
+    return _as_optax(clip, ClipByGlobalNormState)
 
 
 def clip_by_value(max_value: ArrayLike) -> optax.GradientTransformationExtraArgs:
-    """`clip_grad_value` as a link for a chain. Put it inside `with_loss_scaling`.
+    """Returns `clip_grad_value` as an optax transformation. Put it inside `with_loss_scaling`.
 
     Args:
         max_value: The limit, from 0 to inf.
@@ -145,20 +149,28 @@ def clip_by_value(max_value: ArrayLike) -> optax.GradientTransformationExtraArgs
         A transformation whose state is a `ClipByValueState`.
     """
     _check_limit(max_value, "max_value")
-    return _as_link(lambda grads, _: clip_grad_value(grads, max_value), ClipByValueState)
+    return _as_optax(lambda grads, _: clip_grad_value(grads, max_value), ClipByValueState)
 
 
-def _as_link(clip: Callable[..., Any], state_type: Any) -> optax.GradientTransformationExtraArgs:
-    def init(params: PyTree) -> Any:
+def _as_optax(
+    clip: Callable[..., tuple[PyTree, jax.Array]],
+    state_type: type[ClipByGlobalNormState | ClipByValueState],
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps `clip(grads, extra_args)`, which returns the clipped gradients and a statistic.
+
+    The state holds that statistic.
+    """
+
+    def init(params: PyTree) -> optax.OptState:
         return state_type(jnp.zeros((), norm_dtype(params)))
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
-        updates, before = clip(updates, extra_args)
-        return updates, state_type(before.astype(state[0].dtype))
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
+        updates, statistic = clip(updates, extra)
+        return updates, state_type(statistic.astype(state[0].dtype))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _check_limit(limit: Any, name: str) -> None:
+def _check_limit(limit: ArrayLike, name: str) -> None:
     if not isinstance(limit, jax.core.Tracer) and not as_number(limit, name) >= 0:
         raise ValueError(f"{name} must be 0 or more, not {limit}. Use inf for no clipping.")

@@ -1,6 +1,8 @@
-"""What every wrapper does for the optimizer inside it."""
+"""Helpers for the wrappers in this directory, each of which wraps an optimizer called `inner`.
 
-from typing import Any
+A 16-bit parameter is "handled" if a wrapper from `weights.py` takes care of rounding its updates.
+Wrappers further out must pass such a parameter in as it is stored, and widen all others to float32.
+"""
 
 import jax
 import optax
@@ -10,8 +12,10 @@ from jmp_scaling._graph.graph import Graph
 from jmp_scaling._jax.markers import ROUNDED_BY_WRAPPER, label_of, mark
 
 
-def as_transformation(inner: Any, name: str = "inner") -> optax.GradientTransformationExtraArgs:
-    """`inner`, made to accept extra arguments."""
+def as_transformation(
+    inner: optax.GradientTransformation, name: str = "inner"
+) -> optax.GradientTransformationExtraArgs:
+    """Checks that `inner` is an optimizer, and makes its `update` accept extra arguments."""
     if isinstance(inner, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(inner.init, inner.update)
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
@@ -21,53 +25,65 @@ def as_transformation(inner: Any, name: str = "inner") -> optax.GradientTransfor
     return optax.with_extra_args_support(inner)
 
 
-def update_offering(
-    optimizer: optax.GradientTransformationExtraArgs,
-    offers: dict[str, Any],
-    *args: Any,
-    **needed: Any,
-) -> tuple[PyTree, optax.OptState]:
-    """`optimizer.update`, with those of `offers` that it takes as further extra arguments.
+def check_state(state: object, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise TypeError(
+            f"The optimizer state is a {type(state).__name__}, not a {kind.__name__}. Make it "
+            "with the init of the wrapped optimizer."
+        )
 
-    optax asks a transformation to ignore the ones that it has no use for, but a user's may not.
+
+def update_with_optional_args(
+    optimizer: optax.GradientTransformationExtraArgs,
+    optional: dict[str, object],
+    *args: PyTree,
+    **required: object,
+) -> tuple[PyTree, optax.OptState]:
+    """Calls `optimizer.update`, leaving out any `optional` keyword arguments that it rejects.
+
+    optax asks transformations to ignore extra arguments that they do not use, but a user's may not.
+    Inside a chain its signature is hidden, so only the text of the `TypeError` names the argument.
     """
     try:
-        return optimizer.update(*args, **(offers | needed))
+        return optimizer.update(*args, **(optional | required))
     except TypeError as error:
-        taken = {k: v for k, v in offers.items() if f"keyword argument '{k}'" not in str(error)}
-        if "unexpected" not in str(error) or len(taken) == len(offers):
+        rest = {k: v for k, v in optional.items() if f"keyword argument '{k}'" not in str(error)}
+        if "unexpected" not in str(error) or len(rest) == len(optional):
             raise
-    return update_offering(optimizer, taken, *args, **needed)
+    return update_with_optional_args(optimizer, rest, *args, **required)
 
 
-def claim(leaves: list[Any]) -> None:
-    """Called from `init` by a wrapper that looks after the rounding of these 16-bit parameters."""
+def mark_handled(leaves: list[jax.Array]) -> None:
+    """Marks 16-bit parameters as handled, in the jaxpr of a wrapper's `init`."""
     for leaf in leaves:
         if isinstance(leaf, jax.core.Tracer):
             mark(leaf, ROUNDED_BY_WRAPPER)
 
 
-def unclaimed(inner: optax.GradientTransformation, params: PyTree) -> list[bool]:
-    """For each leaf, whether it is a 16-bit parameter that nothing in `inner` looks after.
+def unhandled_narrow(inner: optax.GradientTransformation, params: PyTree) -> list[bool]:
+    """Returns, for each leaf, whether it is a 16-bit parameter that no wrapper in `inner` handles.
 
-    The answer is read from the jaxpr of `inner.init`, so it follows masks and partitions. The state
-    would not tell, as stochastic rounding keeps nothing for each parameter.
+    It looks for the marks of `mark_handled` in the jaxpr of `inner.init`, and so follows masks and
+    partitions. The state would not tell, because stochastic rounding stores nothing per parameter.
     """
     narrow, rebuild = split(params, is_narrow)
     if not narrow:
         return [False] * len(jax.tree.leaves(params))
 
-    def init(*leaves: Any) -> None:
+    def init(*leaves: jax.Array) -> None:
         inner.init(rebuild(leaves))
 
     inputs = Graph(jax.make_jaxpr(init)(*narrow)).inputs[-len(narrow) :]
-    # A claim inside a jitted `init` does not count: stored states of such optimizers have masters.
-    free = (all(label_of(u.eqn) != ROUNDED_BY_WRAPPER or u.inside for u in x.users) for x in inputs)
-    return [is_narrow(p) and next(free) for p in jax.tree.leaves(params)]
+    # A mark inside a jitted `init` does not count. Such optimizers have master weights in the
+    # states that users have stored, and that structure must not change.
+    unmarked = (
+        all(label_of(u.eqn) != ROUNDED_BY_WRAPPER or u.inside for u in x.users) for x in inputs
+    )
+    return [is_narrow(p) and next(unmarked) for p in jax.tree.leaves(params)]
 
 
 def params_for(inner: optax.GradientTransformation, params: PyTree) -> PyTree:
-    """The parameters in float32, but for those that a wrapper in `inner` must see as stored."""
+    """Returns the parameters to pass to `inner`: in float32, except those that `inner` handles."""
     leaves, treedef = jax.tree.flatten(params)
-    pairs = zip(leaves, unclaimed(inner, params), strict=True)
-    return jax.tree.unflatten(treedef, [widen(p) if free else p for p, free in pairs])
+    pairs = zip(leaves, unhandled_narrow(inner, params), strict=True)
+    return jax.tree.unflatten(treedef, [widen(p) if unhandled else p for p, unhandled in pairs])

@@ -1,7 +1,9 @@
-"""Refusing optimizers whose wrappers are in a place where they would go wrong silently."""
+"""Rejecting optimizers whose parts are in an order that would train wrongly without an error.
+
+An optax transformation is a pair of opaque functions, so the order is read from its state.
+"""
 
 import collections
-from typing import Any
 
 import jax
 import optax
@@ -12,13 +14,14 @@ from jmp_scaling._optax.weights import WEIGHT_STATES
 from jmp_scaling._scale.state import LossScaleState
 
 _PARTIAL = "the other parameters' gradients would never be unscaled"
-_WRAPPERS = {
+# For each state class, the transformation's name and what would go wrong.
+_NOT_AROUND_SCALER = {
     optax.MultiStepsState: ("MultiSteps", "one overflow would leave its accumulator NaN for good"),
     optax.ApplyIfFiniteState: ("apply_if_finite", "the scale would never learn of an overflow"),
     optax.PartitionState: ("partition", _PARTIAL),
     optax.MaskedState: ("masked", _PARTIAL),
 }
-_LINKS = {
+_NOT_BEFORE_SCALER = {
     ClipByGlobalNormState: "clip_by_global_norm",
     ClipByValueState: "clip_by_value",
     optax.ApplyEvery: "apply_every",
@@ -37,11 +40,11 @@ def check_order(opt_state: PyTree) -> None:
 def _check_rounding(node: PyTree) -> None:
     """Raises if a wrapper for 16-bit parameters leaves part of the optimizer outside."""
     if type(node) is tuple or isinstance(node, collections.OrderedDict):  # The state of a chain.
-        links = list(node.values() if isinstance(node, dict) else node)
-        if any(jax.tree.leaves(state[0]) for state in find_nodes(links[:-1], WEIGHT_STATES)):
+        states = list(node.values() if isinstance(node, dict) else node)
+        if any(jax.tree.leaves(state[0]) for state in find_nodes(states[:-1], WEIGHT_STATES)):
             raise ValueError(
-                "A link comes after the wrapper that rounds 16-bit parameters, so its changes "
-                "would be rounded away. Wrap the whole chain in it."
+                "A transformation comes after the wrapper that rounds 16-bit parameters, so its "
+                "changes would be rounded away. Wrap the whole chain in it."
             )
     if any(map(is_narrow, jax.tree.leaves(getattr(node, "hyperparams", ())))):
         raise ValueError(
@@ -54,15 +57,15 @@ def _check_rounding(node: PyTree) -> None:
 
 
 def _check_scaler(opt_state: PyTree) -> None:
-    """Raises if the state shows a wrapper around the loss scaler, or a link ahead of it."""
-    for kind, (name, harm) in _WRAPPERS.items():
+    """Raises if the loss scaler is inside a harmful wrapper, or too late in a chain."""
+    for kind, (name, harm) in _NOT_AROUND_SCALER.items():
         if any(find_nodes(node, LossScaleState) for node in find_nodes(opt_state, kind)):
             raise ValueError(
                 f"The loss scaler is inside optax.{name}, so {harm}. Swap them: "
                 f"with_loss_scaling(optax.{name}(...))."
             )
-    first: Any = find_nodes(opt_state, (LossScaleState, *_LINKS))[0]
-    if name := _LINKS.get(type(first), ""):
+    first = find_nodes(opt_state, (LossScaleState, *_NOT_BEFORE_SCALER))[0]
+    if name := _NOT_BEFORE_SCALER.get(type(first), ""):
         raise ValueError(
             f"{name} comes before the loss scaler, so it would see scaled gradients. Move it "
             f"inside: with_loss_scaling(optax.chain({name}(...), ...))."

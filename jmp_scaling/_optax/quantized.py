@@ -1,5 +1,10 @@
-"""Storing an optimizer's state in 8 bits."""
+"""`with_quantized_state`: an optax wrapper that stores the optimizer's moments in 8 bits.
 
+Each update unpacks the state to float32, runs the optimizer, and packs the new state. The format is
+in `_formats/packing.py`.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +16,13 @@ from jmp_scaling._base.checks import as_count
 from jmp_scaling._base.tree import PyTree, find_nodes, is_narrow, strongly_typed, widen
 from jmp_scaling._formats.packing import BLOCK, pack, unpack
 from jmp_scaling._graph.graph import depend_on_inputs
-from jmp_scaling._optax.inner import as_transformation, claim, params_for, unclaimed
+from jmp_scaling._optax.inner import (
+    as_transformation,
+    check_state,
+    mark_handled,
+    params_for,
+    unhandled_narrow,
+)
 from jmp_scaling._scale.state import LossScaleState
 
 # Fields that start as zeros and need all their bits: L-BFGS's copy of the parameters, Kahan
@@ -25,14 +36,14 @@ class QuantizedState(NamedTuple):
     """The state of `with_quantized_state`. `inner_state(opt_state)` gives it in float32.
 
     Attributes:
-        updates: How many it has made, as `uint32`. The random roundings follow from it.
+        updates: The number of updates so far, as `uint32`. It seeds the stochastic rounding.
         scales: For each leaf of `inner_state`, its blocks' scales, or None if it is not quantized.
         inner_state: The state of the wrapped transformation, with int8 codes in place of each
             quantized array.
     """
 
     updates: jax.Array
-    scales: list[Any]
+    scales: list[jax.Array | None]
     inner_state: optax.OptState
 
 
@@ -55,7 +66,7 @@ def with_quantized_state(
         >>> print(f"{updates[0, 0]:.2f}", sum(x.nbytes for x in jax.tree.leaves(opt_state)))
         -0.50 8456
     """
-    tx, least = as_transformation(inner), as_count(min_size, "min_size", 1)
+    tx, min_values = as_transformation(inner), as_count(min_size, "min_size", 1)
 
     def wide_init(params: PyTree) -> optax.OptState:
         return jax.tree.map(strongly_typed, tx.init(params_for(tx, params)))
@@ -63,41 +74,39 @@ def with_quantized_state(
     def init(params: PyTree) -> QuantizedState:
         zero, leaves = jnp.zeros((), jnp.uint32), jax.tree.leaves(params)
         if not leaves and not isinstance(params, dict | list | tuple):
-            # The stand-in that `optax.tree.map_params` passes. One leaf stands for all the scales.
+            # `optax.tree.map_params` passes a placeholder. One leaf takes the place of all scales.
             return QuantizedState(zero, zero, tx.init(params))  # type: ignore[arg-type]
-        # The claims of the wrappers inside do not reach past `jit`.
-        pairs = zip(leaves, unclaimed(tx, params), strict=True)
-        claim([p for p, is_free in pairs if is_narrow(p) and not is_free])
-        return QuantizedState(zero, *_packed_init(wide_init, params, least))
+        # `_packed_init` is jitted, which hides the marks of the wrappers inside. So repeat them.
+        pairs = zip(leaves, unhandled_narrow(tx, params), strict=True)
+        mark_handled([p for p, is_unhandled in pairs if is_narrow(p) and not is_unhandled])
+        return QuantizedState(zero, *_packed_init(wide_init, params, min_values))
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
-        if not isinstance(state, QuantizedState):
-            raise TypeError(
-                f"The optimizer state is a {type(state).__name__}, not a QuantizedState. Make it "
-                "with the init of the wrapped optimizer."
-            )
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
+        check_state(state, QuantizedState)
         old, wide = unpacked(state), params_for(tx, params)
-        updates, new = tx.update(jax.tree.map(widen, updates), old, wide, **extra_args)
+        updates, new = tx.update(jax.tree.map(widen, updates), old, wide, **extra)
         leaves, treedef = jax.tree.flatten(with_types_of(new, old))
         pairs = [
             (x, None) if scale is None else pack(x, state.updates, seed)
             for seed, (x, scale) in enumerate(zip(leaves, state.scales, strict=True))
         ]
         return updates, with_types_of(
-            QuantizedState(state.updates + 1, *_apart(pairs, treedef)), state
+            QuantizedState(state.updates + 1, *_unzip(pairs, treedef)), state
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def unpacked(state: QuantizedState) -> optax.OptState:
-    def value(x: Any, scale: Any) -> Any:
+    """Returns the wrapped optimizer's state with each quantized array back in float32."""
+
+    def value(x: jax.Array, scale: jax.Array | None) -> jax.Array:
         if scale is not None and x.dtype != jnp.int8:
             raise TypeError(
                 f"A quantized array of the optimizer's state has become {x.dtype}. Leave such "
                 "arrays as they are, and read them with inner_state(opt_state)."
             )
-        return x if scale is None else unpack(x, scale[...])  # NNX has it in a variable.
+        return x if scale is None else unpack(x, scale[...])  # `[...]` reads an NNX variable.
 
     leaves, treedef = jax.tree.flatten(state.inner_state)
     return jax.tree.unflatten(
@@ -105,18 +114,29 @@ def unpacked(state: QuantizedState) -> optax.OptState:
     )
 
 
-def _apart(pairs: list[tuple[Any, Any]], treedef: Any) -> tuple[list[Any], optax.OptState]:
-    # The scales are not beside their codes, as NNX cannot update a tree within a variable.
+def _unzip(
+    pairs: Sequence[tuple[jax.Array, jax.Array | None]], treedef: Any
+) -> tuple[list[jax.Array | None], optax.OptState]:
+    """Splits `(array, scales)` pairs into the `scales` and `inner_state` of a `QuantizedState`.
+
+    They are stored separately because NNX cannot update a tree inside a variable.
+    """
     return [scale for _, scale in pairs], jax.tree.unflatten(treedef, [x for x, _ in pairs])
 
 
-def _packed_init(init: Any, params: PyTree, least: int) -> tuple[list[Any], optax.OptState]:
-    """Compiled as one program, so that the whole state never exists in float32."""
+def _packed_init(
+    init: Callable[[PyTree], optax.OptState], params: PyTree, min_values: int
+) -> tuple[list[jax.Array | None], optax.OptState]:
+    """Runs `init` and packs the moments, in one program so the float32 state never exists whole.
+
+    A leaf is a moment if its path ends in a parameter's path, it has that parameter's shape, and
+    its initial value does not depend on the parameters.
+    """
     jaxpr, shapes = jax.make_jaxpr(init, return_shape=True)(params)
     if find_nodes(shapes, (LossScaleState, QuantizedState)):
         raise ValueError(
             "with_quantized_state cannot hold a loss scaler, whose skips it would not follow, or "
-            "another of its kind. Use with_loss_scaling(with_quantized_state(optimizer))."
+            "another with_quantized_state. Use with_loss_scaling(with_quantized_state(optimizer))."
         )
     by_path = dict(jax.tree.leaves_with_path(params))
     leaves, treedef = jax.tree.flatten_with_path(shapes)
@@ -127,28 +147,37 @@ def _packed_init(init: Any, params: PyTree, least: int) -> tuple[list[Any], opta
         if _is_centered(x)
     ]
     for (path, x), is_copy in zip(leaves, depend_on_inputs(jaxpr), strict=True):
-        owners = (by_path.get(path[i:]) for i in range(len(path) + 1))
-        owner = next((p for p in owners if p is not None and jnp.shape(p) == x.shape), None)
+        matches = (by_path.get(path[i:]) for i in range(len(path) + 1))
+        param = next((p for p in matches if p is not None and jnp.shape(p) == x.shape), None)
         is_exact = _EXACT_FIELDS.intersection(path) or any(path[: len(p)] == p for p in centered)
-        is_moment = owner is not None and not is_copy and not is_exact
+        is_moment = param is not None and not is_copy and not is_exact
         is_real = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
-        chosen.append(is_moment and is_real and x.ndim > 0 and x.size >= least)
-        shardings.append(_shardings_like(owner, chosen[-1]))
+        chosen.append(is_moment and is_real and x.ndim > 0 and x.size >= min_values)
+        shardings.append(_shardings_like(param, chosen[-1]))
 
-    def packed(params: PyTree) -> list[Any]:
+    def packed(params: PyTree) -> list[tuple[jax.Array, jax.Array | None]]:
         pairs = zip(jax.tree.leaves(init(params)), chosen, strict=True)
         return [pack(widen(x)) if take else (x, None) for x, take in pairs]
 
-    return _apart(jax.jit(packed, out_shardings=shardings)(params), treedef)
+    return _unzip(jax.jit(packed, out_shardings=shardings)(params), treedef)
 
 
-def _is_centered(node: Any) -> bool:
-    """Centered RMSProp takes the root of a difference of moments, which rounding makes negative."""
-    return type(node).__name__.startswith("ScaleByRStdDev")  # One of the two is not public.
+def _is_centered(node: object) -> bool:
+    """Whether `node` is a state of centered RMSProp, which must not be quantized.
+
+    That optimizer takes the square root of a difference of moments, which rounding can make
+    negative.
+    """
+    return type(node).__name__.startswith("ScaleByRStdDev")  # One of two such classes is private.
 
 
-def _shardings_like(param: Any, is_packed: bool) -> tuple[Any, Any]:
-    """Those of an array and its scales. Under `jit`, zeros would not follow their parameter."""
+def _shardings_like(
+    param: PyTree, is_packed: bool
+) -> tuple[jax.sharding.Sharding | None, jax.sharding.Sharding | None]:
+    """Returns the shardings for a state array and its scales, from the array's parameter.
+
+    Without them, zeros made under `jit` would not be sharded like the parameter.
+    """
     if isinstance(param, jax.core.Tracer) or not getattr(param, "committed", False):
         return None, None
     if not is_packed or not isinstance(sharding := param.sharding, jax.NamedSharding):
@@ -157,6 +186,7 @@ def _shardings_like(param: Any, is_packed: bool) -> tuple[Any, Any]:
     sizes = zip(
         sharding.spec, param.shape, sharding.shard_shape(param.shape), scale.shape, strict=False
     )
+    # The scales are sharded like the parameter, except where a block would span two shards.
     spec = (
         axes if count == size or part % BLOCK == 0 else None for axes, size, part, count in sizes
     )

@@ -1,7 +1,7 @@
-"""Loss scaling around an optimizer."""
+"""Loss scaling as an optax wrapper: unscale the gradients, skip bad steps and adjust the scale."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,15 @@ from jmp_scaling._base.axes import Axes, AxisName, as_axes, is_tracked, vary
 from jmp_scaling._base.branch import run_if
 from jmp_scaling._base.norms import measure_scaled
 from jmp_scaling._base.tree import PyTree, find_nodes, strongly_typed, widen
-from jmp_scaling._optax.inner import as_transformation, params_for
+from jmp_scaling._optax.inner import as_transformation, check_state, params_for
 from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.config import LossScaleConfig, check_config
 from jmp_scaling._scale.state import LossScaleState, init_loss_scale, unscale, update_loss_scale
 
-# The extra argument with which a train step asks only for the next loss scale. It has checked the
-# gradients itself, and set `skip_next` if they are not finite.
+# With this extra argument, the scaler only advances the loss scale and does not run the optimizer.
+# `_train/update.py` passes it, after setting `skip_next` if the gradients are not finite.
 SCALE_ONLY = "loss_scale_only"
 
 
@@ -46,8 +46,8 @@ def with_loss_scaling(
 
     If a gradient is not finite the step is skipped: the updates are zero and the state of `inner`
     stays bit for bit as it was. Put all of the optimizer inside, with its clipping and
-    accumulation. Outside a train step, a link ahead of this one sees scaled gradients, and one
-    after it is not skipped.
+    accumulation. Outside a train step, a transformation chained before this one sees scaled
+    gradients, and a transformation after it is not skipped.
 
     Args:
         inner: The optimizer. It sees gradients and parameters in at least float32.
@@ -75,10 +75,10 @@ def mixed_precision(
     *,
     axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """A policy as a transformation: its loss scaling, and master weights where they are needed.
+    """Adds a policy's loss scaling to an optimizer, and master weights where they are needed.
 
     Parameters stored in 16 bits get float32 master weights, unless a `with_master_weights`,
-    `with_kahan_summation` or `with_stochastic_rounding` in `inner` looks after them.
+    `with_kahan_summation` or `with_stochastic_rounding` in `inner` handles them.
 
     Args:
         inner: The optimizer.
@@ -97,7 +97,10 @@ def mixed_precision(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scaler:
-    """The `update` of `with_loss_scaling`. A train step may add master weights inside it."""
+    """The `update` function of `with_loss_scaling`.
+
+    It is a class so that a train step can recognize it, and add master weights around `inner`.
+    """
 
     inner: optax.GradientTransformationExtraArgs
     config: LossScaleConfig
@@ -115,13 +118,9 @@ class Scaler:
         )
 
     def __call__(
-        self, updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any
+        self, updates: PyTree, state: LossScalingState, params: PyTree = None, **extra_args: object
     ) -> tuple[PyTree, LossScalingState]:
-        if not isinstance(state, LossScalingState):
-            raise TypeError(
-                f"The optimizer state is a {type(state).__name__}, not a LossScalingState. Make it "
-                "with the init of the wrapped optimizer."
-            )
+        check_state(state, LossScalingState)
         if extra_args.pop(SCALE_ONLY, False):
             return unscale(updates, state.loss_scale), state._replace(
                 loss_scale=self._next_scale(state.loss_scale, jnp.array(True))
@@ -131,7 +130,8 @@ class Scaler:
             wide = params_for(self.inner, params)
             return self.inner.update(grads, state.inner_state, wide, **extra_args)
 
-        if state.loss_scale.enabled is False:  # Known while tracing, so there is nothing to decide.
+        # A Python False, which a train step passes when it does the unscaling and skipping itself.
+        if state.loss_scale.enabled is False:
             updates, inner_state = run_inner(jax.tree.map(widen, updates))
             return updates, state._replace(inner_state=inner_state)
 
@@ -145,9 +145,10 @@ class Scaler:
         return updates, LossScalingState(scale, inner_state)
 
     def _next_scale(self, scale: LossScaleState, finite: jax.Array) -> LossScaleState:
+        """Returns the next loss scale. If any device along `axes` must skip, all of them do."""
         if self.axes:
-            votes = (finite & ~scale.skip_next).astype(jnp.int32)
-            votes = vary(votes, self.axes) if is_tracked(self.axes) else votes
-            finite = lax.pmin(votes, self.axes) > 0
+            ok = (finite & ~scale.skip_next).astype(jnp.int32)
+            ok = vary(ok, self.axes) if is_tracked(self.axes) else ok
+            finite = lax.pmin(ok, self.axes) > 0
             scale = scale._replace(skip_next=jnp.array(False))
         return update_loss_scale(scale, finite, self.config)

@@ -1,17 +1,16 @@
-"""Measuring the gradients once, for both the check and the clipping.
+"""Computing the gradient norm once, for both the finiteness check and clipping.
 
-Both ask for the same norm. XLA would merge the two, but on a CPU the optimizer runs inside a
-branch, and XLA merges nothing across one. So this does that merging, and like XLA's it changes no
-result.
+XLA would normally merge the two identical computations. But on a CPU the optimizer runs inside a
+`cond`, and XLA merges nothing across that boundary. So this module does the merging, with no change
+to any result.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 
 from jmp_scaling._base.norms import Norm, norm_of_parts
-from jmp_scaling._base.tree import PyTree, is_floating, split
+from jmp_scaling._base.tree import PyTree, T, is_floating, split
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.trace import trace
@@ -21,16 +20,17 @@ from jmp_scaling._jax.versions import opened
 _NORM = norm_of_parts.__name__  # type: ignore[attr-defined]
 
 
-def with_known_norm(update: Callable[[PyTree], Any], grads: PyTree, norm: Norm) -> Any:
-    """`update(grads)`, with `norm` wherever it computes the norm of exactly those gradients."""
-    if not isinstance(norm.root, jax.core.Tracer):  # Run eagerly, it may branch on its values.
+def with_known_norm(update: Callable[[PyTree], T], grads: PyTree, norm: Norm) -> T:
+    """Returns `update(grads)`, with `norm` in place of each computation of that norm."""
+    # Outside `jit`, `update` may use Python control flow on values, and so cannot be traced.
+    if not isinstance(norm.root, jax.core.Tracer):
         return update(grads)
     arrays, rebuild = split(grads, is_floating)
     traced = trace(lambda arrays: update(rebuild(arrays)), arrays)
-    given = list(opened(traced.jaxpr).invars)
+    grad_vars = list(opened(traced.jaxpr).invars)
 
-    def apply(eqn: Eqn, operands: list[Any]) -> Any:
-        if calls.function_name(eqn) == _NORM and list(eqn.invars) == given:
+    def apply(eqn: Eqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
+        if calls.function_name(eqn) == _NORM and list(eqn.invars) == grad_vars:
             return list(norm)
         return calls.bind(eqn, operands)
 

@@ -1,7 +1,11 @@
-"""Updating parameters that are stored in 16 bits, without losing small updates to rounding."""
+"""Updating parameters that are stored in 16 bits, without losing small updates to rounding.
+
+There are three methods: float32 master weights, Kahan summation and stochastic rounding. Each
+wrapper returns `rounded new value - old value` as its update, so `optax.apply_updates` is exact.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +23,7 @@ from jmp_scaling._base.tree import (
     widen,
 )
 from jmp_scaling._formats.rounding import round_nearest, round_stochastic
-from jmp_scaling._optax.inner import as_transformation, claim, unclaimed
+from jmp_scaling._optax.inner import as_transformation, mark_handled, unhandled_narrow
 from jmp_scaling._policy import Policy
 
 
@@ -39,8 +43,8 @@ class KahanSummationState(NamedTuple):
     """The state of `with_kahan_summation`.
 
     Attributes:
-        compensation: What rounding has left out of each 16-bit parameter, in bfloat16, or for a
-            float16 parameter in float16 and times 2^10. None for the other parameters.
+        compensation: The rounding error of each 16-bit parameter, in that parameter's dtype. For
+            float16 it is multiplied by 2^10. None for the other parameters.
         inner_state: The state of the wrapped transformation.
     """
 
@@ -68,8 +72,8 @@ def with_master_weights(
 ) -> optax.GradientTransformationExtraArgs:
     """Trains 16-bit parameters through a float32 copy, at 4 more bytes a parameter.
 
-    A parameter that something else has changed, such as a projection or a loaded file, replaces
-    its copy.
+    If something else changes a parameter, such as a projection or loading a file, the copy is
+    reset to the new value.
 
     Args:
         inner: The optimizer. It sees gradients and parameters in at least float32.
@@ -84,33 +88,35 @@ def with_master_weights(
         >>> print(optax.apply_updates(params, updates), opt_state.master_params)
         [1] [0.99902344]
     """
-    return _master_weights(as_transformation(inner), _narrow)
+    return _master_weights(as_transformation(inner), _narrow_mask)
 
 
 def with_missing_master_weights(
     inner: optax.GradientTransformationExtraArgs, policy: Policy
 ) -> optax.GradientTransformationExtraArgs:
-    """Master weights for the 16-bit parameters that `inner` does not look after, if any."""
-    wrapped = _master_weights(inner, lambda params: unclaimed(inner, params))
+    """Adds master weights for the 16-bit parameters that no wrapper in `inner` handles.
+
+    If there are no such parameters, the state is that of `inner` alone.
+    """
+    wrapped = _master_weights(inner, lambda params: unhandled_narrow(inner, params))
 
     def is_needed(params: PyTree) -> bool:
         if params is None or jax.tree.leaves(params):
-            return any(unclaimed(inner, params))
-        # The stand-in that `optax.tree.map_params` passes has no dtypes, so the policy decides.
+            return any(unhandled_narrow(inner, params))
+        # `optax.tree.map_params` passes a placeholder without dtypes, so the policy decides.
         narrow = jnp.dtype(policy.param_dtype).itemsize < 4
         return narrow and not find_nodes(inner.init(params), WEIGHT_STATES)
 
     def init(params: PyTree) -> optax.OptState:
         return (wrapped if is_needed(params) else inner).init(params)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
         if isinstance(state, MasterWeightsState):
             _check_params(params)
-            if not any(narrow := _narrow(params)):
-                _stored(state, MasterWeightsState, params, narrow)
-        return (wrapped if is_needed(params) else inner).update(
-            updates, state, params, **extra_args
-        )
+            # With no 16-bit parameter left, `wrapped` would not run and check the dtypes.
+            if not any(narrow := _narrow_mask(params)):
+                _per_parameter_state(state, MasterWeightsState, params, narrow)
+        return (wrapped if is_needed(params) else inner).update(updates, state, params, **extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -118,20 +124,23 @@ def with_missing_master_weights(
 def _master_weights(
     inner: optax.GradientTransformationExtraArgs, choose: Callable[[PyTree], list[bool]]
 ) -> optax.GradientTransformationExtraArgs:
+    """Keeps a float32 copy of each parameter leaf for which `choose(params)` has True."""
+
     def init(params: PyTree) -> MasterWeightsState:
-        master = _per_parameter(widen, params, choose(params))
+        master = _init_per_parameter(widen, params, choose(params))
         wide = _map(lambda p, m: p if m is None else widen(p), params, master)
         return MasterWeightsState(master, jax.tree.map(strongly_typed, inner.init(wide)))
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
         _check_params(params)
-        stored = _stored(state, MasterWeightsState, params, choose(params))
+        stored = _per_parameter_state(state, MasterWeightsState, params, choose(params))
 
-        def current(p: Any, m: Any) -> Any:
+        def current(p: jax.Array, m: jax.Array | None) -> jax.Array:
+            """Returns the master copy `m`, or the parameter `p` where `m` does not round to `p`."""
             return p if m is None else jnp.where(round_nearest(m, p.dtype) == widen(p), m, widen(p))
 
         wide = _map(current, params, stored)
-        updates, inner_state = _run(inner, updates, state, wide, extra_args)
+        updates, inner_state = _run_inner(inner, updates, state, wide, extra)
         master = _map(lambda m, w, u: m if m is None else _add(w, u), stored, wide, updates)
         updates = _map(
             lambda p, m, u: u if m is None else round_nearest(m, p.dtype) - widen(p),
@@ -158,34 +167,35 @@ def with_kahan_summation(
     """
     tx = as_transformation(inner)
 
-    def gain(p: Any) -> float:
-        # A float16 parameter's error would often be subnormal in float16. It is at most 16.
+    def gain(p: jax.Array) -> float:
+        # A float16 parameter's error would often be subnormal in float16, so it is stored scaled
+        # up. The error is at most 16, so that cannot overflow.
         return 2.0**10 if p.dtype == jnp.float16 else 1.0
 
     def init(params: PyTree) -> KahanSummationState:
-        compensation = _per_parameter(jnp.zeros_like, params, _narrow(params))
+        compensation = _init_per_parameter(jnp.zeros_like, params, _narrow_mask(params))
         return KahanSummationState(compensation, _init_wide(tx, params))
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
         _check_params(params)
-        old = _stored(state, KahanSummationState, params, _narrow(params))
-        updates, inner_state = _run(tx, updates, state, jax.tree.map(widen, params), extra_args)
-        owed = _map(
+        old = _per_parameter_state(state, KahanSummationState, params, _narrow_mask(params))
+        updates, inner_state = _run_inner(tx, updates, state, jax.tree.map(widen, params), extra)
+        compensated = _map(
             lambda p, c, u: u if c is None else _add(widen(c) / gain(p), u), params, old, updates
         )
-        moves = _map(
+        applied = _map(
             lambda p, c, u: u if c is None else round_nearest(widen(p) + u, p.dtype) - widen(p),
             params,
             old,
-            owed,
+            compensated,
         )
         new = _map(
-            lambda c, u, move: c if c is None else ((u - move) * gain(c)).astype(c.dtype),
+            lambda c, u, done: c if c is None else ((u - done) * gain(c)).astype(c.dtype),
             old,
-            owed,
-            moves,
+            compensated,
+            applied,
         )
-        return moves, KahanSummationState(new, inner_state)
+        return applied, KahanSummationState(new, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -212,27 +222,27 @@ def with_stochastic_rounding(
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
 
     def init(params: PyTree) -> StochasticRoundingState:
-        claim([p for p in jax.tree.leaves(params) if is_narrow(p)])
+        mark_handled([p for p in jax.tree.leaves(params) if is_narrow(p)])
         return StochasticRoundingState(jnp.copy(jax.random.key_data(key)), _init_wide(tx, params))
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
         _check_params(params)
-        updates, inner_state = _run(tx, updates, state, jax.tree.map(widen, params), extra_args)
+        updates, inner_state = _run_inner(tx, updates, state, jax.tree.map(widen, params), extra)
         current = jax.random.wrap_key_data(state.key_data, impl=jax.random.key_impl(key))
         keys = iter(jax.random.split(current, 1 + len(jax.tree.leaves(params))))
 
-        def move(p: Any, u: Any) -> Any:
+        def rounded(p: jax.Array, u: jax.Array) -> jax.Array:
             if not is_narrow(p):
                 return u
             return round_stochastic(_add(widen(p), u), p.dtype, next(keys)) - widen(p)
 
         key_data = jax.random.key_data(next(keys))
-        return _map(move, params, updates), StochasticRoundingState(key_data, inner_state)
+        return _map(rounded, params, updates), StochasticRoundingState(key_data, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _narrow(params: PyTree) -> list[bool]:
+def _narrow_mask(params: PyTree) -> list[bool]:
     return [is_narrow(p) for p in jax.tree.leaves(params)]
 
 
@@ -240,29 +250,37 @@ def _init_wide(inner: optax.GradientTransformation, params: PyTree) -> optax.Opt
     return jax.tree.map(strongly_typed, inner.init(jax.tree.map(widen, params)))
 
 
-def _run(
+def _run_inner(
     inner: optax.GradientTransformationExtraArgs,
     grads: PyTree,
-    state: Any,
+    state: optax.OptState,
     params: PyTree,
-    extra_args: dict[str, Any],
+    extra: dict[str, object],
 ) -> tuple[PyTree, optax.OptState]:
-    updates, new = inner.update(jax.tree.map(widen, grads), state.inner_state, params, **extra_args)
+    """Runs `inner.update` on float32 gradients, and keeps the dtypes of its state."""
+    updates, new = inner.update(jax.tree.map(widen, grads), state.inner_state, params, **extra)
     return updates, with_types_of(new, state.inner_state)
 
 
-def _per_parameter(make: Callable[[Any], Any], params: PyTree, chosen: list[bool]) -> PyTree:
-    """Claims the chosen parameters, and makes a tree with a leaf for each of them."""
+def _init_per_parameter(
+    make: Callable[[jax.Array], jax.Array], params: PyTree, chosen: list[bool]
+) -> PyTree:
+    """Returns a tree of `make(p)` for the chosen parameters, and marks them as handled.
+
+    The other leaves are None.
+    """
     leaves, treedef = jax.tree.flatten(params)
     pairs = list(zip(leaves, chosen, strict=True))
-    claim([p for p, take in pairs if take])
+    mark_handled([p for p, take in pairs if take])
     return jax.tree.unflatten(treedef, [make(p) if take else None for p, take in pairs])
 
 
-def _stored(state: Any, kind: type, params: PyTree, chosen: list[bool]) -> PyTree:
-    """The tree that `_per_parameter` made, if it was made for parameters like these."""
+def _per_parameter_state(
+    state: PyTree, kind: type[tuple], params: PyTree, chosen: list[bool]
+) -> PyTree:
+    """Returns the per-parameter tree in `state`. Raises unless it has the `chosen` leaves."""
     if isinstance(state, kind):
-        stored = state[0]  # type: ignore[index]
+        stored = state[0]
         if [x is not None for x in structure(params).flatten_up_to(stored)] == chosen:
             return stored
     raise ValueError(
@@ -271,11 +289,12 @@ def _stored(state: Any, kind: type, params: PyTree, chosen: list[bool]) -> PyTre
     )
 
 
-def _map(fn: Callable[..., Any], *trees: PyTree) -> PyTree:
+def _map(fn: Callable[..., PyTree], *trees: PyTree) -> PyTree:
+    """Like `jax.tree.map`, but also calls `fn` where the first tree has None."""
     return jax.tree.map(fn, *trees, is_leaf=lambda x: x is None)
 
 
-def _add(x: jax.Array, update: Any) -> jax.Array:
+def _add(x: jax.Array, update: jax.Array | None) -> jax.Array:
     return x if update is None else x + jnp.asarray(update).astype(x.dtype)
 
 

@@ -1,5 +1,6 @@
 """Finding and changing the loss scale inside an optimizer state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,12 +9,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jmp_scaling._base.checks import as_flag, as_scale
-from jmp_scaling._base.tree import PyTree, T, find_nodes
-from jmp_scaling._scale.state import LossScaleState, remembered_scale
+from jmp_scaling._base.tree import PyTree, T, find_nodes, map_nodes
+from jmp_scaling._scale.state import LossScaleState, scale_when_enabled
 
 
 def get_loss_scale(opt_state: PyTree) -> LossScaleState:
-    """The one loss scale in an optimizer state, at any depth.
+    """Returns the loss scale that an optimizer state holds, at any depth.
 
     Args:
         opt_state: An optimizer state, or any pytree that holds one.
@@ -37,7 +38,7 @@ def get_loss_scale(opt_state: PyTree) -> LossScaleState:
             f"This optimizer state has {len(found)} loss scalers, and one loss can have only one. "
             "Keep a single with_loss_scaling(...) or mixed_precision(...), around everything else."
         )
-    return LossScaleState(*jax.tree.leaves(found[0]))  # NNX boxes each field.
+    return LossScaleState(*jax.tree.leaves(found[0]))  # NNX wraps each field in a variable.
 
 
 def set_loss_scale(
@@ -47,7 +48,7 @@ def set_loss_scale(
     enabled: ArrayLike | None = None,
     found_inf: ArrayLike | None = None,
 ) -> T:
-    """An optimizer state with its loss scale changed. Works under `jit`.
+    """Returns an optimizer state with its loss scale changed. Works under `jit`.
 
     Change `scale` and `enabled` between steps, not between computing gradients and applying them.
 
@@ -56,7 +57,7 @@ def set_loss_scale(
         scale: The new scale. A disabled state stores it until it is enabled.
         enabled: False switches scaling and skipping off. True brings the stored scale back.
         found_inf: True makes the next update a skip, as a non-finite gradient would, unless the
-            state is disabled. False withdraws that.
+            state is disabled. False cancels such a request.
 
     Returns:
         A tree with the same structure, dtypes and shardings.
@@ -67,7 +68,7 @@ def set_loss_scale(
         8.0
     """
     state = get_loss_scale(opt_state)
-    stored = remembered_scale(state) if scale is None else _checked(scale, "scale", as_scale)
+    stored = scale_when_enabled(state) if scale is None else _checked(scale, "scale", as_scale)
     on = state.enabled if enabled is None else _checked(enabled, "enabled", as_flag)
     state = state._replace(scale=jnp.where(on, stored, 1), enabled=on, stored_scale=stored)
     if found_inf is not None:
@@ -77,20 +78,22 @@ def set_loss_scale(
 
 
 def replace_loss_scale(opt_state: T, state: LossScaleState) -> T:
-    def fill(old: Any, new: Any) -> jax.Array:
-        # A buffer of its own, since one buffer cannot be donated twice, placed where the old was.
+    """Writes `state` into an optimizer state, keeping its dtypes, shardings and NNX variables."""
+
+    def fill(old: jax.Array, new: ArrayLike) -> jax.Array:
+        # The `where` gives the result the placement of `old`. It also makes a new buffer, which
+        # matters because two fields that shared a buffer could not both be donated.
         return jnp.where(True, jnp.asarray(new).astype(old.dtype), old)
 
-    def replace(node: Any) -> Any:
-        if not isinstance(node, LossScaleState):
-            return node
+    def replace(node: LossScaleState) -> LossScaleState:
         old, treedef = jax.tree.flatten(node)
         return jax.tree.unflatten(treedef, list(map(fill, old, state)))
 
-    return jax.tree.map(replace, opt_state, is_leaf=lambda x: isinstance(x, LossScaleState))
+    return map_nodes(replace, opt_state, LossScaleState)
 
 
-def _checked(value: Any, name: str, check: Any) -> Any:
+def _checked(value: ArrayLike, name: str, check: Callable[[ArrayLike, str], ArrayLike]) -> Any:
+    """Validates `value` with a function from `_base/checks.py`, even if `value` is a tracer."""
     if not isinstance(value, jax.core.Tracer):
         return check(value, name)
     check(np.ones(value.shape, value.dtype).tolist(), name)  # Only its shape and dtype are known.

@@ -1,8 +1,8 @@
-"""The settings of a loss scale."""
+"""`LossScaleConfig`: the static settings of a loss scale. `state.py` has the part that changes."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -13,7 +13,7 @@ from jmp_scaling._policy import PolicyLike, get_policy, recipe_of
 
 @dataclasses.dataclass(frozen=True)
 class LossScaleConfig:
-    """How the loss scale starts and moves.
+    """The initial loss scale, and how it grows and backs off.
 
     Attributes:
         init_scale: The scale at the first step.
@@ -22,8 +22,8 @@ class LossScaleConfig:
         growth_interval: How many finite steps in a row make the scale grow.
         min_scale: The floor of a dynamic scale.
         max_scale: The ceiling of a dynamic scale.
-        hysteresis: The scale backs off from this many non-finite steps in a row. Each of them is
-            skipped all the same.
+        hysteresis: How many non-finite steps in a row it takes before the scale backs off. Every
+            non-finite step is skipped regardless.
         dynamic: False keeps the scale fixed. Non-finite steps are still skipped.
         enabled: False scales nothing and skips nothing, until `set_loss_scale` enables it.
     """
@@ -39,7 +39,7 @@ class LossScaleConfig:
     enabled: bool = True
 
     def __post_init__(self) -> None:
-        def normalise(check: Any, *names: str, **options: int) -> None:
+        def normalise(check: Callable[..., object], *names: str, **options: int) -> None:
             for name in names:
                 object.__setattr__(self, name, check(getattr(self, name), name, **options))
 
@@ -69,7 +69,7 @@ class LossScaleConfig:
 
     @classmethod
     def for_policy(cls, policy: PolicyLike) -> "LossScaleConfig":
-        """The usual settings for a policy.
+        """Returns the usual settings for a policy.
 
         Args:
             policy: Anything that `get_policy` takes.
@@ -90,7 +90,7 @@ class LossScaleConfig:
         return cls(enabled=False)
 
 
-def check_config(config: Any) -> None:
+def check_config(config: object) -> None:
     if not isinstance(config, LossScaleConfig):
         raise TypeError(
             f"config must be a LossScaleConfig, not {config!r}. Build one with "

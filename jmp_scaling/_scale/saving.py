@@ -1,4 +1,4 @@
-"""The loss scale as plain Python values."""
+"""Saving and restoring the loss scale as a dict of Python values, like PyTorch's `GradScaler`."""
 
 import warnings
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from jmp_scaling._base.checks import as_count, as_flag, as_scale
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._scale.access import get_loss_scale, replace_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
-from jmp_scaling._scale.state import LossScaleState, remembered_scale
+from jmp_scaling._scale.state import LossScaleState, scale_when_enabled
 
 _VERSION = 1
 _FLAGS = ("enabled", "found_inf", "skip_next")
@@ -19,7 +19,7 @@ _TORCH_SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 
 
 def state_dict(opt_state: PyTree) -> dict[str, Any]:
-    """The loss scale of an optimizer state as plain Python values, safe to write as JSON.
+    """Returns an optimizer state's loss scale as plain Python values, safe to write as JSON.
 
     Its "scale" is the stored scale, also while scaling is disabled. It holds neither the
     `LossScaleConfig` nor the rest of the optimizer's state.
@@ -37,14 +37,14 @@ def state_dict(opt_state: PyTree) -> dict[str, Any]:
         )
     return {
         "format_version": _VERSION,
-        "scale": float(remembered_scale(state)),
+        "scale": float(scale_when_enabled(state)),
         **{name: bool(getattr(state, name)) for name in _FLAGS},
         **{name: int(getattr(state, name)) for name in _COUNTS},
     }
 
 
 def load_state_dict(opt_state: T, saved: Mapping[str, Any]) -> T:
-    """An optimizer state with its loss scale restored.
+    """Returns an optimizer state with its loss scale restored from `saved`.
 
     Args:
         opt_state: An optimizer state, or any pytree that holds one.
@@ -91,6 +91,7 @@ def _read(saved: Mapping[str, Any]) -> LossScaleState:
 
 
 def _read_torch(saved: Mapping[str, Any]) -> LossScaleState:
+    """Converts PyTorch's `GradScaler.state_dict()`, and warns of non-default settings."""
     _check_keys(saved, "scale", "_growth_tracker", *_TORCH_SETTINGS)
     config = LossScaleConfig(**{name: saved[name] for name in _TORCH_SETTINGS})
     state = _read(

@@ -1,6 +1,9 @@
-"""The loss scale's state, and the rule by which it moves."""
+"""The loss scale's state, and pure functions that scale a loss, unscale gradients and update it.
 
-from typing import Any, NamedTuple
+`_optax/scaling.py` combines them into an optax transformation.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +18,9 @@ class LossScaleState(NamedTuple):
     """A loss scale, as scalar arrays. Change it with `set_loss_scale`.
 
     Attributes:
-        scale: The scale in force, in float32. It is 1 while disabled.
+        scale: The current scale, in float32. It is 1 while disabled.
         enabled: Whether losses are scaled and non-finite steps are skipped.
-        growth_tracker: Finite steps in a row since the scale last had its turn to grow.
+        growth_tracker: Finite steps in a row since the last skip or the last growth interval.
         found_inf: Whether the last step was skipped.
         consecutive_skips: Skipped steps in a row.
         total_skips: Skipped steps in all.
@@ -36,7 +39,7 @@ class LossScaleState(NamedTuple):
 
 
 def init_loss_scale(config: LossScaleConfig = LossScaleConfig()) -> LossScaleState:
-    """The state before the first step.
+    """Returns the loss scale's state before the first step.
 
     Examples:
         >>> print(js.init_loss_scale(js.LossScaleConfig(init_scale=1024)).scale)
@@ -56,7 +59,7 @@ def init_loss_scale(config: LossScaleConfig = LossScaleConfig()) -> LossScaleSta
 
 
 def scale_loss(loss: ArrayLike, state: LossScaleState) -> jax.Array:
-    """A real scalar loss times the scale, in at least float32.
+    """Multiplies a real scalar loss by the scale, in at least float32.
 
     Examples:
         >>> print(js.scale_loss(jnp.float16(4), js.init_loss_scale()))
@@ -68,7 +71,7 @@ def scale_loss(loss: ArrayLike, state: LossScaleState) -> jax.Array:
 
 
 def unscale(grads: T, state: LossScaleState) -> T:
-    """Gradients divided by the scale, in at least float32.
+    """Divides gradients by the scale, in at least float32.
 
     Leaves that are not floating or complex pass through. Check the result, not the argument, with
     `all_finite`: a scale below 1 can make it overflow.
@@ -81,7 +84,7 @@ def unscale(grads: T, state: LossScaleState) -> T:
 def update_loss_scale(
     state: LossScaleState, grads_finite: ArrayLike, config: LossScaleConfig = LossScaleConfig()
 ) -> LossScaleState:
-    """The state after a step.
+    """Returns the loss scale's state after a step.
 
     The scale grows on the `growth_interval`-th finite step in a row, up to `max_scale`. A
     non-finite step zeroes that count. From the `hysteresis`-th in a row it also makes the scale
@@ -112,9 +115,10 @@ def update_loss_scale(
     streak = jnp.where(skip, _increment(state.consecutive_skips, skip), 0)
     tracker = jnp.where(skip, 0, _increment(state.growth_tracker, state.enabled))
     grow = state.enabled & (tracker >= config.growth_interval)
-    scale = remembered_scale(state)
+    scale = scale_when_enabled(state)
     if config.dynamic:
-        # A scale that was set outside the range must not jump the wrong way to get inside it.
+        # `set_loss_scale` may have put the scale outside its range. Even then, growing must not
+        # lower it and backing off must not raise it.
         higher = jnp.maximum(scale, jnp.minimum(scale * config.growth_factor, config.max_scale))
         lower = jnp.minimum(scale, jnp.maximum(scale * config.backoff_factor, config.min_scale))
         scale = jnp.where(grow, higher, jnp.where(streak >= config.hysteresis, lower, scale))
@@ -130,13 +134,13 @@ def update_loss_scale(
     )
 
 
-def remembered_scale(state: LossScaleState) -> jax.Array:
-    """The scale in force, or the one that would be if the state were enabled."""
+def scale_when_enabled(state: LossScaleState) -> jax.Array:
+    """Returns the current scale or, for a disabled state, the scale that enabling would restore."""
     return jnp.where(state.enabled, state.scale, state.stored_scale)
 
 
-def multiply(x: Any, factor: ArrayLike) -> jax.Array:
-    """`x * factor` in at least float32, whatever the rules of promotion."""
+def multiply(x: ArrayLike, factor: ArrayLike) -> jax.Array:
+    """Returns `x * factor` in at least float32, under any of JAX's dtype promotion modes."""
     x = widen(jnp.asarray(x))
     return x * jnp.asarray(factor).astype(x.dtype)
 
@@ -162,10 +166,11 @@ def check_loss(loss: PyTree) -> None:
 
 
 def _increment(count: jax.Array, flag: jax.Array) -> jax.Array:
+    """Adds 1 to `count` if `flag` is set, saturating at the int32 maximum."""
     return jnp.where(flag & (count < LARGEST_COUNT), count + 1, count)
 
 
-def _check_state(state: Any) -> None:
+def _check_state(state: object) -> None:
     if not isinstance(state, LossScaleState):
         raise TypeError(
             f"state must be a LossScaleState, not {type(state).__name__}. Make one with "

@@ -1,17 +1,21 @@
-"""Passing leaves that are not arrays through `jit`, without ever using a stale one."""
+"""Passing leaves that are not arrays, such as strings and config objects, through `jit`.
+
+Such a leaf is made static, so its value is compiled into the step. A mutable object is still equal
+to itself after it has changed, and `jit` would reuse the stale program. So we also take a snapshot
+of its fields. A change to a public field is an error, and a change to a private field recompiles.
+"""
 
 import argparse
 import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
 
 import jax
 import numpy as np
 
-from jmp_scaling._base.tree import PyTree, path_name
+from jmp_scaling._base.tree import PyTree, T, map_nodes, path_name
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 NUMBERS = (int, float, complex)
@@ -22,13 +26,15 @@ _SETTINGS = (argparse.Namespace, types.SimpleNamespace, functools.partial)
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    value: Any
+    """A pytree node without leaves, which carries `value` through `jit` in the cache key."""
+
+    value: object
     kind: type  # 1, 1.0 and True are equal, but do not trace alike.
-    contents: Hashable = None  # An object is still equal to itself after it has changed.
+    contents: Hashable = None  # From `_contents`.
 
 
 def wrap(tree: PyTree, *traced: type) -> PyTree:
-    """The tree with each leaf made static that is neither an array nor of a `traced` type."""
+    """Returns the tree with each leaf made static, except arrays and the `traced` types."""
     # This runs at every step, so look at one leaf of each type.
     examples = {type(x): x for x in jax.tree.leaves(tree)}
     static = {
@@ -42,24 +48,21 @@ def wrap(tree: PyTree, *traced: type) -> PyTree:
 
 
 def unwrap(tree: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda x: x.value if isinstance(x, _Static) else x,
-        tree,
-        is_leaf=lambda x: isinstance(x, _Static),
-    )
+    """Inverts `wrap`."""
+    return map_nodes(lambda x: x.value, tree, _Static)
 
 
 class Arguments:
-    """Wraps a step's arguments, and refuses an object that has changed since the last step."""
+    """Wraps a step's arguments, and rejects an object that has changed since the last step."""
 
     def __init__(self) -> None:
-        self._last: list[tuple[Any, dict[str, Hashable]]] = []
+        self._last: list[tuple[object, dict[str, Hashable]]] = []
 
-    def call(self, fn: Any, args: Any, kwargs: Any) -> Any:
-        """`fn(args, kwargs)`, with all but arrays and numbers in them made static."""
+    def call(self, fn: Callable[..., T], args: PyTree, kwargs: PyTree) -> T:
+        """Returns `fn(args, kwargs)`, with every leaf but arrays and numbers made static."""
         for item, before in self._last:
             if (now := _public_fields(item)) != before:
-                self._refuse(
+                self._raise_if_passed(
                     item, [k for k in now | before if now.get(k) != before.get(k)], args, kwargs
                 )
         given = args, kwargs
@@ -71,7 +74,7 @@ class Arguments:
         return result
 
     @staticmethod
-    def _refuse(item: Any, fields: list[str], args: Any, kwargs: Any) -> None:
+    def _raise_if_passed(item: object, fields: list[str], args: PyTree, kwargs: PyTree) -> None:
         for path, leaf in jax.tree.leaves_with_path((args, kwargs)):
             if leaf is item:
                 raise ValueError(
@@ -82,7 +85,8 @@ class Arguments:
                 )
 
 
-def _fields(x: Any) -> dict[str, Any]:
+def _fields(x: object) -> dict[str, object]:
+    """Returns the attributes of a mutable object. For a bound method, returns its object's."""
     if isinstance(x, _NEVER_CHANGE + _ARRAYS):
         return {}
     if isinstance(x, functools.partial):
@@ -93,17 +97,21 @@ def _fields(x: Any) -> dict[str, Any]:
     return getattr(x, "__dict__", {}) | {n: getattr(x, n, None) for n in slots if n[:2] != "__"}
 
 
-def _public_fields(x: Any) -> dict[str, Hashable]:
+def _public_fields(x: object) -> dict[str, Hashable]:
     return {name: _snapshot(value) for name, value in _fields(x).items() if name[0] != "_"}
 
 
-def _contents(x: Any) -> Hashable:
-    """A change to private fields, which may be a cache, is no error. It compiles the step anew."""
+def _contents(x: object) -> Hashable:
+    """Returns a snapshot of all fields of `x`, even private fields, which may be caches."""
     return _snapshot(x) if isinstance(x, set) else _snapshot(_fields(x) or None)
 
 
-def _snapshot(x: Any, depth: int = 6) -> Hashable:
-    """What `x` holds now. Of other objects than containers and settings, only which they are."""
+def _snapshot(x: object, depth: int = 6) -> Hashable:
+    """Returns a hashable copy of what `x` holds now.
+
+    It descends into containers, dataclasses and `_SETTINGS`, and records only the identity of
+    others.
+    """
     if x is None or isinstance(x, (str, bytes, bool, np.generic, *NUMBERS)):
         return repr(x)
     if isinstance(x, np.ndarray):
@@ -114,17 +122,17 @@ def _snapshot(x: Any, depth: int = 6) -> Hashable:
         return tuple(_snapshot(value, depth - 1) for value in x)
     if depth and (isinstance(x, _SETTINGS) or dataclasses.is_dataclass(x)):
         return type(x).__name__, _snapshot(_fields(x), depth - 1)
-    return _Same(x)
+    return _SameObject(x)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Same:
-    """Equal for the very same object, or for hashable ones that are equal."""
+class _SameObject:
+    """Compares its item by identity or, if the item is hashable, also by equality."""
 
-    item: Any
+    item: object
 
-    def __eq__(self, other: Any) -> bool:
-        if not isinstance(other, _Same):
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _SameObject):
             return False
         by_value = isinstance(self.item, Hashable) and not isinstance(self.item, jax.Array)
         return self.item is other.item or (by_value and (self.item == other.item) is True)

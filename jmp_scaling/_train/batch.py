@@ -1,27 +1,36 @@
-"""Finding the batch and the random keys among a step's arguments, and cutting them into slices."""
+"""Splitting a step's arguments into micro-batches, which are called slices here.
+
+Batch arrays are split by rows, random keys by `jax.random.split`, and other arguments are shared.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._base.tree import is_array, is_key, path_name
+from jmp_scaling._base.tree import PyTree, is_array, is_key, path_name
 from jmp_scaling._graph.uses import is_read_as_data
 from jmp_scaling._jax.trace import trace
 from jmp_scaling._train.slices import stack_slices
 
-Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+Call: TypeAlias = tuple[tuple[PyTree, ...], dict[str, PyTree]]  # `(args, kwargs)`.
 
 
 class Slices(NamedTuple):
-    """The batch's arrays with a leading axis of slices, and how to make a call from one slice."""
+    """Arrays with a leading axis of slices, and a function from one slice of each to a call."""
 
     arrays: list[jax.Array]
-    rebuild: Callable[[Sequence[Any]], Call]
+    rebuild: Callable[[Sequence[jax.Array]], Call]
 
 
-def cut_call(call: Call, count: int, argnums: Any, forward: Callable[..., Any]) -> Slices:
+def slice_call(
+    call: Call, count: int, argnums: Sequence[int] | None, forward: Callable[..., PyTree]
+) -> Slices:
+    """Splits the arguments at `argnums`, or all arguments if that is None, into `count` slices.
+
+    `forward(args, kwargs)` is the loss function. It is traced only to recognize raw random keys.
+    """
     chosen = range(len(call[0])) if argnums is None else argnums
     if not set(chosen) <= set(range(len(call[0]))):
         raise ValueError(
@@ -31,9 +40,10 @@ def cut_call(call: Call, count: int, argnums: Any, forward: Callable[..., Any]) 
     named, treedef = jax.tree.flatten_with_path(call)
     leaves = dict(enumerate(x for _, x in named))
 
-    def rebuild(new: dict[int, Any]) -> Call:
+    def rebuild(new: dict[int, jax.Array]) -> Call:
         return jax.tree.unflatten(treedef, (leaves | new).values())
 
+    # A leaf's path starts with 0 for `args` or 1 for `kwargs`, and then has the argument's index.
     batch = {
         index: x
         for index, (path, x) in enumerate(named)
@@ -42,7 +52,8 @@ def cut_call(call: Call, count: int, argnums: Any, forward: Callable[..., Any]) 
     }
     keys = {i: x for i, x in leaves.items() if is_key(x) and x.ndim == 0}
     raw_keys = {i: x for i, x in leaves.items() if _may_be_raw_key(x)}
-    if raw_keys:  # Only what the loss function does with two integers tells whether they are a key.
+    # A uint32[2] array may be a key or data. Only its use in the loss function tells which.
+    if raw_keys:
         first = {i: x[: x.shape[0] // count or 1] for i, x in batch.items() if i not in raw_keys}
         traced = trace(lambda keys: forward(*rebuild(first | keys)), raw_keys)
         is_data = dict(zip(raw_keys, is_read_as_data(traced.jaxpr), strict=True))
@@ -56,7 +67,7 @@ def cut_call(call: Call, count: int, argnums: Any, forward: Callable[..., Any]) 
     return Slices(list(sliced.values()), lambda xs: rebuild(dict(zip(sliced, xs, strict=True))))
 
 
-def _check_sizes(sizes: dict[str, Any], count: int, has_raw_key: bool) -> None:
+def _check_sizes(sizes: dict[str, int], count: int, has_raw_key: bool) -> None:
     if not sizes:
         raise ValueError("microbatches needs a batch to slice. Pass one to step after the state.")
     if len(set(sizes.values())) > 1:
@@ -77,5 +88,5 @@ def _check_sizes(sizes: dict[str, Any], count: int, has_raw_key: bool) -> None:
         )
 
 
-def _may_be_raw_key(x: Any) -> bool:
+def _may_be_raw_key(x: object) -> bool:
     return is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)

@@ -1,8 +1,12 @@
-"""Telling the parameters that are trained from those that are frozen."""
+"""Separating frozen parameters from trained parameters, as the `trainable` option asks.
+
+A train step differentiates and updates a tree with None in place of each frozen leaf. It merges the
+frozen leaves back in only to call the loss function.
+"""
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -11,8 +15,8 @@ import numpy as np
 import optax
 
 from jmp_scaling._base.checks import as_pattern
-from jmp_scaling._base.quantized import Quantized, is_coded, is_quantized
-from jmp_scaling._base.tree import PyTree, find_nodes, is_array, path_name, widen
+from jmp_scaling._base.quantized import Quantized, is_int8_or_blockwise, is_quantized
+from jmp_scaling._base.tree import PyTree, find_nodes, is_shaped, path_name, widen
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._optax.scaling import Scaler
 
@@ -21,18 +25,18 @@ _MOST_PATHS_SHOWN = 40
 
 
 class Frozen(NamedTuple):
-    """The frozen leaves of some parameters. A pytree's other leaves go on without them.
+    """The frozen leaves that `partition` took out of the parameters.
 
     Attributes:
         treedef: The structure of all the parameters.
-        leaves: The frozen ones, by their index.
+        leaves: The frozen leaves, by their index among all leaves.
     """
 
     treedef: Any
-    leaves: dict[int, Any]
+    leaves: dict[int, jax.Array]
 
     def merged(self, trained: PyTree) -> PyTree:
-        """All the parameters, from any pytree that holds the other leaves in their order."""
+        """Returns all the parameters, given any pytree that holds the trained leaves in order."""
         others = iter(jax.tree.leaves(trained))
         indices = range(self.treedef.num_leaves)
         return self.treedef.unflatten(
@@ -41,19 +45,19 @@ class Frozen(NamedTuple):
 
 
 def partition(params: PyTree, frozen: Sequence[int]) -> tuple[PyTree, Frozen]:
-    """The parameters with None for each frozen leaf, and those leaves."""
+    """Returns the parameters with None at each leaf index in `frozen`, and the removed leaves."""
     leaves, treedef = jax.tree.flatten(params)
-    held = {i: leaves[i] for i in frozen}
-    trained = [None if i in held else x for i, x in enumerate(leaves)]
-    return jax.tree.unflatten(treedef, trained), Frozen(treedef, held)
+    frozen_leaves = {i: leaves[i] for i in frozen}
+    trained = [None if i in frozen_leaves else x for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(treedef, trained), Frozen(treedef, frozen_leaves)
 
 
 class Filter:
-    """A checked `trainable`. Call it with parameters for the indices of their frozen arrays."""
+    """A validated `trainable` option. Calling it returns the indices of the frozen leaves."""
 
     def __init__(self, trainable: Trainable) -> None:
-        self._given, self._known = trainable, dict[Any, tuple[int, ...]]()
-        self._never_frozen = set[Any]()  # Structures whose leaves need no look.
+        self._trainable, self._cache = trainable, dict[Hashable, tuple[int, ...]]()
+        self._never_frozen = set[Hashable]()  # Tree structures that have no frozen leaf.
         leaves = jax.tree.leaves(trainable)
         # An Equinox model of booleans is callable too.
         self._is_prefix = bool(leaves) and all(isinstance(x, bool | np.bool_) for x in leaves)
@@ -72,61 +76,73 @@ class Filter:
         if treedef in self._never_frozen:
             return ()
         key = treedef, tuple((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves)
-        if key not in self._known:  # This runs at every step.
-            self._known[key] = _coded(params) if self._given is None else self._frozen(params)
-            if self._given is None and not find_nodes(params, Quantized):
+        if key not in self._cache:  # Cached, as this runs at every step.
+            self._cache[key] = (
+                _frozen_by_default(params) if self._trainable is None else self._frozen(params)
+            )
+            if self._trainable is None and not find_nodes(params, Quantized):
                 self._never_frozen.add(treedef)
-        return self._known[key]
+        return self._cache[key]
 
     def _frozen(self, params: PyTree) -> tuple[int, ...]:
+        """Returns the indices of the arrays that are not selected or cannot be trained."""
         named = [(path_name(path), x) for path, x in jax.tree.leaves_with_path(params)]
-        could = jax.tree.leaves(jax.tree.map(_can_train, params, is_leaf=is_quantized))
+        can_train = jax.tree.leaves(jax.tree.map(_can_train, params, is_leaf=is_quantized))
         if self._is_prefix:
-            chosen = self._spread(params)
+            chosen = self._broadcast_prefix(params)
         else:
-            chosen = [can and self._accepts(*pair) for pair, can in zip(named, could, strict=True)]
+            chosen = [
+                can and self._accepts(*pair) for pair, can in zip(named, can_train, strict=True)
+            ]
         if labels := [x for x in chosen if isinstance(x, str)]:
             raise TypeError(f"trainable must return True or False, not the label {labels[0]!r}.")
-        trained = {i for i, pair in enumerate(zip(could, chosen, strict=True)) if all(pair)}
+        trained = {i for i, pair in enumerate(zip(can_train, chosen, strict=True)) if all(pair)}
         if not trained:
-            paths = [name for (name, _), can in zip(named, could, strict=True) if can]
+            paths = [name for (name, _), can in zip(named, can_train, strict=True) if can]
             more = len(paths) - _MOST_PATHS_SHOWN
             shown = [*paths[:_MOST_PATHS_SHOWN], *([f"and {more} more"] if more > 0 else [])]
             listing = "".join(f"\n  {name}" for name in shown) or " none."
             raise ValueError(f"trainable selects nothing. The floating parameters are:{listing}")
-        return tuple(i for i, (_, x) in enumerate(named) if i not in trained and _is_shaped(x))
+        return tuple(i for i, (_, x) in enumerate(named) if i not in trained and is_shaped(x))
 
-    def _spread(self, params: PyTree) -> list[bool]:
+    def _broadcast_prefix(self, params: PyTree) -> list[bool]:
         try:
-            return jax.tree.leaves(jax.tree.broadcast(self._given, params))
+            return jax.tree.leaves(jax.tree.broadcast(self._trainable, params))
         except ValueError as error:
             raise ValueError(f"trainable is not a prefix of the parameters: {error}") from None
 
 
-def _coded(params: PyTree) -> tuple[int, ...]:
-    # To freeze FP8 too would change the structure of states that users have stored.
-    if any(not is_coded(q) and q.values.dtype.itemsize == 1 for q in find_nodes(params, Quantized)):
+def _frozen_by_default(params: PyTree) -> tuple[int, ...]:
+    """Returns the indices of the leaves of each int8 or block-format `Quantized`."""
+    # Freezing FP8 too would change the structure of states that users have stored.
+    if any(
+        not is_int8_or_blockwise(q) and q.values.dtype.itemsize == 1
+        for q in find_nodes(params, Quantized)
+    ):
         warnings.warn(
             "The parameters hold a Quantized in FP8, which is widened and trained. To freeze it, "
             "pass trainable=True.",
             stacklevel=4,
         )
-    flags = jax.tree.map(lambda x: jax.tree.map(lambda _: is_coded(x), x), params, is_leaf=is_coded)
+    flags = jax.tree.map(
+        lambda x: jax.tree.map(lambda _: is_int8_or_blockwise(x), x),
+        params,
+        is_leaf=is_int8_or_blockwise,
+    )
     return tuple(i for i, is_frozen in enumerate(jax.tree.leaves(flags)) if is_frozen)
 
 
-def _is_shaped(x: Any) -> bool:
-    return is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
-
-
-def _can_train(node: Any) -> PyTree:
+def _can_train(node: object) -> PyTree:
+    """Returns True for a floating or complex array, and a tree of False for a `Quantized`."""
     if is_quantized(node):
         return jax.tree.map(lambda _: False, node)
-    return _is_shaped(node) and bool(jnp.issubdtype(node.dtype, jnp.inexact))
+    return is_shaped(node) and bool(jnp.issubdtype(node.dtype, jnp.inexact))
 
 
-def warn_if_frozen_by_optax(optimizer: Any, weights: PyTree, opt_state: Any) -> None:
-    """Points to `trainable` if some parameters' updates are zeros whatever their gradients."""
+def warn_if_frozen_by_optax(
+    optimizer: optax.GradientTransformation, weights: PyTree, opt_state: optax.OptState
+) -> None:
+    """Warns if the optimizer itself freezes some parameters, since `trainable` is cheaper."""
     if not find_nodes(opt_state, (optax.PartitionState, optax.MaskedState)):
         return
     inner = optimizer.update.inner if isinstance(optimizer.update, Scaler) else optimizer
@@ -136,13 +152,13 @@ def warn_if_frozen_by_optax(optimizer: Any, weights: PyTree, opt_state: Any) -> 
         return inner.update(wide, inner.init(wide), wide)[0]
 
     try:
-        moves = depend_on_inputs(jax.make_jaxpr(updates)(weights))
-    except (TypeError, NameError):  # It needs extra arguments, or a mesh's axes.
+        updated = depend_on_inputs(jax.make_jaxpr(updates)(weights))
+    except (TypeError, NameError):  # The optimizer needs extra arguments or a mesh's axes.
         return
-    if not all(moves):
+    if not all(updated):
         warnings.warn(
-            f"The optimizer freezes {moves.count(False)} of {len(moves)} parameters, but the step "
-            "still differentiates and checks them. To save that memory and time, pass trainable= "
-            "to make_train_step instead.",
+            f"The optimizer freezes {updated.count(False)} of {len(updated)} parameters, but the "
+            "step still differentiates and checks them. To save that memory and time, pass "
+            "trainable= to make_train_step instead.",
             stacklevel=3,
         )

@@ -1,7 +1,6 @@
-"""Gradients of a scaled loss."""
+"""Gradients of a scaled loss, for users who write their own step and for `trainer.py`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
@@ -20,15 +19,15 @@ from jmp_scaling._scale.state import LossScaleState, check_loss, scale_loss
 
 
 def scaled_value_and_grad(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     opt_state: PyTree,
     *,
     has_aux: bool = False,
     argnums: int | Sequence[int] = 0,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Like `jax.value_and_grad`, but the gradients are scaled, as `with_loss_scaling` expects.
 
-    The loss that it returns is the true one. Call this inside the step, with that step's
+    The loss is returned unscaled. Call this inside the step, with that step's
     `opt_state`, since the scale changes.
 
     Args:
@@ -36,8 +35,8 @@ def scaled_value_and_grad(
         opt_state: The state of an optimizer with one loss scaler, or a `LossScaleState`.
         has_aux: Whether `fn` returns `(loss, aux)`.
         argnums: The argument or arguments to differentiate. A leaf that is not a floating or
-            complex array gets None for its gradient, so leave such leaves out of what the
-            optimizer is given.
+            complex array gets None for its gradient, so do not pass such leaves to the
+            optimizer.
 
     Returns:
         A function of `fn`'s arguments that returns `(loss, grads)` or `((loss, aux), grads)`.
@@ -55,13 +54,13 @@ def scaled_value_and_grad(
     check_order(opt_state)
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
-    def value_and_grad(*args: Any, **kwargs: Any) -> Any:
+    def value_and_grad(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if not all(-len(args) <= i < len(args) for i in positions):
             raise TypeError(
                 f"argnums={argnums} needs more than the {len(args)} positional arguments given."
             )
 
-        def loss_fn(chosen: list[PyTree]) -> tuple[Any, Any]:
+        def loss_fn(chosen: list[PyTree]) -> tuple[jax.Array, PyTree]:
             merged = list(args)
             for i, value in zip(positions, chosen, strict=True):
                 merged[i] = value
@@ -76,12 +75,12 @@ def scaled_value_and_grad(
 
 
 def scaled_gradients(
-    loss_fn: Callable[[PyTree], tuple[Any, Any]],
+    loss_fn: Callable[[PyTree], tuple[jax.Array, PyTree]],
     params: PyTree,
     scale: LossScaleState,
     objective: Callable[[jax.Array], jax.Array] = lambda loss: loss,
-) -> tuple[Any, Any, PyTree]:
-    """The loss, what came with it, and the gradients of `objective(loss)` times the scale."""
+) -> tuple[jax.Array, PyTree, PyTree]:
+    """Returns the loss, the aux of `loss_fn`, and the gradients of `objective(loss) * scale`."""
     params = floats_to_arrays(params)
     arrays, rebuild = split(params, is_inexact_array)
     if not arrays:
@@ -90,7 +89,7 @@ def scaled_gradients(
             "parameters first, as a pytree of float arrays."
         )
 
-    def scaled(arrays: list[jax.Array]) -> tuple[jax.Array, Any]:
+    def scaled(arrays: list[jax.Array]) -> tuple[jax.Array, PyTree]:
         loss, aux = loss_fn(rebuild(arrays))
         check_loss(loss)
         return scale_loss(objective(widen(loss)), scale), (loss, aux)

@@ -1,14 +1,17 @@
-"""`jax.jit` for a step whose state and arguments may hold leaves that are not arrays."""
+"""`jax.jit` for a train step whose state and arguments may hold leaves that are not arrays.
+
+`arguments.wrap` makes such leaves static on the way in, and `arguments.unwrap` restores them.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
+from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._train.arguments import NUMBERS, Arguments, unwrap, wrap
 from jmp_scaling._train.frozen import Filter, Frozen, partition
 from jmp_scaling._train.scale_check import ScaleCheck
-from jmp_scaling._train.trainer import TrainState
+from jmp_scaling._train.trainer import StepMetrics, TrainState
 
 
 class JittedStep:
@@ -20,54 +23,72 @@ class JittedStep:
     """
 
     def __init__(
-        self, fn: Callable[..., Any], find_frozen: Filter, donate: bool, scale_check: ScaleCheck
+        self,
+        fn: Callable[..., tuple[TrainState, StepMetrics]],
+        find_frozen: Filter,
+        donate: bool,
+        scale_check: ScaleCheck,
     ) -> None:
         self._returns_static, self._find_frozen = False, find_frozen
         self._arguments, self._scale_check = Arguments(), scale_check
 
-        def whole(state: TrainState, /, *args: Any, **kwargs: Any) -> Any:
+        def merged_step(state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+            """Runs the step on a state that holds all parameters, frozen or not."""
             state, args, kwargs = unwrap((state, args, kwargs))
             trained, frozen = partition(state.params, find_frozen(state.params))
             state, metrics = fn(state._replace(params=trained), frozen, args, kwargs)
-            return wrapped((state._replace(params=frozen.merged(state.params)), metrics))
+            return wrap_result((state._replace(params=frozen.merged(state.params)), metrics))
 
-        # Frozen arrays are the user's, so they must not be donated, and to return them is to copy.
-        def apart(state: TrainState, layout: Any, leaves: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def split_step(
+            state: TrainState,
+            treedef: PyTree,
+            leaves: dict[int, jax.Array],
+            /,
+            *args: PyTree,
+            **kwargs: PyTree,
+        ) -> PyTree:
+            """Takes the frozen `leaves` separately, so that they are neither donated nor returned.
+
+            The user still owns those arrays, and returning them from `jit` would copy them.
+            """
             state, args, kwargs = unwrap((state, args, kwargs))
-            return wrapped(fn(state, Frozen(unwrap(layout), leaves), args, kwargs))
+            return wrap_result(fn(state, Frozen(unwrap(treedef), leaves), args, kwargs))
 
-        def wrapped(result: Any) -> Any:
+        def wrap_result(result: PyTree) -> PyTree:
             returned = wrap(result)
             self._returns_static |= returned is not result
             return returned
 
-        whole.__name__ = apart.__name__ = self.__name__ = "step"
-        self._whole, self._apart = (
-            jax.jit(f, donate_argnums=0 if donate else ()) for f in (whole, apart)
+        merged_step.__name__ = split_step.__name__ = self.__name__ = "step"
+        self._merged_step, self._split_step = (
+            jax.jit(f, donate_argnums=0 if donate else ()) for f in (merged_step, split_step)
         )
 
-    def __call__(self, state: TrainState, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, state: TrainState, /, *args: PyTree, **kwargs: PyTree
+    ) -> tuple[TrainState, StepMetrics]:
         indices = self._find_frozen(_checked(state).params)
-        jitted: Any = self._whole
+        jitted: Callable[..., PyTree] = self._merged_step
         if indices:
             trained, frozen = partition(state.params, indices)
             state = state._replace(params=trained)
 
-            def jitted(state: TrainState, /, *args: Any, **kwargs: Any) -> Any:
-                return self._apart(state, wrap(frozen.treedef), frozen.leaves, *args, **kwargs)
+            def jitted(state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+                return self._split_step(state, wrap(frozen.treedef), frozen.leaves, *args, **kwargs)
 
-        result = self._apply(jitted, state, args, kwargs)
+        result = self._call(jitted, state, args, kwargs)
         self._scale_check.trust(result[0].opt_state)
         state, metrics = unwrap(result) if self._returns_static else result
         return state._replace(params=frozen.merged(state.params)) if indices else state, metrics
 
-    def lower(self, state: TrainState, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return self._apply(self._whole.lower, _checked(state), args, kwargs)
+    def lower(self, state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> jax.stages.Lowered:
+        return self._call(self._merged_step.lower, _checked(state), args, kwargs)
 
-    def trace(self, state: TrainState, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        return self._apply(self._whole.trace, _checked(state), args, kwargs)
+    def trace(self, state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> jax.stages.Traced:
+        return self._call(self._merged_step.trace, _checked(state), args, kwargs)
 
-    def _apply(self, fn: Callable[..., Any], state: TrainState, args: Any, kwargs: Any) -> Any:
+    def _call(self, fn: Callable[..., T], state: TrainState, args: PyTree, kwargs: PyTree) -> T:
+        """Calls `fn` with every leaf that `jit` cannot trace made static."""
         self._scale_check.check(state.opt_state)
         # A learning rate that was set as a Python float would otherwise compile for each value.
         state = TrainState(
@@ -76,7 +97,7 @@ class JittedStep:
         return self._arguments.call(lambda args, kwargs: fn(state, *args, **kwargs), args, kwargs)
 
 
-def _checked(state: Any) -> TrainState:
+def _checked(state: object) -> TrainState:
     if not isinstance(state, TrainState):
         raise TypeError(
             f"step needs a TrainState, not a {type(state).__name__}. Get one from init(params)."

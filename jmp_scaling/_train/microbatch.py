@@ -1,17 +1,17 @@
-"""Accumulating gradients over slices of a batch."""
+"""Gradient accumulation: a `scan` over the micro-batches, or slices, that `batch.py` makes."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jmp_scaling._base.checks import as_choice, as_count
 from jmp_scaling._base.tree import PyTree, float_leaves, split, widen
-from jmp_scaling._train.batch import Call, Slices, cut_call
-from jmp_scaling._train.model_state import keep_unless
+from jmp_scaling._train.batch import Call, Slices, slice_call
+from jmp_scaling._train.model_state import select_model_state
 from jmp_scaling._train.parallel import DataParallel
 
 
@@ -20,14 +20,12 @@ class Microbatches:
     """How a step's arguments are sliced and the slices weighted. See `make_train_step`."""
 
     count: int
-    weight: Callable[..., Any] | None
+    weight: Callable[..., ArrayLike] | None
     reduction: str
-    argnums: Any
+    argnums: int | Sequence[int] | None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", as_count(self.count, "microbatches", least=1))
-        if isinstance(self.argnums, int):
-            object.__setattr__(self, "argnums", [self.argnums])
         if self.weight is not None and not callable(self.weight):
             raise TypeError(
                 "microbatch_weight must be a function of a slice's arguments, such as "
@@ -40,40 +38,42 @@ class Microbatches:
                 "Leave one of them out."
             )
 
-    def cut(self, call: Call, forward: Callable[..., Any]) -> Slices:
-        """The slices of a call. `forward(args, kwargs)` is the loss function."""
+    def slices(self, call: Call, forward: Callable[..., PyTree]) -> Slices:
+        """Splits a call's arguments. `forward(args, kwargs)` is the loss function."""
         if self.count == 1 and self.weight is None:
             return Slices([], lambda _: call)
-        return cut_call(call, self.count, self.argnums, forward)
+        argnums = [self.argnums] if isinstance(self.argnums, int) else self.argnums
+        return slice_call(call, self.count, argnums, forward)
 
     def accumulate(
         self,
         gradient: Callable[..., tuple[jax.Array, PyTree, PyTree, PyTree]],
         params: PyTree,
         model_state: PyTree,
-        cut: Slices,
+        batch: Slices,
         devices: DataParallel,
     ) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
-        """The loss, model state, aux and gradients of the whole batch, on this device.
+        """Returns the loss, model state, aux and gradients of the whole batch, on this device.
 
-        `gradient(model_state, share, args, kwargs)` gives them for a slice, with the gradients
-        already multiplied by the slice's share of the batch.
+        `gradient(model_state, share, args, kwargs)` returns the same four for one slice, with the
+        gradients already multiplied by the slice's `share` of the batch.
         """
-        slices, rebuild_call = cut
+        slices, rebuild_call = batch
         if not slices:
             return gradient(model_state, 1.0, *rebuild_call([]))
-        shares = self._shares(slices, rebuild_call, devices)
+        shares = self._shares(batch, devices)
         arrays, rebuild_state = split(model_state)
-        rebuilds = []
+        rebuilds = []  # Carries the structure of aux out of `scan`, which returns only arrays.
 
-        def body(carry: Any, this: Any) -> Any:
-            (totals, arrays), (share, pieces) = carry, this
+        def body(carry: PyTree, inputs: PyTree) -> PyTree:
+            (totals, arrays), (share, one_slice) = carry, inputs
             before = rebuild_state(arrays)
-            loss, after, aux, grads = gradient(before, share, *rebuild_call(pieces))
-            loss, new = share.astype(loss.dtype) * loss, jax.tree.map(_add, totals, grads)
+            loss, after, aux, grads = gradient(before, share, *rebuild_call(one_slice))
+            loss = share.astype(loss.dtype) * loss
+            new = jax.tree.map(lambda total, g: total + widen(g), totals, grads)
             if self.weight is not None:  # A mean over no tokens is NaN, and 0 * NaN is too.
                 loss, new = jnp.where(share != 0, loss, 0), devices.select(share != 0, new, totals)
-                after = keep_unless(devices.anywhere(share != 0), after, before)
+                after = select_model_state(devices.anywhere(share != 0), after, before)
             aux, rebuild = split(aux)
             rebuilds.append(rebuild)
             return (new, split(after)[0]), (loss, aux)
@@ -84,23 +84,20 @@ class Microbatches:
             aux = [x[0] for x in aux]
         return losses.sum(), rebuild_state(arrays), rebuilds[-1](aux), grads
 
-    def _shares(self, slices: list[Any], rebuild: Any, devices: DataParallel) -> jax.Array:
-        if self.weight is None:
+    def _shares(self, batch: Slices, devices: DataParallel) -> jax.Array:
+        """Returns the factor by which each slice's loss enters the batch's loss."""
+        if (weight_fn := self.weight) is None:
             return jnp.full(self.count, 1 / self.count if self.reduction == "mean" else 1, float)
 
-        def weigh(pieces: list[Any]) -> jax.Array:
-            args, kwargs = rebuild(pieces)
-            weight = jnp.asarray(self.weight(*args, **kwargs))  # type: ignore[misc]
+        def weigh(one_slice: list[jax.Array]) -> jax.Array:
+            args, kwargs = batch.rebuild(one_slice)
+            weight = jnp.asarray(weight_fn(*args, **kwargs))
             if weight.shape != ():
                 raise TypeError(
                     f"microbatch_weight must return a scalar, not shape {weight.shape}. Sum it."
                 )
             return weight.astype(float)
 
-        weights = lax.map(weigh, slices)
+        weights = lax.map(weigh, batch.arrays)
         total = devices.mean(weights.sum())
         return weights / jnp.where(total == 0, 1, total)
-
-
-def _add(total: jax.Array, grad: jax.Array) -> jax.Array:
-    return total + widen(grad)

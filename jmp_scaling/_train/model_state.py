@@ -1,6 +1,6 @@
-"""State that a model updates itself, such as BatchNorm's statistics."""
+"""Checking and restoring the state that a model updates itself, such as BatchNorm's statistics."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,14 @@ from jmp_scaling._base.branch import select, with_types_of
 from jmp_scaling._base.tree import PyTree, is_array, is_inexact, is_key, path_name, structure
 
 
-class Advancing(NamedTuple):
-    """Marks the part of a model state that a skip does not restore: its random streams."""
+class RandomStreams(NamedTuple):
+    """Marks NNX's random streams in a model state. They advance even in a skipped step."""
 
     streams: PyTree
 
 
-def like_old_state(new: PyTree, old: PyTree) -> PyTree:
-    """The state that a loss function returned, with the types of the one that it was given."""
+def conform_model_state(new: PyTree, old: PyTree) -> PyTree:
+    """Checks the model state that a loss function returned, and casts it to the types of `old`."""
     if structure(new) != structure(old):
         raise TypeError(
             "The loss function must return a model state with the structure that it was given, "
@@ -31,18 +31,18 @@ def like_old_state(new: PyTree, old: PyTree) -> PyTree:
     return with_types_of(new, old)
 
 
-def keep_unless(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-    """`new` if `flag` is set and `old` if not, except that random keys always advance."""
+def select_model_state(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    """Returns `new` if `flag` is set and otherwise `old`. Random keys always come from `new`."""
 
-    def advances(x: Any) -> bool:
-        return isinstance(x, Advancing) or is_key(x)
+    def advances(x: object) -> bool:
+        return isinstance(x, RandomStreams) or is_key(x)
 
     return jax.tree.map(
         lambda a, b: a if advances(a) else select(flag, a, b), new, old, is_leaf=advances
     )
 
 
-def is_spoilt(new: PyTree, old: PyTree) -> jax.Array:
+def has_new_nonfinite(new: PyTree, old: PyTree) -> jax.Array:
     """Whether `new` holds an inf or a NaN that `old` did not."""
     pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
     flags = [

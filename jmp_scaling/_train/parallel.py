@@ -1,4 +1,4 @@
-"""Data parallelism inside `shard_map`."""
+"""The collectives of a train step that runs inside `shard_map`, with `axis_name` given."""
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,11 @@ from jmp_scaling._base.tree import PyTree, float_leaves, is_inexact_array
 
 
 class DataParallel:
-    """Inside `shard_map`, turns each device's loss into the gradient of their mean.
+    """Combines the devices' losses and gradients, so that a step minimizes the mean loss.
 
-    JAX sums the gradient of a replicated parameter over devices if `check_vma` is on, and does
-    not if it is off. Here each device takes its own gradient either way, and they are added once.
+    JAX sums the gradient of a replicated parameter over devices if `check_vma` is on, and does not
+    if it is off. Here each device computes a local gradient in both cases, and `total` adds them up
+    once. With no `axes`, the methods do no communication.
     """
 
     def __init__(self, axes: Axes, params: PyTree, specs: PyTree) -> None:
@@ -32,13 +33,13 @@ class DataParallel:
             )
 
     def local(self, tree: PyTree) -> PyTree:
-        """A tree typed as each device's own."""
+        """Marks a tree as varying over the axes, so that JAX does not sum its gradients."""
         if not self.tracked:
             return tree
         return jax.tree.map(lambda x: vary(x, self.axes) if is_inexact_array(x) else x, tree)
 
     def objective(self, loss: jax.Array) -> jax.Array:
-        """This device's part of the mean loss."""
+        """Returns this device's term of the mean loss."""
         if self.axes:
             return self.local(loss) / lax.axis_size(self.axes)
         if extra := varying(loss).difference(*map(varying, jax.tree.leaves(self.params))):
@@ -56,7 +57,11 @@ class DataParallel:
         return self.mean(flag.astype(jnp.float32)) > 0
 
     def select(self, flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-        """Each device's choice of gradients. A sharded one holds the others' parts too."""
+        """Selects `new` gradients on the devices where `flag` is set, and `old` on the others.
+
+        A sharded parameter's gradient already includes the other devices' terms, so it takes `new`
+        if `flag` is set on any device.
+        """
         if not self.axes:
             return select(flag, new, old)
         anywhere = self.anywhere(flag)
@@ -66,18 +71,21 @@ class DataParallel:
         )
 
     def norm(self, tree: PyTree) -> Norm:
-        """The norm over all devices of the gradients, or of the part of them that a mask leaves."""
+        """Returns the norm over all devices of the gradients, or of a masked subset of them."""
         if self.specs is None:
             return measure(tree, self.axes)
         split = jax.tree.leaves_with_path(sharded_axes(self.params, self.axes, self.specs))
         specs = {path: jax.P(tuple(axes)) for path, axes in split}
         known = all(path in specs for path, _ in jax.tree.leaves_with_path(tree))
-        if not known:  # Some link has rearranged the leaves.
+        if not known:  # A transformation has rearranged the leaves.
             return measure(tree, self.axes if any(axes for _, axes in split) else ())
         return measure(tree, self.axes, jax.tree.map_with_path(lambda path, _: specs[path], tree))
 
     def total(self, grads: PyTree) -> PyTree:
-        """Adds up the devices' gradients. Those of a sharded parameter were added on the way."""
+        """Sums the gradients over devices, on each axis that their parameter is not sharded over.
+
+        On the other axes, the backward pass of the parameter's gather has already summed them.
+        """
         if not self.axes:
             return grads
         return jax.tree.map(

@@ -1,4 +1,4 @@
-"""Cutting a sharded batch into slices of consecutive rows, without gathering it."""
+"""Reshaping a sharded batch into micro-batches of consecutive rows, without an all-gather."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from jmp_scaling._base.tree import is_key
 
 
 def stack_slices(x: jax.Array, count: int) -> jax.Array:
-    """Consecutive rows as slices, each spread over the devices as the whole batch was."""
+    """Returns `x` reshaped to `(count, rows / count, ...)`, with each slice sharded as `x` was."""
     shape, sharding = (count, x.shape[0] // count, *x.shape[1:]), jax.typeof(x).sharding
     mesh = sharding.mesh
     if mesh.explicit_axes:
@@ -19,29 +19,32 @@ def stack_slices(x: jax.Array, count: int) -> jax.Array:
         rows = sharding.spec[0] if shape[1] % devices == 0 else None
         target = sharding.update(spec=jax.P(None, rows, *sharding.spec[1:]))
         with jax.sharding.use_abstract_mesh(mesh):
-            cut = functools.partial(stack_slices, count=count)
-            return jax.sharding.auto_axes(cut, out_sharding=target)(x)
+            reshape = functools.partial(stack_slices, count=count)
+            return jax.sharding.auto_axes(reshape, out_sharding=target)(x)
     devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
     if devices == 1 or is_key(x) or x.size == 0:
         return x.reshape(shape)
 
-    # After a plain reshape each slice would lie on a few devices, and XLA would have all the
-    # others repeat its work. Which axes the batch is split along is not known here, so the rows
-    # are put in an order that has the slices' index last, and split "like the batch".
-    def like_batch(y: jax.Array) -> jax.Array:
+    # After a plain reshape each slice would lie on a few devices, and XLA would make all the others
+    # repeat their work. With automatic axes the sharding of `x` is unknown here, so we cannot ask
+    # for it by name. Instead we reorder the rows so that the slice index varies fastest: rows 0 1 2
+    # 3 4 5 in two slices become 0 3 1 4 2 5. Sharded like `x`, that spreads each slice evenly.
+    def sharded_like_x(y: jax.Array) -> jax.Array:
+        """Returns `y` in the shape of `x`. The select makes XLA give it the sharding of `x`."""
         return jnp.where(lax.optimization_barrier(True), y.reshape(x.shape), x)
 
     blocks = count if count % devices == 0 else count * devices
-    # With too few values to share out evenly, a gather is cheap. And XLA makes no all-to-all along
-    # one axis of several, where indexing moves the least.
+    # Reorder by indexing in two cases. If there are too few values to divide evenly, a gather is
+    # cheap. If the mesh has several axes, XLA emits no all-to-all, and indexing moves the least
+    # data.
     if x.size % (blocks * devices) or devices not in mesh.shape.values():
         order = jnp.arange(x.shape[0]).reshape(shape[:2]).T.ravel()
-        return like_batch(x[order]).reshape(shape[1], count, *shape[2:]).swapaxes(0, 1)
-    # XLA makes an all-to-all of a transposition only if each device holds whole blocks, and
-    # otherwise gathers. Two such transpositions give the order. They move whole rows if they can.
+        return sharded_like_x(x[order]).reshape(shape[1], count, *shape[2:]).swapaxes(0, 1)
+    # XLA turns a transpose into an all-to-all only if each device holds whole blocks, and otherwise
+    # gathers. Two such transposes give the order. They move whole rows if they can.
     row = x.shape[1:] if x.shape[0] % (blocks * devices) == 0 else ()
-    y = like_batch(x.reshape(blocks, -1, *row).swapaxes(0, 1))
-    y = like_batch(y.reshape(-1, blocks // count, *row).swapaxes(0, 1))
+    y = sharded_like_x(x.reshape(blocks, -1, *row).swapaxes(0, 1))
+    y = sharded_like_x(y.reshape(-1, blocks // count, *row).swapaxes(0, 1))
     if row:
         return y.reshape(shape[1], count, *row).swapaxes(0, 1)
     return jnp.moveaxis(y.reshape(*shape[1:], count), -1, 0)

@@ -1,4 +1,7 @@
-"""A whole train step."""
+"""`make_train_step`: builds the initial `TrainState` and the jitted step.
+
+`trainer.py` has what a step computes, and `jit.py` has the wrapper that compiles it.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,6 +10,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jmp_scaling._base.axes import AxisName
 from jmp_scaling._base.checks import as_flag, check_callable
@@ -23,7 +27,7 @@ from jmp_scaling._base.tree import (
 from jmp_scaling._formats.format import needs_scale
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
-from jmp_scaling._policy import Policy, PolicyLike, get_policy
+from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._train.frozen import Filter, Frozen, Trainable, partition, warn_if_frozen_by_optax
 from jmp_scaling._train.jit import JittedStep
@@ -35,7 +39,7 @@ from jmp_scaling._train.update import with_scaler_and_masters
 
 
 def make_train_step(
-    loss_fn: Callable[..., Any],
+    loss_fn: Callable[..., PyTree],
     optimizer: optax.GradientTransformation,
     policy: PolicyLike,
     *,
@@ -43,7 +47,7 @@ def make_train_step(
     has_aux: bool = False,
     has_state: bool = False,
     microbatches: int = 1,
-    microbatch_weight: Callable[..., Any] | None = None,
+    microbatch_weight: Callable[..., ArrayLike] | None = None,
     microbatch_reduction: Literal["mean", "sum"] = "mean",
     batch_argnums: int | Sequence[int] | None = None,
     axis_name: AxisName = None,
@@ -62,14 +66,14 @@ def make_train_step(
             `loss_fn(params, model_state, *args)`, which returns `(loss, model_state)` or
             `(loss, (model_state, aux))`. It sees the parameters in at least float32.
         optimizer: Any optax transformation. If it has no loss scaler it gets the policy's, and it
-            gets master weights for 16-bit parameters that it does not look after.
+            gets master weights for 16-bit parameters that it does not already handle.
         policy: Anything that `get_policy` takes.
         trainable: Which parameters to train: a regular expression that is searched in each path,
             such as "layers/0/lora_a", a function of that path and the leaf, or a pytree prefix of
             booleans. The others keep their dtypes and buffers, and the optimizer never sees them.
         has_aux: Whether `loss_fn` also returns values to report.
         has_state: Whether `loss_fn` takes and returns a model state.
-        microbatches: Cuts the batch into this many slices of consecutive rows, and averages their
+        microbatches: Splits the batch into this many slices of consecutive rows, and averages their
             gradients in float32 for one update. Each slice gets its own split of any random key.
         microbatch_weight: A function of a slice's arguments that gives its weight in the average,
             such as its number of tokens. A slice of weight 0 is left out.
@@ -81,13 +85,13 @@ def make_train_step(
         param_specs: With `axis_name` and `check_vma=False`, the `PartitionSpec`s of parameters
             that are not replicated.
         donate: Whether the step reuses the memory of `state`, which then must not be used again.
-        **options: Any of those of `autocast`, such as `rules` and `recompute`.
+        **options: Any option of `autocast`, such as `rules` and `recompute`.
 
     Returns:
         `(init, step)`. `init(params)`, or `init(params, model_state)`, copies all but the frozen
         parameters into a `TrainState`. `step(state, *args)` returns the next state and
-        `StepMetrics`. It offers the optimizer `value`, `grad` and `value_fn`, all unscaled, and
-        whatever is in the dict of its keyword argument `optimizer_args`.
+        `StepMetrics`. The optimizer gets the extra arguments `value`, `grad` and `value_fn`, all
+        unscaled, and the items of the step's keyword argument `optimizer_args`.
 
     Examples:
         >>> loss_fn = lambda w, x: jnp.mean((x @ w) ** 2)
@@ -97,7 +101,12 @@ def make_train_step(
         4.0 True
     """
     check_callable(loss_fn)
-    policy = storage_policy(policy)
+    policy = get_policy(policy)
+    if needs_scale(jnp.dtype(policy.param_dtype)):
+        raise ValueError(
+            f"Parameters cannot be trained in {policy.param_dtype}. Use 'mixed_float8', which "
+            "stores them in float32 and runs the matmuls in FP8."
+        )
     trainer = Trainer.create(
         policy,
         has_aux=has_aux,
@@ -120,29 +129,29 @@ def make_train_step(
             raise TypeError("With has_state=True, call init(params, model_state).")
         if not has_state and model_state is not None:
             raise TypeError("init got a model state. Pass has_state=True to make_train_step.")
-        params = floats_to_arrays(params, is_opaque=_is_object)
+        params = floats_to_arrays(params, lambda node: not isinstance(node, dict | list | tuple))
         trained, frozen = partition(params, find_frozen(params))
         trained = policy.cast_to_param(trained)
         weights = jax.tree.map(strongly_typed, float_leaves(trained))
         opt_state = optimizer_for(weights).init(weights)
         _check_no_lookahead(opt_state)
-        get_loss_scale(opt_state)
+        get_loss_scale(opt_state)  # Raises unless there is exactly one.
         check_order(opt_state)
         warn_if_frozen_by_optax(optimizer, weights, opt_state)
         state = TrainState(
             jnp.zeros((), jnp.int32), trained, opt_state, _numbers_to_arrays(model_state)
         )
         state = jax.tree.map(lambda x: jnp.copy(strongly_typed(x)) if is_array(x) else x, state)
-        state = _placed(state._replace(params=frozen.merged(state.params)))
+        state = _committed(state._replace(params=frozen.merged(state.params)))
         if find_frozen(state.params) != tuple(frozen.leaves):
             raise ValueError(
-                f"trainable selects other leaves once they are cast to {policy.param_dtype}. Let "
-                "it go by their paths or their shapes."
+                f"trainable selects other leaves once they are cast to {policy.param_dtype}. Make "
+                "it select by path or shape, not by dtype."
             )
         return state
 
-    def step(state: TrainState, frozen: Frozen, args: Any, kwargs: Any) -> Any:
-        _check_no_loose_floats(state.params)
+    def step(state: TrainState, frozen: Frozen, args: PyTree, kwargs: PyTree) -> PyTree:
+        _check_no_python_floats(state.params)
         tx = optimizer_for(float_leaves(state.params))
         return trainer.step(loss_fn, tx, state, frozen, args, kwargs)
 
@@ -150,32 +159,17 @@ def make_train_step(
     return init, JittedStep(step, find_frozen, as_flag(donate, "donate"), scale_check)
 
 
-def storage_policy(spec: PolicyLike) -> Policy:
-    """The policy that `spec` names, if parameters can be trained in its `param_dtype`."""
-    policy = get_policy(spec)
-    if needs_scale(jnp.dtype(policy.param_dtype)):
-        raise ValueError(
-            f"Parameters cannot be trained in {policy.param_dtype}. Use 'mixed_float8', which "
-            "stores them in float32 and runs the matmuls in FP8."
-        )
-    return policy
-
-
-def _is_object(node: Any) -> bool:
-    return not isinstance(node, dict | list | tuple)
-
-
 def _check_no_lookahead(opt_state: PyTree) -> None:
     if find_nodes(opt_state, optax.LookaheadState):
         raise TypeError(
             "optax.lookahead keeps two sets of parameters and takes the gradient of one, which a "
-            "train step cannot follow. Write your own step with scaled_value_and_grad, and "
+            "train step does not support. Write your own step with scaled_value_and_grad, and "
             "optax.lookahead(mixed_precision(fast, policy), ...)."
         )
 
 
-def _check_no_loose_floats(params: PyTree) -> None:
-    # Training them would add leaves to optimizer states that users have already stored.
+def _check_no_python_floats(params: PyTree) -> None:
+    # Converting these to arrays would add leaves to optimizer states that users have stored.
     for path, x in jax.tree.leaves_with_path(params, is_leaf=is_equinox_module):
         if isinstance(x, float | complex):
             raise TypeError(
@@ -189,25 +183,25 @@ def _numbers_to_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(strongly_typed, tree, is_leaf=is_equinox_module)
 
 
-def _placed(state: TrainState) -> TrainState:
-    """The state with each array placed where the step will leave it."""
+def _committed(state: TrainState) -> TrainState:
+    """Puts each uncommitted array where the step will return it: on the parameters' devices.
+
+    Otherwise the second step would see other shardings than the first, and compile again.
+    """
     shardings = [
         x.sharding
         for x in jax.tree.leaves(state.params)
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
     ]
-    home = shardings[0] if shardings else None
-    if isinstance(home, jax.NamedSharding):
-        home = jax.NamedSharding(home.mesh, jax.P())
+    default = shardings[0] if shardings else None
+    if isinstance(default, jax.NamedSharding):
+        default = jax.NamedSharding(default.mesh, jax.P())
 
-    def place(x: Any) -> Any:
+    def place(x: PyTree) -> PyTree:
         if not is_array(x):
             return x
         x = jnp.asarray(strongly_typed(x))
-        return (
-            x
-            if isinstance(x, jax.core.Tracer) or x.committed or not home
-            else jax.device_put(x, home)
-        )
+        stays = isinstance(x, jax.core.Tracer) or x.committed or not default
+        return x if stays else jax.device_put(x, default)
 
     return jax.tree.map(place, state)

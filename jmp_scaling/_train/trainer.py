@@ -1,4 +1,8 @@
-"""The work of a train step, before `jit`. The core step and the NNX step are both built on it."""
+"""What one train step computes, before `jit`. `step.py` and `nnx/_train.py` both build on it.
+
+A step differentiates the scaled loss under `autocast`, sums the gradients over micro-batches and
+devices, and applies them unless the step must be skipped.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.tracing import with_wide_params
@@ -21,13 +26,17 @@ from jmp_scaling._scale.state import LossScaleState, unscale
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.gradients import scaled_gradients
 from jmp_scaling._train.microbatch import Microbatches
-from jmp_scaling._train.model_state import is_spoilt, keep_unless, like_old_state
+from jmp_scaling._train.model_state import (
+    conform_model_state,
+    has_new_nonfinite,
+    select_model_state,
+)
 from jmp_scaling._train.parallel import DataParallel
 from jmp_scaling._train.update import apply_gradients
 
 
 class TrainState(NamedTuple):
-    """All that a train step reads and writes.
+    """Everything that a train step reads and writes.
 
     Attributes:
         step: How many times the step has been called, skips included.
@@ -46,9 +55,9 @@ class StepMetrics(NamedTuple):
     """What happened in a step, as arrays that stay on the device until they are read.
 
     Attributes:
-        loss: The true loss, before the update, in at least float32.
-        aux: What the loss function returned beside it, or None. With micro-batches, each array has
-            a leading axis of slices.
+        loss: The unscaled loss, before the update, in at least float32.
+        aux: What the loss function returned with the loss, or None. With micro-batches, each array
+            has a leading axis of slices.
         applied: False if the step was skipped.
         loss_scale: The scale that this step used.
         grad_norm: The global norm of the unscaled gradients, before any clipping.
@@ -65,7 +74,7 @@ class StepMetrics(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """A step's checked options. See `make_train_step`."""
+    """The validated options of `make_train_step`, and the step that they define."""
 
     options: Options
     has_aux: bool
@@ -82,7 +91,7 @@ class Trainer:
         has_aux: bool = False,
         has_state: bool = False,
         microbatches: int = 1,
-        microbatch_weight: Callable[..., Any] | None = None,
+        microbatch_weight: Callable[..., ArrayLike] | None = None,
         microbatch_reduction: str = "mean",
         batch_argnums: int | Sequence[int] | None = None,
         axis_name: AxisName = None,
@@ -96,40 +105,42 @@ class Trainer:
 
     @property
     def scale_config(self) -> LossScaleConfig:
-        """The policy's loss scale, unless a rule brings in a dtype that needs a higher one."""
+        """The settings with the highest loss scale that the policy or any rule needs."""
         policies = [self.options.policy, *(policy for _, policy in self.options.rules)]
         configs = map(LossScaleConfig.for_policy, policies)
         return max(configs, key=lambda config: config.init_scale if config.enabled else 0)
 
     def step(
         self,
-        loss_fn: Callable[..., Any],
+        loss_fn: Callable[..., PyTree],
         optimizer: optax.GradientTransformationExtraArgs,
         state: TrainState,
         frozen: Frozen,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
     ) -> tuple[TrainState, StepMetrics]:
-        """A step on a state whose parameters lack the `frozen` ones."""
+        """Runs one step. `state.params` has None in place of the `frozen` leaves."""
         kwargs = dict(kwargs)
-        given = _as_extra_args(kwargs.pop("optimizer_args", None))
+        user_args = _as_extra_args(kwargs.pop("optimizer_args", None))
         options = dataclasses.replace(self.options, frozen=frozenset(frozen.leaves))
         cast_fn, scale = autocast_with(loss_fn, options), get_loss_scale(state.opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
 
-        def forward(args: Any, kwargs: Any) -> Any:
+        def forward(args: PyTree, kwargs: PyTree) -> PyTree:
             (wide,) = with_wide_params([frozen.merged(state.params)])
             return self._loss(loss_fn, devices.local(wide), state.model_state, args, kwargs)
 
-        slices = self.slicing.cut((args, kwargs), forward)
+        slices = self.slicing.slices((args, kwargs), forward)
 
         def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
-            """The whole batch's loss, the model state, aux and the scaled gradients."""
-            params = devices.local(jax.tree.map(_to_differentiate, params))
+            """Returns the whole batch's loss, model state, aux and scaled gradients."""
+            params = devices.local(jax.tree.map(_as_gradient_dtype, params))
 
-            def gradient(model_state: PyTree, share: Any, args: Any, kwargs: Any) -> Any:
+            def gradient(
+                model_state: PyTree, share: ArrayLike, args: PyTree, kwargs: PyTree
+            ) -> PyTree:
                 loss, (model_state, aux), grads = scaled_gradients(
-                    lambda own: self._loss(cast_fn, frozen.merged(own), model_state, args, kwargs),
+                    lambda p: self._loss(cast_fn, frozen.merged(p), model_state, args, kwargs),
                     params,
                     scale,
                     lambda x: devices.objective(x) * jnp.asarray(share, jnp.result_type(x)),
@@ -142,46 +153,56 @@ class Trainer:
             return devices.mean(loss), model_state, aux, devices.total(grads)
 
         loss, model_state, aux, grads = evaluate(state.params)
-        offers = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
-        spoilt = devices.anywhere(is_spoilt(model_state, state.model_state))
+        optional_args = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
+        veto = devices.anywhere(has_new_nonfinite(model_state, state.model_state))
         params, opt_state, grad_norm = apply_gradients(
-            optimizer, grads, state.opt_state, state.params, devices, spoilt, offers, given
+            optimizer, grads, state.opt_state, state.params, devices, veto, optional_args, user_args
         )
         after = get_loss_scale(opt_state)
         applied = ~after.found_inf
-        model_state = keep_unless(applied, model_state, state.model_state)
+        model_state = select_model_state(applied, model_state, state.model_state)
         return (
             TrainState(optax.safe_increment(state.step), params, opt_state, model_state),
             StepMetrics(loss, aux, applied, scale.scale, grad_norm, after.consecutive_skips),
         )
 
     def _loss(
-        self, loss_fn: Any, params: PyTree, old: PyTree, args: Any, kwargs: Any
-    ) -> tuple[Any, Any]:
-        """`(loss, (model_state, aux))`, whichever of them the user's function has."""
+        self,
+        loss_fn: Callable[..., PyTree],
+        params: PyTree,
+        old: PyTree,
+        args: PyTree,
+        kwargs: PyTree,
+    ) -> tuple[jax.Array, PyTree]:
+        """Calls the user's function and returns `(loss, (model_state, aux))`, whatever it omits."""
         if not self.has_state:
             out = loss_fn(params, *args, **kwargs)
             loss, aux = as_pair(out, "(loss, aux)", "has_aux") if self.has_aux else (out, None)
             return loss, (old, aux)
-        form = "(loss, (model_state, aux))" if self.has_aux else "(loss, model_state)"
-        loss, rest = as_pair(loss_fn(params, old, *args, **kwargs), form, "has_state")
-        new, aux = as_pair(rest, form, "has_aux") if self.has_aux else (rest, None)
-        return loss, (like_old_state(new, old), aux)
+        expected = "(loss, (model_state, aux))" if self.has_aux else "(loss, model_state)"
+        loss, rest = as_pair(loss_fn(params, old, *args, **kwargs), expected, "has_state")
+        new, aux = as_pair(rest, expected, "has_aux") if self.has_aux else (rest, None)
+        return loss, (conform_model_state(new, old), aux)
 
 
-def _to_differentiate(x: Any) -> Any:
-    """A bfloat16 parameter gets a bfloat16 gradient. No other narrow type has the range."""
+def _as_gradient_dtype(x: jax.Array) -> jax.Array:
+    """Widens a narrow parameter, except bfloat16, which alone has the range for a gradient."""
     return x if is_narrow(x) and x.dtype == jnp.bfloat16 else widen(x)
 
 
-def _as_extra_args(given: Any) -> dict[str, Any]:
+def _as_extra_args(given: object) -> dict[str, object]:
     if not isinstance(given, Mapping | None):
         raise TypeError(f"optimizer_args must be a dict, such as {{'value': 0.5}}, not {given!r}.")
     return dict(given or {})
 
 
-def _value_fn(evaluate: Callable[..., Any], params: PyTree, scale: LossScaleState) -> Any:
-    """The loss as a function of what the optimizer sees. Its derivative is scaled on the inside."""
+def _value_fn(
+    evaluate: Callable[[PyTree], PyTree], params: PyTree, scale: LossScaleState
+) -> Callable[[PyTree], jax.Array]:
+    """Returns optax's `value_fn`, for line searches: the loss as a function of the weights.
+
+    Its derivative is computed with the loss scale and then unscaled, so that it does not underflow.
+    """
     _, rebuild = split(params, is_inexact_array)
 
     @jax.custom_jvp
@@ -189,7 +210,7 @@ def _value_fn(evaluate: Callable[..., Any], params: PyTree, scale: LossScaleStat
         return evaluate(rebuild(jax.tree.leaves(weights)))[0]
 
     @value.defjvp
-    def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    def derivative(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, PyTree]:
         loss, _, _, grads = evaluate(rebuild(jax.tree.leaves(primals)))
         pairs = zip(*map(jax.tree.leaves, (unscale(grads, scale), tangents)), strict=True)
         return loss, sum(jnp.sum(g * t).real.astype(loss.dtype) for g, t in pairs)

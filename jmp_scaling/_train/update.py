@@ -1,4 +1,4 @@
-"""Applying scaled gradients, all or nothing."""
+"""The second half of a train step: run the optimizer on scaled gradients, or skip the step."""
 
 from typing import Any
 
@@ -8,11 +8,19 @@ import optax
 
 from jmp_scaling._base.branch import run_if
 from jmp_scaling._base.norms import measure_scaled
-from jmp_scaling._base.tree import PyTree, find_nodes, float_leaves, is_inexact_array, split, widen
+from jmp_scaling._base.tree import (
+    PyTree,
+    find_nodes,
+    float_leaves,
+    is_inexact_array,
+    map_nodes,
+    split,
+    widen,
+)
 from jmp_scaling._jax.evaluate import evaluate, only_for_outputs
 from jmp_scaling._jax.trace import trace
 from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
-from jmp_scaling._optax.inner import update_offering
+from jmp_scaling._optax.inner import update_with_optional_args
 from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, mixed_precision
 from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
@@ -22,7 +30,8 @@ from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.state import LossScaleState, unscale
 from jmp_scaling._train.parallel import DataParallel
 
-# As Python values, so that the scaler knows them while it is traced and makes no check of its own.
+# Fields that disable a `LossScaleState`. They are Python values, so the scaler sees them while it
+# is traced and emits no check of its own.
 _SWITCHED_OFF: dict[str, Any] = {"scale": 1.0, "enabled": False}
 
 
@@ -32,7 +41,7 @@ def with_scaler_and_masters(
     config: LossScaleConfig,
     params: PyTree,
 ) -> optax.GradientTransformationExtraArgs:
-    """The optimizer with a loss scaler and master weights, where it has none of its own."""
+    """Returns the optimizer with a loss scaler and master weights added, if it lacks them."""
     if isinstance(scaler := optimizer.update, Scaler):
         return mixed_precision(scaler.inner, policy, scaler.config, axis_name=scaler.axes)
     if find_nodes(jax.eval_shape(optimizer.init, params), LossScaleState):
@@ -45,49 +54,51 @@ def with_scaler_and_masters(
 def apply_gradients(
     optimizer: optax.GradientTransformationExtraArgs,
     grads: PyTree,
-    opt_state: Any,
+    opt_state: optax.OptState,
     params: PyTree,
     devices: DataParallel,
     veto: jax.Array,
-    offers: dict[str, Any],
-    given: dict[str, Any],
+    optional_args: dict[str, object],
+    user_args: dict[str, object],
 ) -> tuple[PyTree, optax.OptState, jax.Array]:
-    """The new parameters and optimizer state, and the norm of the unscaled gradients.
+    """Returns the new parameters, the new optimizer state and the unscaled gradients' norm.
 
-    A `veto` skips the step, as a gradient that is not finite does. The optimizer gets the extra
-    arguments that the user has `given`, and those of `offers` that it takes.
+    The step is skipped if `veto` is set or a gradient is not finite. The optimizer gets all of
+    `user_args` as extra arguments, and as many of `optional_args` as it accepts.
     """
     before, weights = get_loss_scale(opt_state), float_leaves(params)
-    offers = dict(offers)
     if devices.axes:
         norm = devices.norm(unscale(grads, before))
-        offers[GLOBAL_NORM_FN] = devices.norm
+        optional_args = optional_args | {GLOBAL_NORM_FN: devices.norm}
     else:
         norm = measure_scaled(grads, 1 / jnp.asarray(before.scale))
 
-    # The scaler may be anywhere in the optimizer, and what surrounds it does not know to skip. So
-    # the step asks it for the next scale alone, and then does the unscaling and skipping itself.
-    doomed = before._replace(skip_next=before.skip_next | veto | ~jnp.isfinite(norm.root))
+    def run_optimizer(grads: PyTree, state: PyTree, more: dict[str, object]) -> PyTree:
+        optional = optional_args | more | {"grad": grads}
+        return update_with_optional_args(optimizer, optional, grads, state, weights, **user_args)
+
+    # The scaler may be nested anywhere in the optimizer, and the transformations around it cannot
+    # skip a step. So the optimizer is called twice: first only to get the next loss scale, and
+    # then, unless the step is skipped, on unscaled gradients with the scaler switched off.
+    checked = before._replace(skip_next=before.skip_next | veto | ~jnp.isfinite(norm.root))
 
     def next_scale() -> LossScaleState:
-        wide, state = jax.tree.map(widen, grads), _with_scale(opt_state, doomed)
-        asking = offers | {SCALE_ONLY: True, "grad": wide}
-        return get_loss_scale(update_offering(optimizer, asking, wide, state, weights, **given)[1])
+        wide, state = jax.tree.map(widen, grads), _with_scale(opt_state, checked)
+        return get_loss_scale(run_optimizer(wide, state, {SCALE_ONLY: True})[1])
 
-    asked = trace(next_scale)  # Pruned, so that the other links' callbacks do not run twice.
-    scale = asked.rebuild(evaluate(only_for_outputs(asked.jaxpr), []))
-    # A wrapper may not have run the scaler in this step. Our verdict must not outlast it.
+    # Prune all but the scale, so that callbacks in the other transformations do not run twice.
+    traced = trace(next_scale)
+    scale = traced.rebuild(evaluate(only_for_outputs(traced.jaxpr), []))
+    # If a wrapper did not run the scaler in this step, our `skip_next` is still set. Clear it.
     scale = scale._replace(skip_next=scale.skip_next & before.skip_next)
 
-    def update(unscaled: PyTree) -> tuple[list[Any], Any]:
+    def update(unscaled: PyTree) -> tuple[list[jax.Array], optax.OptState]:
         switched_off = _with_scale(opt_state, before._replace(**_SWITCHED_OFF))
-        updates, new_state = update_offering(
-            optimizer, offers | {"grad": unscaled}, unscaled, switched_off, weights, **given
-        )
+        updates, new_state = run_optimizer(unscaled, switched_off, {})
         # Applied inside the branch, the updates are never written to memory.
         return jax.tree.leaves(optax.apply_updates(weights, updates)), _with_scale(new_state, scale)
 
-    def work() -> tuple[None, Any]:
+    def work() -> tuple[None, PyTree]:
         unscaled = unscale(grads, before)
         return None, update(unscaled) if devices.axes else with_known_norm(update, unscaled, norm)
 
@@ -96,8 +107,5 @@ def apply_gradients(
     return rebuild(new), _with_scale(opt_state, scale), norm.value
 
 
-def _with_scale(opt_state: Any, scale: LossScaleState) -> Any:
-    def is_scale(node: Any) -> bool:
-        return isinstance(node, LossScaleState)
-
-    return jax.tree.map(lambda x: scale if is_scale(x) else x, opt_state, is_leaf=is_scale)
+def _with_scale(opt_state: optax.OptState, scale: LossScaleState) -> optax.OptState:
+    return map_nodes(lambda _: scale, opt_state, LossScaleState)

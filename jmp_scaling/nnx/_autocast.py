@@ -1,4 +1,8 @@
-"""Autocast for functions of NNX objects."""
+"""`autocast` for functions of NNX objects.
+
+The objects' variables become array arguments of a pure function, which the core `autocast`
+transforms. The variables that the function changed are then written back to the objects.
+"""
 
 import functools
 import inspect
@@ -10,53 +14,54 @@ from flax import nnx
 from jmp_scaling._autocast import transform
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.checks import check_callable
+from jmp_scaling._base.tree import PyTree
 from jmp_scaling._policy import PolicyLike
-from jmp_scaling.nnx._graph import (
-    check_graph,
-    identities,
-    is_object,
-    put_objects,
-    take_objects,
-)
+from jmp_scaling.nnx._graph import array_ids, check_graph, is_object, put_objects, take_objects
 
 
-def autocast(fn: Callable[..., Any], policy: PolicyLike, **options: Any) -> Callable[..., Any]:
-    """`jmp_scaling.autocast` for a function that takes NNX objects, or for a module itself.
+def autocast(
+    fn: Callable[..., PyTree], policy: PolicyLike, **options: Any
+) -> Callable[..., PyTree]:
+    """Applies `jmp_scaling.autocast` to a function that takes NNX objects, or to a module.
 
     Changes to their variables, such as statistics and random streams, reach the originals.
 
     Args:
         fn: A function, a module, or a method of one.
         policy: As for `jmp_scaling.autocast`.
-        **options: Any of those of `jmp_scaling.autocast`. Rules see the paths within each module.
+        **options: Any option of `jmp_scaling.autocast`. Rules see the paths within each module.
     """
     check_callable(fn)
     settings = Options.create(policy, **options)
     if not settings.enabled:
         return transform.autocast_with(fn, settings)
-    is_method = inspect.ismethod(fn) and is_object(fn.__self__)
-    target: Any = (fn.__func__, fn.__self__) if is_method else (fn,)  # type: ignore[attr-defined]
+    # A bound method hides its module, so call it as `function(module, ...)`.
+    target = (
+        (fn.__func__, fn.__self__) if inspect.ismethod(fn) and is_object(fn.__self__) else (fn,)
+    )
 
     @functools.wraps(fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        objects, (head, args, kwargs) = take_objects((target, args, kwargs))
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        objects, (callee, args, kwargs) = take_objects((target, args, kwargs))
         graphdef, state = nnx.split(objects)
         graphdefs = []
 
-        def pure(*parts: Any, **kwargs: Any) -> Any:
-            own = nnx.State(dict(zip(state, parts, strict=False)))
-            copies = nnx.merge(graphdef, own, copy=True)
-            before = dict(identities(own))
-            call, args, kwargs = put_objects(copies, (head, parts[len(state) :], kwargs))
+        def pure(*parts: PyTree, **kwargs: PyTree) -> PyTree:
+            """Takes each object's state, then the arguments. Also returns changed variables."""
+            variables = nnx.State(dict(zip(state, parts, strict=False)))
+            copies = nnx.merge(graphdef, variables, copy=True)
+            before = dict(array_ids(variables))
+            call, args, kwargs = put_objects(copies, (callee, parts[len(state) :], kwargs))
             result = call[0](*call[1:], *args, **kwargs)
             new_graphdef, after = nnx.split(copies)
             graphdefs.append(new_graphdef)
-            same = {path for path, leaves in identities(after) if before.get(path) == leaves}
-            return result, nnx.filter_state(after, lambda path, _: path not in same)
+            unchanged = {path for path, leaves in array_ids(after) if before.get(path) == leaves}
+            return result, nnx.filter_state(after, lambda path, _: path not in unchanged)
 
         cast = transform.autocast_with(pure, settings)
         result, changes = cast(*state.values(), *args, **kwargs)
-        if graphdefs[0] != graphdef:  # New variables may account for that. Try them on a copy.
+        # Adding variables is allowed. Check on a copy that nothing else has changed.
+        if graphdefs[0] != graphdef:
             nnx.update(trial := nnx.clone(objects), changes)
             check_graph(nnx.graphdef(trial), graphdefs[0])
         nnx.update(objects, changes)

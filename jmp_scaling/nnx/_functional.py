@@ -1,55 +1,68 @@
-"""A loss of NNX objects as a pure function of parameters and a model state."""
+"""Turning a loss function of NNX objects into a pure function that the core functions accept.
+
+The variables fall into three groups: trained weights, which `wrt` selects; frozen parameters, which
+are the model's other `nnx.Param`s; and the model state, which is everything else.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
 
 import jax
 from flax import nnx
+from flax.nnx.filterlib import Filter
+from flax.typing import PathParts
 
 from jmp_scaling._base.checks import as_pair
-from jmp_scaling._base.tree import PyTree
-from jmp_scaling._train.frozen import partition
-from jmp_scaling._train.model_state import Advancing
-from jmp_scaling.nnx._graph import boxed, check_graph, identities, put_objects, unboxed
+from jmp_scaling._base.tree import PyTree, T
+from jmp_scaling._train.frozen import Frozen, partition
+from jmp_scaling._train.model_state import RandomStreams
+from jmp_scaling.nnx._graph import array_ids, boxed, check_graph, put_objects, unboxed
 
 
-class _Assigned(Exception):
-    """The loss function assigns to these untrained parameters, so they are state and not frozen."""
+class _AssignsToFrozen(Exception):
+    """Raised with the paths of frozen parameters that the loss function assigns to."""
 
 
 def as_function(
-    use: Callable[..., Any],
-    loss_fn: Callable[..., Any],
-    objects: tuple[Any, ...],
-    wrt: Any,
+    use: Callable[..., T],
+    loss_fn: Callable[..., PyTree],
+    objects: tuple[PyTree, ...],
+    wrt: Filter,
     has_aux: bool,
-) -> Any:
-    """`use(pure, weights, frozen, model_state)`, where the first of `objects` is the model.
+) -> T:
+    """Returns `use(pure, weights, frozen, model_state)`. The first of `objects` is the model.
 
-    `pure(frozen.merged(weights), model_state, *args)` returns `(loss, (model_state, aux))`.
+    `pure(frozen.merged(weights), model_state, *args)` returns `(loss, (model_state, aux))`. If
+    tracing shows that the loss function assigns to frozen parameters, `use` is called again with
+    those parameters moved to the model state.
     """
     try:
-        return use(*_parts(loss_fn, objects, wrt, has_aux, assigned=()))
-    except _Assigned as error:
+        return use(*_split_objects(loss_fn, objects, wrt, has_aux, assigned=()))
+    except _AssignsToFrozen as error:
         assigned = error.args
-    return use(*_parts(loss_fn, objects, wrt, has_aux, assigned))
+    return use(*_split_objects(loss_fn, objects, wrt, has_aux, assigned))
 
 
-def _parts(
-    loss_fn: Callable[..., Any], objects: tuple[Any, ...], wrt: Any, has_aux: bool, assigned: Any
-) -> tuple[Any, ...]:
+def _split_objects(
+    loss_fn: Callable[..., PyTree],
+    objects: tuple[PyTree, ...],
+    wrt: Filter,
+    has_aux: bool,
+    assigned: Collection[PathParts],
+) -> tuple[Callable[..., PyTree], PyTree, Frozen, PyTree]:
+    """Returns the arguments of `use`. Parameters at `assigned` paths count as model state."""
     is_trained = nnx.filterlib.to_predicate(wrt)
 
-    def is_parameter(path: Any, variable: Any) -> bool:
+    def is_parameter(path: PathParts, variable: nnx.Variable) -> bool:
         is_frozen = isinstance(variable, nnx.Param) and path not in assigned
-        return path[0] == 0 and (is_frozen or is_trained(path[1:], variable))
+        is_in_model = path[0] == 0  # A path starts with the index in `objects`.
+        return is_in_model and (is_frozen or is_trained(path[1:], variable))
 
     kinds, graphdef = (is_parameter, nnx.RngState, ...), nnx.graphdef(objects)
     params, streams, rest = nnx.state(objects, *kinds)
     untrained = {path for path, v in nnx.to_flat_state(params) if not is_trained(path[1:], v)}
 
-    def pure(weights: PyTree, state: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+    def pure(weights: PyTree, state: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         given = boxed(weights, params)
         copies = nnx.merge(graphdef, given, state[0].streams, state[1], copy=True)
         args, kwargs = put_objects(copies[1:], (args, kwargs))
@@ -57,36 +70,39 @@ def _parts(
         loss, aux = as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
         check_graph(nnx.graphdef(copies), graphdef)
         after, streams, rest = nnx.state(copies, *kinds)
-        pairs = zip(identities(after), identities(given), strict=True)
+        pairs = zip(array_ids(after), array_ids(given), strict=True)
         if changed := {new[0] for new, old in pairs if new != old}:
             if changed <= untrained:
-                raise _Assigned(*changed)
+                raise _AssignsToFrozen(*changed)
             raise ValueError(
                 "The loss function assigns to a parameter, and that change would be lost. Make it "
                 "before or after the step."
             )
-        return loss, ((Advancing(streams), rest), aux)
+        return loss, ((RandomStreams(streams), rest), aux)
 
-    own = params[0] if 0 in params else params
+    model_params = params[0] if 0 in params else params
     flags = [p in untrained for p, v in nnx.to_flat_state(params) for _ in jax.tree.leaves(v)]
-    _, frozen = partition(unboxed(own), [i for i, is_frozen in enumerate(flags) if is_frozen])
-    return pure, unboxed(nnx.state(objects[0], wrt)), frozen, (Advancing(streams), rest)
+    _, frozen = partition(unboxed(model_params), [i for i, flag in enumerate(flags) if flag])
+    return pure, unboxed(nnx.state(objects[0], wrt)), frozen, (RandomStreams(streams), rest)
 
 
-def frozen_variables(model: Any, wrt: Any) -> list[nnx.Variable]:
+def frozen_variables(model: nnx.Module, wrt: Filter) -> list[nnx.Variable]:
     state = nnx.state(model, nnx.All(nnx.Param, nnx.Not(wrt)))
     return [variable for _, variable in nnx.to_flat_state(state)]
 
 
 @contextlib.contextmanager
-def holding(variables: list[nnx.Variable], values: list[Any]) -> Iterator[list[Any]]:
-    """Lends variables other values, and gives their own. One that is assigned to keeps that."""
-    own = [variable.get_raw_value() for variable in variables]
+def temporary_values(variables: list[nnx.Variable], values: list[PyTree]) -> Iterator[list[PyTree]]:
+    """Temporarily gives `variables` other values, and yields their original values.
+
+    A variable that is assigned to inside the context keeps its new value.
+    """
+    originals = [variable.get_raw_value() for variable in variables]
     try:
         for variable, value in zip(variables, values, strict=True):
             variable.set_raw_value(value)
-        yield own
+        yield originals
     finally:
-        for variable, lent, value in zip(variables, values, own, strict=True):
-            if variable.get_raw_value() is lent:
+        for variable, temporary, value in zip(variables, values, originals, strict=True):
+            if variable.get_raw_value() is temporary:
                 variable.set_raw_value(value)

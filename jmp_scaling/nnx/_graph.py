@@ -1,49 +1,48 @@
-"""Moving between NNX objects and pytrees of arrays."""
+"""Converting between NNX objects, which are mutable graphs, and pytrees of arrays."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from flax import nnx
+from flax.typing import PathParts
 
-from jmp_scaling._base.tree import PyTree
+from jmp_scaling._base.tree import PyTree, map_nodes
+
+_OBJECTS = (nnx.Pytree, nnx.Variable)
 
 
 @jax.tree_util.register_static
 class _Slot(int):
-    """Stands in the arguments for an NNX object that was taken out of them."""
+    """A placeholder for an NNX object that `take_objects` removed: that object's index."""
 
 
-def is_object(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
+def is_object(x: object) -> bool:
+    return isinstance(x, _OBJECTS)
 
 
-def take_objects(tree: PyTree) -> tuple[tuple[Any, ...], PyTree]:
-    objects: list[Any] = []
+def take_objects(tree: PyTree) -> tuple[tuple[PyTree, ...], PyTree]:
+    """Returns the NNX objects in a tree, and the tree with a placeholder for each of them."""
+    objects: list[PyTree] = []
 
-    def take(x: Any) -> Any:
-        if not is_object(x):
-            return x
+    def take(x: PyTree) -> _Slot:
         objects.append(x)
         return _Slot(len(objects) - 1)
 
-    rest = jax.tree.map(take, tree, is_leaf=is_object)
+    rest = map_nodes(take, tree, _OBJECTS)
     return tuple(objects), rest
 
 
-def put_objects(objects: Sequence[Any], tree: PyTree) -> PyTree:
-    def is_slot(x: Any) -> bool:
-        return isinstance(x, _Slot)
-
-    return jax.tree.map(lambda x: objects[x] if is_slot(x) else x, tree, is_leaf=is_slot)
+def put_objects(objects: Sequence[PyTree], tree: PyTree) -> PyTree:
+    """Inverts `take_objects`."""
+    return map_nodes(lambda slot: objects[slot], tree, _Slot)
 
 
-def identities(state: nnx.State) -> list[tuple[Any, list[int]]]:
-    """The identities of each variable's arrays."""
+def array_ids(state: nnx.State) -> list[tuple[PathParts, list[int]]]:
+    """Returns each variable's path and the `id`s of its arrays, which change on assignment."""
     return [(path, [*map(id, jax.tree.leaves(v))]) for path, v in nnx.to_flat_state(state)]
 
 
-def check_graph(actual: Any, expected: Any) -> None:
+def check_graph(actual: object, expected: object) -> None:
     if actual != expected:
         raise ValueError(
             "The function changes a module's structure or static attributes, and that change would "
@@ -52,9 +51,10 @@ def check_graph(actual: Any, expected: Any) -> None:
 
 
 def unboxed(tree: PyTree) -> PyTree:
-    """The arrays that variables store. Reading their values would run their hooks."""
-    return jax.tree.map(lambda x: x.get_raw_value() if is_object(x) else x, tree, is_leaf=is_object)
+    """Replaces each variable by its raw value. Reading its ordinary value would run its hooks."""
+    return map_nodes(lambda x: x.get_raw_value(), tree, _OBJECTS)
 
 
 def boxed(arrays: PyTree, like: nnx.State) -> nnx.State:
+    """Inverts `unboxed`: puts the arrays into variables like those of `like`."""
     return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(arrays))

@@ -1,12 +1,13 @@
-"""Diagnosing and tuning an NNX model through the core functions."""
+"""`diagnose` and `tune` for NNX models. They call the core functions on a pure form of the loss."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
+from flax.nnx.filterlib import Filter
 
-from jmp_scaling._base.tree import PyTree
+from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._diagnosis.diagnose import diagnose as _diagnose
 from jmp_scaling._diagnosis.report import Diagnosis
 from jmp_scaling._policy import PolicyLike
@@ -18,14 +19,14 @@ from jmp_scaling.nnx._graph import take_objects
 
 
 def diagnose(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     policy: PolicyLike,
     *,
     loss_scale: float = 1.0,
-    wrt: Any = nnx.Param,
+    wrt: Filter = nnx.Param,
     **options: Any,
 ) -> Callable[..., Diagnosis]:
-    """`jmp_scaling.diagnose`, seeing a model as the train step does.
+    """Like `jmp_scaling.diagnose`, but splits the model as the NNX train step does.
 
     The core function takes a module as a plain pytree, which unties shared parameters and
     differentiates every floating variable.
@@ -35,49 +36,55 @@ def diagnose(
         policy: As for `jmp_scaling.diagnose`.
         loss_scale: As for `jmp_scaling.diagnose`.
         wrt: The variables to differentiate, as for `nnx.Optimizer`.
-        **options: Any of those of `jmp_scaling.diagnose`.
+        **options: Any option of `jmp_scaling.diagnose`.
     """
     with_options = lambda fn, **more: _diagnose(
         fn, policy, loss_scale=loss_scale, **more, **options
     )
-    return _measuring(with_options, fn, wrt)
+    return _for_nnx(with_options, fn, wrt)
 
 
 def tune(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     candidates: Sequence[PolicyLike],
     *,
     max_error: float,
-    wrt: Any = nnx.Param,
+    wrt: Filter = nnx.Param,
     **options: Any,
 ) -> Callable[..., Tuning]:
-    """`jmp_scaling.tune`, seeing a model as the train step does. See `diagnose` for `wrt`."""
-    with_options = lambda fn, **more: _tune(fn, candidates, max_error=max_error, **more, **options)
-    return _measuring(with_options, fn, wrt, whole=options.get("by") == "outputs")
+    """Like `jmp_scaling.tune`, but splits the model as the NNX train step does.
 
-
-def _measuring(
-    make: Callable[..., Any], fn: Callable[..., Any], wrt: Any, whole: bool = False
-) -> Callable[..., Any]:
-    """`make(pure, trainable=...)` as a function of a model, where `pure` is `fn` on its arrays.
-
-    Of a tuple that `fn` returns, only the first item counts unless it is wanted `whole`.
+    `wrt` selects the variables to differentiate, as for `nnx.Optimizer`.
     """
-    make(fn)  # Checks the options now.
+    with_options = lambda fn, **more: _tune(fn, candidates, max_error=max_error, **more, **options)
+    return _for_nnx(with_options, fn, wrt, all_outputs=options.get("by") == "outputs")
 
-    def loss_alone(*args: Any, **kwargs: Any) -> Any:
+
+def _for_nnx(
+    core: Callable[..., Callable[..., T]],
+    fn: Callable[..., PyTree],
+    wrt: Filter,
+    all_outputs: bool = False,
+) -> Callable[..., T]:
+    """Returns `core(fn)` as a function of an NNX model, where `core` is `diagnose` or `tune`.
+
+    If `fn` returns a tuple, only its first item is measured, unless `all_outputs` is set.
+    """
+    core(fn)  # Checks the options now.
+
+    def loss_alone(*args: PyTree, **kwargs: PyTree) -> PyTree:
         out = fn(*args, **kwargs)
-        return out[0] if isinstance(out, tuple) and not whole else out
+        return out[0] if isinstance(out, tuple) and not all_outputs else out
 
-    def measured(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def report(model: nnx.Module, /, *args: PyTree, **kwargs: PyTree) -> T:
         others, (args, kwargs) = take_objects((args, kwargs))
 
-        def run(pure: Any, weights: PyTree, frozen: Frozen, model_state: PyTree) -> Any:
+        def run(pure: Any, weights: PyTree, frozen: Frozen, model_state: PyTree) -> T:
             flags = [i not in frozen.leaves for i in range(frozen.treedef.num_leaves)]
             without_state = functools.wraps(pure)(lambda *xs, **named: pure(*xs, **named)[0])
-            measure = make(without_state, trainable=frozen.treedef.unflatten(flags))
+            measure = core(without_state, trainable=frozen.treedef.unflatten(flags))
             return measure(frozen.merged(weights), model_state, *args, **kwargs)
 
         return as_function(run, loss_alone, (model, *others), wrt, has_aux=False)
 
-    return measured
+    return report

@@ -1,4 +1,8 @@
-"""Training an NNX model through the core functions."""
+"""The train step for NNX.
+
+Under `nnx.jit` it splits the model and the optimizer into a `TrainState`, runs the core
+`Trainer.step`, and writes the results back to the objects.
+"""
 
 import dataclasses
 import weakref
@@ -10,27 +14,24 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jmp_scaling._base.checks import as_flag, check_callable
-from jmp_scaling._base.quantized import Quantized, is_coded
-from jmp_scaling._base.tree import PyTree, find_nodes
+from jmp_scaling._base.quantized import Quantized, is_int8_or_blockwise
+from jmp_scaling._base.tree import PyTree, T, find_nodes
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
 from jmp_scaling._optax.scaling import LossScalingState
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
+from jmp_scaling._train.batch import Call
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.scale_check import ScaleCheck
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
-from jmp_scaling.nnx._functional import as_function, frozen_variables, holding
+from jmp_scaling.nnx._functional import as_function, frozen_variables, temporary_values
 from jmp_scaling.nnx._graph import boxed, put_objects, take_objects, unboxed
 
 
 def make_train_step(
-    loss_fn: Callable[..., Any],
-    policy: PolicyLike,
-    *,
-    donate: bool = False,
-    **options: Any,
+    loss_fn: Callable[..., PyTree], policy: PolicyLike, *, donate: bool = False, **options: Any
 ) -> Callable[..., StepMetrics]:
     """Builds a jitted `step(model, optimizer, *args)` that updates both in place.
 
@@ -45,7 +46,7 @@ def make_train_step(
         policy: Anything that `get_policy` takes. The model keeps its parameters' dtypes.
         donate: Reuses the memory of the model and the optimizer. That invalidates all else that
             holds their arrays, such as a copy made with `nnx.clone`.
-        **options: Any of those of `jmp_scaling.make_train_step` but `has_state` and `trainable`: an
+        **options: Any option of `jmp_scaling.make_train_step` but `has_state` and `trainable`: an
             `nnx.Param` outside `wrt` is frozen. `batch_argnums` counts within `args`, and
             `param_specs` follows `nnx.state(model, optimizer.wrt)`.
 
@@ -63,8 +64,11 @@ def make_train_step(
         given, has_aux=True, has_state=True, param_specs=unboxed(given.param_specs)
     )
 
-    def update(model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> StepMetrics:
-        if any(map(is_coded, find_nodes(unboxed(nnx.state(model, optimizer.wrt)), Quantized))):
+    def update(
+        model: nnx.Module, optimizer: nnx.Optimizer, /, *args: PyTree, **kwargs: PyTree
+    ) -> StepMetrics:
+        trained = nnx.state(model, optimizer.wrt)
+        if any(map(is_int8_or_blockwise, find_nodes(unboxed(trained), Quantized))):
             raise TypeError(
                 "A Quantized cannot be trained. Hold it in an nnx.Variable, or in an nnx.Param "
                 "outside the optimizer's wrt."
@@ -73,7 +77,9 @@ def make_train_step(
         check_order(unboxed(optimizer.opt_state))
         objects = (model, *others)
 
-        def step(pure: Any, weights: PyTree, frozen: Frozen, model_state: PyTree) -> Any:
+        def step(
+            pure: Callable[..., PyTree], weights: PyTree, frozen: Frozen, model_state: PyTree
+        ) -> tuple[TrainState, StepMetrics]:
             opt_state, tx = unboxed(optimizer.opt_state), as_transformation(optimizer.tx)
             state = TrainState(optimizer.step[...], weights, opt_state, model_state)
             return trainer.step(pure, tx, state, frozen, *unwrap(call))
@@ -85,60 +91,73 @@ def make_train_step(
         optimizer.step[...] = state.step
         return metrics
 
-    def apart(model: Any, optimizer: Any, arrays: Any, /, *args: Any, **kwargs: Any) -> StepMetrics:
-        with holding(frozen_variables(model, optimizer.wrt), arrays):
+    def split_update(
+        model: nnx.Module, optimizer: nnx.Optimizer, frozen: PyTree, /, *args: Any, **kwargs: Any
+    ) -> StepMetrics:
+        """Runs `update` on a model whose frozen variables are passed separately."""
+        with temporary_values(frozen_variables(model, optimizer.wrt), frozen):
             return update(model, optimizer, *args, **kwargs)
 
     donated = (0, 1) if as_flag(donate, "donate") else ()
-    whole, without_frozen = (nnx.jit(f, donate_argnums=donated) for f in (update, apart))
-    return _Step(whole, without_frozen, ScaleCheck(trainer.scale_config), bool(donated))
+    jitted, split_jitted = (nnx.jit(f, donate_argnums=donated) for f in (update, split_update))
+    return _Step(jitted, split_jitted, ScaleCheck(trainer.scale_config), bool(donated))
 
 
 class _Step:
-    def __init__(self, jitted: Any, apart: Any, scale_check: ScaleCheck, donates: bool) -> None:
-        self._donates, self._unshared = donates, weakref.WeakValueDictionary[int, Any]()
-        self._jitted, self._apart = jitted, apart
+    """The jitted step, with the checks that must run outside `jit` at every call."""
+
+    def __init__(
+        self, jitted: Any, split_update: Any, scale_check: ScaleCheck, donates: bool
+    ) -> None:
+        self._donates, self._copied = donates, weakref.WeakValueDictionary[int, nnx.Optimizer]()
+        self._jitted, self._split_update = jitted, split_update
         self._scale_check, self._arguments = scale_check, Arguments()
         self.__name__ = "step"
 
     def __call__(
-        self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any
-    ) -> Any:
-        metrics = self._apply(self._run, model, optimizer, args, kwargs)
+        self, model: nnx.Module, optimizer: nnx.Optimizer, *args: PyTree, **kwargs: PyTree
+    ) -> StepMetrics:
+        metrics = self._call(self._run, model, optimizer, (args, kwargs))
         self._scale_check.trust(optimizer.opt_state)
         return metrics
 
-    def _run(self, model: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._donates and id(optimizer) not in self._unshared:
-            # A new state may hold a parameter itself, or one array twice, which cannot be donated.
+    def _run(
+        self, model: nnx.Module, optimizer: nnx.Optimizer, /, *args: PyTree, **kwargs: PyTree
+    ) -> StepMetrics:
+        if self._donates and id(optimizer) not in self._copied:
+            # A new optimizer state may share a buffer with a parameter, or hold one buffer twice.
+            # Such a buffer cannot be donated, so copy the state once.
             for _, variable in nnx.to_flat_state(nnx.state(optimizer)):
                 variable.set_raw_value(jax.tree.map(jnp.copy, variable.get_raw_value()))
-            self._unshared[id(optimizer)] = optimizer
+            self._copied[id(optimizer)] = optimizer
         if not (variables := frozen_variables(model, optimizer.wrt)):
             return self._jitted(model, optimizer, *args, **kwargs)
         # `nnx.jit` returns every variable that it is given, and so would copy the frozen ones.
-        with holding(variables, [None] * len(variables)) as arrays:
-            return self._apart(model, optimizer, arrays, *args, **kwargs)
+        with temporary_values(variables, [None] * len(variables)) as frozen_arrays:
+            return self._split_update(model, optimizer, frozen_arrays, *args, **kwargs)
 
     def lower(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return self._apply(self._jitted.lower, model, optimizer, args, kwargs)
+        return self._call(self._jitted.lower, model, optimizer, (args, kwargs))
 
     def trace(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return self._apply(self._jitted.trace, model, optimizer, args, kwargs)
+        return self._call(self._jitted.trace, model, optimizer, (args, kwargs))
 
-    def _apply(self, fn: Any, model: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def _call(
+        self, fn: Callable[..., T], model: nnx.Module, optimizer: nnx.Optimizer, call: Call
+    ) -> T:
+        """Calls `fn` with every argument that `jit` cannot trace made static."""
         _check_optimizer(optimizer)
         self._scale_check.check(optimizer.opt_state)
-        others, call = take_objects((args, kwargs))
+        others, call = take_objects(call)
 
-        def run(*wrapped: Any) -> Any:
+        def run(*wrapped: PyTree) -> T:
             args, kwargs = put_objects(others, wrapped)
             return fn(model, optimizer, *args, **kwargs)
 
         return self._arguments.call(run, *call)
 
 
-def _check_optimizer(optimizer: Any) -> None:
+def _check_optimizer(optimizer: object) -> None:
     fix = "Build it as nnx.Optimizer(model, jmp_scaling.mixed_precision(tx, policy), wrt=nnx.Param)"
     if not isinstance(optimizer, nnx.Optimizer):
         raise TypeError(
