@@ -1,4 +1,7 @@
-"""How the values of one array are stored."""
+"""The `Format` of one array: its element dtype, its scales and its rounding mode.
+
+`quantize.py` converts arrays to a format, and `recipe.py` assigns formats to a matmul's operands.
+"""
 
 import dataclasses
 from typing import Literal
@@ -9,8 +12,8 @@ import numpy as np
 FLOAT32, FLOAT16, BFLOAT16 = map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16))
 E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
 E2M1, E8M0, INT8 = map(np.dtype, (jnp.float4_e2m1fn, jnp.float8_e8m0fnu, jnp.int8))
-# By the dtype of their scales, how long blocks are. The shapes alone do not tell, as the last block
-# may be short.
+# The block length for each dtype of block scale. It cannot be inferred from the arrays' shapes,
+# because the last block may be short.
 BLOCK_LENGTHS = {E8M0: 32, E4M3: 16}
 
 
@@ -19,15 +22,15 @@ class Format:
     """An element type, the scales that go with it, and how values are rounded into it.
 
     Attributes:
-        dtype: That of the elements.
+        dtype: The dtype of the elements.
         block: The values that share a float32 scale: the whole "tensor", or each "row" along a
-            product's contraction. None for no such scale.
+            matmul's contraction. None for no such scale.
         block_scale: The dtype of a scale for each short block along the contraction, if any.
-        square: Whether blocks extend as far along a second axis, so that a weight is rounded alike
-            in both products that read it.
+        square: Whether blocks are square tiles over two axes, so that a weight is rounded the same
+            way in the forward and the backward matmul.
         stochastic: Whether values are rounded up or down at random, and so without bias.
         rotated: Whether each block first goes through a Hadamard transform, which spreads an
-            outlier over it. In a product the two operands' transforms cancel.
+            outlier over the block. In a matmul the two operands' transforms cancel.
     """
 
     dtype: np.dtype
@@ -60,6 +63,7 @@ NAMED_FORMATS = {
 
 
 def largest_of(dtype: np.dtype) -> float:
+    """Returns the largest finite value of int8 or of a floating dtype."""
     return float((jnp.iinfo if dtype == INT8 else jnp.finfo)(dtype).max)
 
 
@@ -69,5 +73,5 @@ def needs_scale(dtype: np.dtype) -> bool:
 
 
 def is_wide(dtype: np.dtype) -> bool:
-    """Whether a floating type has at least float32's bits."""
+    """Whether a floating type has 32 bits or more."""
     return jnp.finfo(dtype).bits >= 32

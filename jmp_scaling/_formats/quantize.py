@@ -1,4 +1,7 @@
-"""Scaling arrays into 8 or 4 bits and back."""
+"""Quantizing arrays to 8 or 4 bits with scales, and back.
+
+`quantize` and `dequantize` are public. The low-precision matmuls in `_ops/` call `to_format`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -29,16 +32,16 @@ from jmp_scaling._formats.rounding import round_hashed, round_to_e2m1, via_bfloa
 def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = None) -> Quantized:
     """Scales an array to fill the range of an 8-bit or 4-bit format, and rounds it.
 
-    Finite values stay finite. An inf or a NaN is never hidden, and may spoil all that shares its
-    scale. It has no derivative.
+    Finite values stay finite. An inf or a NaN is never hidden, and may corrupt all values that
+    share its scale. This function has no derivative.
 
     Args:
         x: A real floating array, within the range of float32.
         dtype: `jnp.float8_e4m3fn`, `jnp.float8_e5m2`, "int8", or a block format: "mxfp8" or
             "mxfp4" with blocks of 32, or "nvfp4" with blocks of 16. The last block may be short.
         axis: The axis along which values share a scale: -1 gives a matrix one scale per row, or
-            blocks along its rows. FP8 and int8 take several axes too. None means -1, but for the
-            two FP8 dtypes one scale in all.
+            blocks along its rows. FP8 and int8 take several axes too. None means one scale for
+            the whole array with the two FP8 dtypes, and -1 with the other formats.
 
     Examples:
         >>> q = js.quantize(jnp.array([896.0, -3.0]), jnp.float8_e4m3fn)
@@ -60,7 +63,7 @@ def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = 
     return to_format(x.astype(jnp.float32), format, axes)
 
 
-def _as_format(dtype: Any, axis: Any) -> Format:
+def _as_format(dtype: DTypeLike, axis: object) -> Format:
     name = dtype.lower() if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
     if name in NAMED_FORMATS:
         return NAMED_FORMATS[name]
@@ -75,18 +78,18 @@ def _as_format(dtype: Any, axis: Any) -> Format:
 def to_format(
     x: jax.Array, format: Format, contracted: tuple[int, ...], free: tuple[int, ...] = ()
 ) -> Quantized:
-    """A float32 operand of a product in a format with scales.
+    """Quantizes a float32 operand of a matmul to a format that has scales.
 
     Args:
         x: The operand.
         format: The format. If it is `rotated`, so is the result.
-        contracted: The axes that the product sums over. Blocks run along one of them.
+        contracted: The axes that the matmul sums over. Blocks run along one of them.
         free: The axes that only this operand has. Square blocks run along one of them too.
     """
     if format.block_scale is None:
         axes = contracted if format.block == "row" else None
         return round_with_scale(x, scale_for(x, format.dtype, axes), format.dtype)
-    x, length = _underivable(x), BLOCK_LENGTHS[format.block_scale]
+    x, length = _forbid_derivative(x), BLOCK_LENGTHS[format.block_scale]
     axis = block_axis(x.shape, format, contracted)
     x = via_bfloat16(blocks.rotated(x, axis)) if format.rotated else x
     # As integers, magnitudes keep their order, and NaN is the largest on every device.
@@ -108,23 +111,27 @@ def to_format(
     return Quantized(scaled.astype(format.dtype), scale)
 
 
-def block_axis(shape: Sequence[Any], format: Format, axes: tuple[int, ...]) -> int:
-    """Which of some axes a block format's blocks run along."""
+def block_axis(shape: Sequence[int], format: Format, axes: tuple[int, ...]) -> int:
+    """Returns the axis, among `axes`, along which the blocks of a block format run."""
     return blocks.best_axis(shape, axes, BLOCK_LENGTHS[np.dtype(format.block_scale)])
 
 
 def _powers_of_two(largest: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-    """The least scales that let nothing clip, and their inverses, from the largest values' bits."""
+    """Returns the smallest power-of-two scales that avoid clipping, in E8M0, and their inverses.
+
+    `largest` holds each block's largest magnitude, as float32 bits viewed as int32.
+    """
     # A quotient or a logarithm would be rounded, and so be wrong at exact powers of two.
     top = np.float32(largest_of(dtype)).view(np.int32)
     exponent = jnp.maximum(((largest - top + (2**23 - 1)) >> 23) + 127, 0)
     inverse = lax.bitcast_convert_type((254 - exponent) << 23, FLOAT32)
-    exponent = jnp.where(largest >= 255 << 23, 255, exponent)  # E8M0's NaN. FP4 has none.
+    # FP4 has no NaN, so an inf or a NaN is recorded as a NaN scale, which is 255 in E8M0.
+    exponent = jnp.where(largest >= 255 << 23, 255, exponent)
     return lax.bitcast_convert_type(exponent.astype(jnp.uint8), E8M0), inverse
 
 
 def _two_level_scales(largest: jax.Array, dtype: np.dtype) -> tuple[Quantized, jax.Array]:
-    """E4M3 scales under one float32 scale, and the inverses of their products."""
+    """Returns NVFP4's scales, E4M3 per block times one float32, and the products' inverses."""
     top, least = largest_of(dtype), float(jnp.finfo(E4M3).tiny)
     # The floor keeps the inverses finite.
     overall = jnp.maximum(largest.max(initial=0) / (top * largest_of(E4M3)), 2.0**-119)
@@ -133,25 +140,27 @@ def _two_level_scales(largest: jax.Array, dtype: np.dtype) -> tuple[Quantized, j
 
 
 def scale_for(x: jax.Array, dtype: np.dtype, axes: tuple[int, ...] | None) -> jax.Array:
-    largest = jnp.max(jnp.abs(_underivable(x)), axes, keepdims=axes is not None, initial=0)
+    """Returns the scale that maps the largest magnitude along `axes` to the maximum of `dtype`."""
+    largest = jnp.max(jnp.abs(_forbid_derivative(x)), axes, keepdims=axes is not None, initial=0)
     return jnp.maximum(largest / largest_of(dtype), jnp.finfo(jnp.float32).tiny)
 
 
 def round_with_scale(x: jax.Array, scale: jax.Array, dtype: np.dtype) -> Quantized:
-    # No clamp is needed: rounding can overshoot the largest value only by far less than a step.
+    """Divides `x` by a scale from `scale_for`, and rounds the result to `dtype`."""
+    # No clamp is needed: `scaled` exceeds the dtype's maximum by far less than one rounding step.
     scaled = x * (1 / scale)
     return Quantized((jnp.round(scaled) if dtype == INT8 else scaled).astype(dtype), scale)
 
 
 def split_scales(q: Quantized) -> tuple[jax.Array | None, jax.Array | None]:
-    """Its scales for short blocks, and those in float32. It may lack either."""
+    """Returns `(block scales, float32 scales)`, with None for a kind that `q` does not have."""
     if isinstance(q.scale, Quantized):
         return q.scale.values, q.scale.scale
     return (q.scale, None) if jnp.result_type(q.scale) == E8M0 else (None, q.scale)
 
 
 def times_block_scales(values: jax.Array, scales: jax.Array | None, dtype: np.dtype) -> jax.Array:
-    """The products, which even bfloat16 holds exactly."""
+    """Returns `values` times their block scales in `dtype`. This is exact even in bfloat16."""
     if scales is None:
         return values.astype(dtype)
     length = BLOCK_LENGTHS[scales.dtype]
@@ -159,12 +168,12 @@ def times_block_scales(values: jax.Array, scales: jax.Array | None, dtype: np.dt
 
 
 @jax.custom_jvp
-def _underivable(x: jax.Array) -> jax.Array:
+def _forbid_derivative(x: jax.Array) -> jax.Array:
     return x
 
 
-@_underivable.defjvp
-def _no_derivative(*args: Any) -> NoReturn:
+@_forbid_derivative.defjvp
+def _no_derivative(*args: object) -> NoReturn:
     # JAX's own rule would round tangents to FP8 with no scale of their own, and lose most of them.
     raise TypeError(
         "Rounding to 8 or 4 bits has no derivative, so such matmuls have first derivatives only. "
@@ -174,13 +183,15 @@ def _no_derivative(*args: Any) -> NoReturn:
 
 
 def dequantize(q: Quantized) -> jax.Array:
-    """The float32 array that the result of `quantize` stands for."""
+    """Returns the float32 array that a result of `quantize` represents."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be the result of quantize, not a {type(q).__name__}.")
     (per_block, scale), largest = split_scales(q), jnp.finfo(jnp.float32).max
     x, finite = times_block_scales(q.values, per_block, FLOAT32), jnp.array(True)
     if scale is not None:
-        scale = jnp.expand_dims(scale, range(jnp.ndim(scale), x.ndim))  # As `vmap` leaves it.
+        # Under `vmap`, a scalar scale has gained the leading batch axes but no others.
+        scale = jnp.expand_dims(scale, range(jnp.ndim(scale), x.ndim))
         x, finite = x * scale, jnp.isfinite(x) & jnp.isfinite(scale)
-    # Rounding can carry float32's largest value over the edge. A power of two's fault is a NaN.
+    # A value near float32's maximum may have been rounded up past it, so clip. That hides no inf
+    # among the inputs of `quantize`: a power-of-two scale records an inf as NaN.
     return jnp.where(finite, jnp.clip(x, -largest, largest), x)

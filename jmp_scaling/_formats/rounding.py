@@ -1,11 +1,10 @@
 """Rounding float32 to a narrow type's values in ways that a compiler cannot optimise away.
 
 XLA may drop a cast down and up again, and `lax.reduce_precision` flushes float16's subnormals.
-So these work on the bits, and return float32 values that the narrow type holds exactly.
+So these functions round explicitly, and return float32 values that the narrow type holds exactly.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax import lax
 
 
 def round_nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """`x.astype(dtype).astype(float32)`."""
+    """Returns the value of `x.astype(dtype).astype(float32)`."""
     info = jnp.finfo(dtype)
     normal = lax.reduce_precision(x, info.nexp, info.nmant)
     if not _has_wider_subnormals(dtype):
@@ -24,7 +23,7 @@ def round_nearest(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def round_to_e2m1(x: jax.Array) -> jax.Array:
-    """For FP4, within its range. Some of XLA's casts go through float16, and round twice."""
+    """Rounds an `x` within FP4's range to FP4. XLA's cast may go via float16 and round twice."""
     step = jnp.where(
         jnp.abs(x) < 2, np.float32(0.5), jnp.where(jnp.abs(x) < 4, 1, 2).astype(x.dtype)
     )
@@ -32,7 +31,7 @@ def round_to_e2m1(x: jax.Array) -> jax.Array:
 
 
 def round_stochastic(x: jax.Array, dtype: np.dtype, key: jax.Array) -> jax.Array:
-    """One of the two neighbours of `x` in `dtype`, chosen so that the mean is `x`."""
+    """Rounds `x` up or down to `dtype` at random, so that the expected result is `x`."""
     sharding = jax.typeof(x).sharding
     noise = jax.random.bits(
         key, x.shape, jnp.uint32, out_sharding=sharding if sharding.mesh.explicit_axes else None
@@ -43,36 +42,37 @@ def round_stochastic(x: jax.Array, dtype: np.dtype, key: jax.Array) -> jax.Array
 
 
 def round_hashed(x: jax.Array, dtype: np.dtype, seed: jax.Array) -> jax.Array:
-    """The same with no key, for an `x` within the range of `dtype`.
+    """Rounds like `round_stochastic` but needs no key. `x` must be within the range of `dtype`.
 
-    The random bits come from each value's own bits, its position, and a float32 scalar.
+    The random bits are a hash of each value, its position, and the float32 scalar `seed`.
     """
-    own, shared = (lax.bitcast_convert_type(y, jnp.uint32) for y in (x, seed))
-    return _round_with_noise(x, dtype, _mixed(position_bits(x.shape, shared) + own))
+    value_bits, seed_bits = (lax.bitcast_convert_type(y, jnp.uint32) for y in (x, seed))
+    return _round_with_noise(x, dtype, _hash(position_bits(x.shape, seed_bits) + value_bits))
 
 
-def position_bits(shape: Sequence[Any], seed: Any) -> jax.Array:
-    """32 random bits for each position in an array, however it is sharded."""
-    bits = _mixed(jnp.uint32(seed))
+def position_bits(shape: Sequence[int], seed: jax.Array | int) -> jax.Array:
+    """Returns 32 random bits for each position in an array, independently of its sharding."""
+    bits = _hash(jnp.uint32(seed))
     for axis in range(len(shape)):
         along = [size if i == axis else 1 for i, size in enumerate(shape)]
-        bits = _mixed(bits + lax.broadcasted_iota(jnp.uint32, along, axis) + np.uint32(1))
+        bits = _hash(bits + lax.broadcasted_iota(jnp.uint32, along, axis) + np.uint32(1))
     return bits
 
 
 def as_uniform(noise: jax.Array) -> jax.Array:
-    """Random bits as float32 values from 0 up to 1."""
+    """Converts random bits to float32 values in [0, 1)."""
     return (noise >> 8).astype(jnp.float32) * 2.0**-24
 
 
-def _mixed(h: Any) -> jax.Array:
-    """A bijection in which each bit affects all others. The constants are MurmurHash3's."""
+def _hash(h: jax.Array) -> jax.Array:
+    """Hashes uint32 values bijectively, with the constants of MurmurHash3's finalizer."""
     h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
     h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
     return h ^ (h >> 16)
 
 
 def _round_with_noise(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Array:
+    """Adds noise to the mantissa bits that `dtype` lacks, and then truncates those bits."""
     info = jnp.finfo(dtype)
     dropped = np.uint32(2 ** (23 - info.nmant) - 1)
     bits = (lax.bitcast_convert_type(x, jnp.uint32) + (noise & dropped)) & ~dropped
@@ -87,9 +87,13 @@ def _round_with_noise(x: jax.Array, dtype: np.dtype, noise: jax.Array) -> jax.Ar
 
 
 def _has_wider_subnormals(dtype: np.dtype) -> bool:
+    """Whether the subnormals of `dtype` are normal in float32, and so need separate rounding."""
     return bool(jnp.finfo(dtype).nexp < jnp.finfo(jnp.float32).nexp)
 
 
 def via_bfloat16(x: jax.Array) -> jax.Array:
-    """`x` by way of a bfloat16 buffer. It must wait in memory while its maximum is found."""
+    """Rounds `x` through a bfloat16 buffer.
+
+    Quantizing has to store `x` while it finds the maximum. This halves that memory traffic.
+    """
     return lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(jnp.float32)
