@@ -1,4 +1,8 @@
-"""Following a training run without slowing it."""
+"""`Monitor`: a progress bar, history and health checks for a training loop.
+
+Reading a metric from the device would stall the loop. So `update` only queues a step's metrics, and
+they are read in batches once the device has finished them.
+"""
 
 import array
 import collections
@@ -11,12 +15,14 @@ from typing import Any, Literal, Self
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jmp_scaling._base.checks import as_choice, as_count, as_scale
 from jmp_scaling._base.extras import needs
 from jmp_scaling._base.tree import is_array, is_key, path_name
 from jmp_scaling._train.trainer import StepMetrics
 
+# The recorded fields of `StepMetrics`, each with its `array.array` type code.
 _COLUMNS = {
     "loss": "f",
     "loss_scale": "f",
@@ -31,7 +37,7 @@ _MOST_UNREAD_STEPS = 4096
 
 
 class Monitor:
-    """Shows a run's progress, keeps its history, and says when it is stuck or has come to harm.
+    """Shows a run's progress, records its history, and warns if it is stuck or damaged.
 
     It reads a step's metrics only once the device has finished them, so a warning can come a few
     steps late. The history takes 17 bytes a step, and 8 for each scalar in `aux`. Use it as a
@@ -72,7 +78,7 @@ class Monitor:
         max_skips_at_floor: int = 3,
         min_scale: float = 1.0,
         on_stuck: Literal["warn", "raise"] = "warn",
-        log: Callable[[dict[str, float]], Any] | None = None,
+        log: Callable[[dict[str, float]], object] | None = None,
     ) -> None:
         if not (log is None or callable(log)):
             raise TypeError(f"log must be a function of a dict, such as wandb.log, not {log!r}.")
@@ -85,7 +91,7 @@ class Monitor:
         self._floor = float(np.float32(as_scale(min_scale, "min_scale")))
         self._on_stuck = on_stuck
         self._columns: dict[str, Any] = {name: array.array(code) for name, code in _COLUMNS.items()}
-        self._unread: collections.deque[dict[str, Any]] = collections.deque()
+        self._unread: collections.deque[dict[str, ArrayLike]] = collections.deque()
         self._last_read = -math.inf
         self._epoch_start = self._skips = self._skips_at_floor = self._bad_losses = 0
         self._reported = False
@@ -97,7 +103,7 @@ class Monitor:
             self._bar = tqdm(total=total, desc=description, unit="step")
 
     def update(self, metrics: StepMetrics) -> None:
-        """Records a step, or a stack of steps from `lax.scan`. Of `aux` it keeps the scalars."""
+        """Records a step, or a stack of steps from `lax.scan`, with the scalars in its `aux`."""
         if not isinstance(metrics, StepMetrics):
             raise TypeError(
                 f"update needs StepMetrics, not a {type(metrics).__name__}. Pass the second result "
@@ -114,26 +120,28 @@ class Monitor:
         self._unread.append(dict(zip(_COLUMNS, values, strict=True)) | _scalars(metrics))
         overdue = time.monotonic() - self._last_read > _READ_EVERY_SECONDS
         if overdue or len(self._unread) % _READ_EVERY_STEPS == 0:
-            self._read(leave=_MOST_UNREAD_STEPS)
+            self._read(max_unread=_MOST_UNREAD_STEPS)
 
     @property
     def history(self) -> dict[str, np.ndarray]:
         """An array per metric with an entry per step, as `pandas.DataFrame` takes them.
 
         The keys are "step", "loss", "loss_scale", "grad_norm", "applied" and "consecutive_skips",
-        then the path of each scalar in `aux`. It gets "aux/" in front if it is one of those, or a
-        number. A step that lacks it has NaN.
+        then the path of each scalar in `aux`. A path that is one of those keys or starts with a
+        digit gets the prefix "aux/". A step that lacks a scalar has NaN for it.
         """
-        return self._since(0)
+        self._read(max_unread=0)
+        return self._rows(0)
 
     def end_epoch(self) -> dict[str, float]:
-        """Sums up the steps since the last call.
+        """Summarizes the steps since the last call.
 
         Returns:
             "epoch" (from 1), "steps", "skipped", the last "loss_scale", and the means of "loss" and
             "grad_norm" over the steps that were applied.
         """
-        steps = self._since(self._epoch_start)
+        self._read(max_unread=0)
+        steps = self._rows(self._epoch_start)
         applied = steps["applied"]
         if not len(applied):
             raise ValueError("This epoch has no steps. Call update(metrics) after each step.")
@@ -157,7 +165,7 @@ class Monitor:
     def close(self) -> None:
         """Waits for the last steps, checks them, and ends the progress bar."""
         try:
-            self._read(leave=0)
+            self._read(max_unread=0)
         finally:
             if self._bar is not None:
                 self._bar.close()
@@ -168,20 +176,16 @@ class Monitor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _since(self, start: int) -> dict[str, np.ndarray]:
-        self._read(leave=0)
-        return self._rows(start)
-
     def _rows(self, start: int) -> dict[str, np.ndarray]:
         columns = {name: np.array(x[start:]) for name, x in (self._columns | self._aux).items()}
         columns["applied"] = columns["applied"].astype(bool)
         return {"step": start + np.arange(len(columns["loss"])), **columns}
 
-    def _read(self, leave: int) -> None:
-        """Reads the steps that are ready, and waits for others until at most `leave` are left."""
+    def _read(self, max_unread: int) -> None:
+        """Reads the finished steps, and waits for more until at most `max_unread` are left."""
         self._last_read = time.monotonic()
         ready = []
-        while self._unread and (len(self._unread) > leave or _is_ready(self._unread[0])):
+        while self._unread and (len(self._unread) > max_unread or _is_ready(self._unread[0])):
             ready.append(self._unread.popleft())
         if not ready:
             return
@@ -199,9 +203,10 @@ class Monitor:
                 self._log(dict(zip(rows, row, strict=True)))
         self._check_applied(start, new)
         if not self._reported:
-            self._check(start, new)
+            self._check_stuck(start, new)
 
-    def _store(self, steps: list[dict[str, Any]]) -> None:
+    def _store(self, steps: list[dict[str, ArrayLike]]) -> None:
+        """Appends steps to the columns. A new scalar in `aux` gets NaN for earlier steps."""
         for name in (name for step in steps for name in step):
             if name not in self._columns and name not in self._aux:
                 self._aux[name] = array.array("d", [math.nan]) * len(self._columns["loss"])
@@ -211,9 +216,9 @@ class Monitor:
             column.frombytes(np.concatenate(flat).tobytes())
 
     def _check_applied(self, start: int, new: dict[str, Any]) -> None:
-        """Warns once of each kind of harm that a step did without being skipped."""
+        """Warns once for each kind of problem in a step that was not skipped."""
         loss, norm, applied = (np.asarray(new[name]) for name in ("loss", "grad_norm", "applied"))
-        harms = {
+        problems = {
             "its loss is not finite, although its gradients are. A masked-out NaN can do that": (
                 ~np.isfinite(loss) & np.isfinite(norm)
             ),
@@ -222,12 +227,13 @@ class Monitor:
                 np.isfinite(norm) & (norm > _LARGEST_TO_SQUARE)
             ),
         }
-        for harm, found in harms.items():
-            if len(steps := np.flatnonzero(found & (applied != 0))) and harm not in self._warned:
-                self._warned.add(harm)
-                _warn(f"Step {start + steps[0]} was applied, but {harm}.")
+        for problem, found in problems.items():
+            if len(steps := np.flatnonzero(found & (applied != 0))) and problem not in self._warned:
+                self._warned.add(problem)
+                _warn(f"Step {start + steps[0]} was applied, but {problem}.")
 
-    def _check(self, start: int, new: dict[str, Any]) -> None:
+    def _check_stuck(self, start: int, new: dict[str, Any]) -> None:
+        """Reports the first of the `new` steps at which the run is stuck, if any."""
         rows = zip(new["loss"], new["loss_scale"], new["consecutive_skips"], strict=True)
         for step, (loss, scale, streak) in enumerate(rows, start):
             floored = streak and scale <= self._floor
@@ -246,17 +252,15 @@ class Monitor:
                 if math.isfinite(loss)
                 else f"The loss itself is {loss}, which no loss scale can cure."
             )
-            self._report(
+            message = (
                 f"Training is stuck at step {step}: {what}. {cause} To find the operation, run "
                 f"jmp_scaling.diagnose(loss_fn, policy, loss_scale={scale:g})(params, batch)."
             )
+            self._reported = True
+            if self._on_stuck == "raise":
+                raise FloatingPointError(message)
+            _warn(message)
             return
-
-    def _report(self, message: str) -> None:
-        self._reported = True
-        if self._on_stuck == "raise":
-            raise FloatingPointError(message)
-        _warn(message)
 
 
 def _warn(message: str) -> None:
@@ -265,17 +269,17 @@ def _warn(message: str) -> None:
     warnings.warn_explicit(message, RuntimeWarning, caller.filename, caller.lineno or 0)
 
 
-def _scalars(metrics: StepMetrics) -> dict[str, Any]:
-    """The real numbers in `aux` that have one value a step, by name."""
+def _scalars(metrics: StepMetrics) -> dict[str, ArrayLike]:
+    """Returns, by column name, the real numbers in `aux` that have one value per step."""
     found = {}
     for path, x in jax.tree.leaves_with_path(metrics.aux):
         is_number = isinstance(x, int | float) or (is_array(x) and not is_key(x))
         if is_number and np.shape(x) == np.shape(metrics.loss) and not np.iscomplexobj(x):
             name = path_name(path)
-            is_free = name and name not in (*_COLUMNS, "step") and not name[0].isdigit()
-            found[name if is_free else f"aux/{name}".rstrip("/")] = x
+            is_usable = name and name not in (*_COLUMNS, "step") and not name[0].isdigit()
+            found[name if is_usable else f"aux/{name}".rstrip("/")] = x
     return found
 
 
-def _is_ready(step: dict[str, Any]) -> bool:
+def _is_ready(step: dict[str, ArrayLike]) -> bool:
     return all(not hasattr(x, "is_ready") or x.is_ready() for x in step.values())

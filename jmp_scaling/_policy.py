@@ -1,4 +1,7 @@
-"""Precision policies, and the strings that name them."""
+"""Precision policies, and the parser for the strings that name them.
+
+A `Policy` is what users pass. `recipe_of` turns it into the formats of each matmul's operands.
+"""
 
 import dataclasses
 import re
@@ -52,8 +55,7 @@ class Fp8Recipe:
     min_dim: int = MIN_DIM
 
     def __post_init__(self) -> None:
-        if self.scaling not in ("tensor", "row"):
-            raise ValueError(f"scaling must be 'tensor' or 'row', not {self.scaling!r}.")
+        as_choice(self.scaling, "scaling", "tensor", "row")
         if type(self.min_dim) is not int or self.min_dim < 0:
             raise ValueError(f"min_dim must be a whole number, 0 or more, not {self.min_dim!r}.")
 
@@ -67,7 +69,7 @@ class Policy:
         compute_dtype: The dtype of matmuls and convolutions.
         output_dtype: The dtype that `cast_to_output` gives.
         fp8: Runs the matmuls that gain from it in FP8. The others use bfloat16.
-        recipe: "mxfp8", "nvfp4" or "int8" does the same in that format.
+        recipe: "mxfp8", "nvfp4" or "int8" runs those matmuls in that format instead of FP8.
 
     Examples:
         >>> policy = js.Policy(jnp.float32, jnp.float16, jnp.float32)
@@ -113,7 +115,7 @@ class Policy:
         return cast_floating(x, self.output_dtype)
 
     def with_output_dtype(self, output_dtype: DTypeLike) -> "Policy":
-        """A copy of this policy with another `output_dtype`."""
+        """Returns a copy of this policy with another `output_dtype`."""
         return dataclasses.replace(self, output_dtype=output_dtype)
 
     def __str__(self) -> str:
@@ -128,7 +130,7 @@ PolicyLike: TypeAlias = Policy | DTypeLike
 
 
 def recipe_of(policy: Policy) -> Recipe:
-    """The recipe that a policy gives the matmuls that can follow it."""
+    """Returns the operand formats that a policy asks for in a matmul and its backward pass."""
     if policy.recipe is not None:
         return NAMED_RECIPES[policy.recipe]
     if policy.fp8 is not None:
@@ -137,7 +139,7 @@ def recipe_of(policy: Policy) -> Recipe:
 
 
 def get_policy(spec: PolicyLike) -> Policy:
-    """The policy that a string or a dtype names.
+    """Returns the policy that a string or a dtype names.
 
     Args:
         spec: One of these. Letter case and spaces do not matter.
@@ -160,7 +162,7 @@ def get_policy(spec: PolicyLike) -> Policy:
     """
     if isinstance(spec, Policy):
         return spec
-    if hasattr(spec, "compute_dtype"):  # jmp's own Policy.
+    if hasattr(spec, "compute_dtype"):  # A `Policy` of the jmp library.
         other: Any = spec
         return Policy(other.param_dtype, other.compute_dtype, other.output_dtype)
     if not isinstance(spec, str):
@@ -180,6 +182,7 @@ def get_policy(spec: PolicyLike) -> Policy:
 
 
 def _parse(text: str) -> Policy:
+    """Parses a policy's parts, such as "p=f32,c=bf16,fp8=row"."""
     parts: dict[str, str] = {}
     for part in text.split(","):
         key, _, value = part.partition("=")

@@ -1,14 +1,19 @@
-"""The names and behaviour of jmp 0.0.4: `from jmp_scaling import compat as jmp`."""
+"""A drop-in replacement for the jmp library, version 0.0.4.
+
+Use it as `from jmp_scaling import compat as jmp`.
+"""
 
 import dataclasses
 import functools
 import importlib.util
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jmp_scaling import _policy
 from jmp_scaling._base.branch import select
@@ -43,12 +48,12 @@ class Policy(_policy.Policy):
 
 
 def get_policy(policy_name: str) -> Policy:
-    """The policy that a string names. See `jmp_scaling.get_policy`."""
+    """Returns the policy that a string names. See `jmp_scaling.get_policy`."""
     return Policy(**vars(_policy.get_policy(policy_name)))
 
 
-def half_dtype() -> Any:
-    """bfloat16 on a TPU, and float16 elsewhere."""
+def half_dtype() -> DTypeLike:
+    """Returns bfloat16 on a TPU, and float16 elsewhere."""
     return get_policy("half").compute_dtype
 
 
@@ -63,12 +68,14 @@ def cast_to_half(tree: T) -> T:
 
 
 def select_tree(pred: jax.Array, a: T, b: T) -> T:
-    """`a` if the boolean scalar `pred` is true, and otherwise `b`."""
+    """Returns `a` if the boolean scalar `pred` is true, and otherwise `b`."""
     _check_flag(pred, "pred")
     return select(pred, jax.tree.map(jnp.asarray, a), b)
 
 
 class _Scaling:
+    """The methods that the three loss scales share."""
+
     loss_scale: Any
 
     def scale(self, tree: T) -> T:
@@ -81,7 +88,7 @@ class _Scaling:
         return jax.tree.map(lambda x: x * inverse, tree)
 
     def adjust(self: T, grads_finite: jax.Array) -> T:
-        """The loss scale for the next step."""
+        """Returns the loss scale for the next step."""
         return self
 
 
@@ -93,7 +100,7 @@ class NoOpLossScale(_Scaling):
     loss_scale = 1
 
     def scale(self, tree: T) -> T:
-        """The tree as it is."""
+        """Returns the tree unchanged."""
         return tree
 
     unscale = scale
@@ -104,15 +111,15 @@ class NoOpLossScale(_Scaling):
 class StaticLossScale(_Scaling):
     """A fixed scale. A Python number is static, as in jmp, and an array is a leaf."""
 
-    loss_scale: Any
+    loss_scale: ArrayLike
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, ArrayLike]], float | None]:
         if isinstance(self.loss_scale, int | float):
             return [], self.loss_scale
         return [(jax.tree_util.GetAttrKey("loss_scale"), self.loss_scale)], None
 
     @classmethod
-    def tree_unflatten(cls, number: Any, leaves: Any) -> "StaticLossScale":
+    def tree_unflatten(cls, number: float | None, leaves: Sequence[ArrayLike]) -> "StaticLossScale":
         return cls(*leaves) if number is None else cls(number)
 
 
@@ -123,16 +130,16 @@ class StaticLossScale(_Scaling):
 )
 @dataclasses.dataclass(frozen=True)
 class DynamicLossScale(_Scaling):
-    """A scale that `factor` multiplies after `period` finite steps, and divides after any other.
+    """A scale that grows by `factor` after `period` finite steps, and shrinks on a non-finite step.
 
     Unlike jmp's, it keeps its `min_loss_scale` through `jit`.
     """
 
-    loss_scale: Any
-    counter: Any = dataclasses.field(default_factory=lambda: np.zeros((), np.int32))
+    loss_scale: ArrayLike
+    counter: ArrayLike = dataclasses.field(default_factory=lambda: np.zeros((), np.int32))
     period: int = 2000
     factor: int = 2
-    min_loss_scale: Any = dataclasses.field(default_factory=lambda: np.ones((), np.float32))
+    min_loss_scale: ArrayLike = dataclasses.field(default_factory=lambda: np.ones((), np.float32))
 
     def __post_init__(self) -> None:
         for name in ("loss_scale", "min_loss_scale"):
@@ -142,7 +149,7 @@ class DynamicLossScale(_Scaling):
                 warnings.warn(message, stacklevel=3)
 
     def adjust(self, grads_finite: jax.Array) -> "DynamicLossScale":
-        """The loss scale for the next step."""
+        """Returns the loss scale for the next step."""
         _check_flag(grads_finite, "grads_finite")
         scale = jnp.asarray(self.loss_scale)
         counter = jnp.where(grads_finite, self.counter + 1, 0)
@@ -158,13 +165,13 @@ LossScale: TypeAlias = NoOpLossScale | StaticLossScale | DynamicLossScale
 """Any of the three loss scales."""
 
 
-def _check_flag(flag: Any, name: str) -> None:
+def _check_flag(flag: ArrayLike, name: str) -> None:
     if jnp.shape(flag) != () or jnp.result_type(flag) != jnp.bool_:
         raise TypeError(f"{name} must be a boolean scalar, such as all_finite(grads).")
 
 
-def _teach_flax() -> None:
-    """`flax.serialization` knows only the classes that are registered with it."""
+def _register_with_flax() -> None:
+    """Registers the loss scales with `flax.serialization`, which cannot save them otherwise."""
     from flax import serialization
 
     for kind in (NoOpLossScale, StaticLossScale, DynamicLossScale):
@@ -176,4 +183,4 @@ def _teach_flax() -> None:
 
 
 if importlib.util.find_spec("flax"):
-    _teach_flax()
+    _register_with_flax()

@@ -1,13 +1,18 @@
-"""Pictures of runs and reports. Each function takes and returns matplotlib axes."""
+"""Plots of a `Monitor`'s history and of the reports from `diagnose` and `tune`.
+
+Each function draws on the matplotlib axes `ax`, or on a new figure, and returns the axes.
+"""
 
 import collections
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from jmp_scaling._base.checks import as_choice
 from jmp_scaling._base.extras import needs
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Diagnosis
 from jmp_scaling._diagnosis.stats import TensorStats
@@ -16,6 +21,7 @@ from jmp_scaling._tuning.report import Tuning
 
 with needs("matplotlib", "plot", "jmp_scaling.plot"):
     from matplotlib import pyplot
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
 __all__ = ["errors", "exponents", "history", "ranges", "tuning"]
@@ -30,12 +36,12 @@ _MOST_POINTS = 2000
 _INCHES_PER_ROW = 0.14
 
 
-def history(run: Monitor | Mapping[str, Any], ax: Axes | None = None) -> Axes:
-    """The loss and the loss scale at each step, with skipped steps marked along the bottom.
+def history(run: Monitor | Mapping[str, np.ndarray], ax: Axes | None = None) -> Axes:
+    """Plots the loss and the loss scale at each step, and marks skipped steps along the bottom.
 
     Args:
         run: A `Monitor`, or its `history`. A long run is shown as means over blocks of steps.
-        ax: Where to draw. The scale goes on a twin of it.
+        ax: Where to draw. The loss scale goes on a second y axis.
     """
     data = run.history if isinstance(run, Monitor) else run
     step, loss, scale, applied = (
@@ -75,7 +81,7 @@ def exponents(
     *,
     of: Literal["gradients", "values"] = "gradients",
 ) -> Axes:
-    """A histogram of exponents, above the range of each format. Subnormal ranges are paler.
+    """Plots a histogram of exponents above each format's range, with subnormal ranges paler.
 
     Args:
         diagnosis: The result of `diagnose`.
@@ -83,8 +89,7 @@ def exponents(
         of: The matmuls' "gradients", before and after loss scaling, or their operands' and
             results' "values".
     """
-    if of not in ("gradients", "values"):
-        raise ValueError(f"of must be 'gradients' or 'values', not {of!r}.")
+    as_choice(of, "of", "gradients", "values")
     counts: collections.Counter[int] = collections.Counter()
     for row in _checked(diagnosis).matmuls:
         for stats in _tensors(row.tensors, GRADIENTS if of == "gradients" else VALUES):
@@ -106,7 +111,7 @@ def exponents(
     left, right = min(bulk, bulk + shift, -26) - 2, max(edges[-1], edges[-1] + shift, 18) + 2
     height = shares.max() * 0.09
     for row_number, (name, dtype) in enumerate(_FORMATS.items(), 1):
-        least, normal, most = _limits(dtype)
+        least, normal, most = _log2_limits(dtype)
         y = -row_number * height
         ax.barh(
             [y, y],
@@ -125,7 +130,7 @@ def exponents(
 
 
 def ranges(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
-    """For each matmul, the range of its values and of its scaled gradients.
+    """Plots the range of each matmul's values and of its scaled gradients.
 
     Each bar runs from the first percentile of the magnitudes to the largest. A cross marks an
     overflow.
@@ -135,7 +140,7 @@ def ranges(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
         ax: Where to draw. By default a figure tall enough for every name.
     """
     rows = _checked(diagnosis).matmuls
-    ax = _rows(ax, [row.info.name for row in rows], "matmul")
+    ax = _axes_with_rows(ax, [row.info.name for row in rows], "matmul")
     ax.use_sticky_edges = False
     kinds = [
         ("values", VALUES, 0.0),
@@ -163,14 +168,14 @@ def ranges(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
 
 
 def errors(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
-    """Each parameter's gradient error against float32. A cross marks a non-finite one.
+    """Plots each parameter's gradient error against float32. A cross marks a non-finite error.
 
     Args:
         diagnosis: The result of `diagnose`.
         ax: Where to draw. By default a figure tall enough for every name.
     """
     found = _checked(diagnosis).gradient_errors
-    ax = _rows(ax, list(found), "parameter")
+    ax = _axes_with_rows(ax, list(found), "parameter")
     values, ys = np.array(list(found.values())), np.arange(len(found))
     finite = np.isfinite(values)
     shown = finite & (values > 0)
@@ -196,7 +201,7 @@ def errors(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
 
 
 def tuning(report: Tuning, ax: Axes | None = None) -> Axes:
-    """The error against the cost, as estimated and as measured, with the budget and the choice."""
+    """Plots the estimated and measured error against the cost, with the budget and the choice."""
     if not isinstance(report, Tuning):
         raise TypeError(
             f"This plot needs a Tuning, not a {type(report).__name__}. Pass the result of "
@@ -210,12 +215,12 @@ def tuning(report: Tuning, ax: Axes | None = None) -> Axes:
     )
     ax.axhline(report.max_error, color="0.2", linestyle="--", linewidth=0.8, label="budget")
     ax.set_yscale("log", nonpositive="mask")
-    ax.set(xlabel="estimated cost, over that as written", ylabel="relative error")
+    ax.set(xlabel="estimated cost, relative to the model as written", ylabel="relative error")
     _legend(ax)
     return ax
 
 
-def _checked(diagnosis: Any) -> Diagnosis:
+def _checked(diagnosis: object) -> Diagnosis:
     if not isinstance(diagnosis, Diagnosis):
         raise TypeError(
             f"This plot needs a Diagnosis, not a {type(diagnosis).__name__}. Pass the result of "
@@ -228,8 +233,8 @@ def _new_axes(height: float) -> Axes:
     return pyplot.subplots(figsize=(8, height), layout="constrained")[1]
 
 
-def _rows(ax: Axes | None, names: Sequence[str], kind: str) -> Axes:
-    """Axes with a row for each name, labelled as densely as their height allows."""
+def _axes_with_rows(ax: Axes | None, names: Sequence[str], kind: str) -> Axes:
+    """Returns axes with a row for each name, labelled as densely as their height allows."""
     if not names:
         raise ValueError(f"The diagnosis has no {kind} to plot.")
     ax = ax or _new_axes(min(1.6 + _INCHES_PER_ROW * 1.1 * len(names), 60))
@@ -245,22 +250,24 @@ def _tensors(tensors: Mapping[str, TensorStats], roles: Sequence[str]) -> list[T
 
 
 def _first_percentile(stats: TensorStats) -> int:
+    """Returns the exponent at the first percentile of the tensor's magnitudes."""
     counts = np.cumsum(list(stats.histogram.values()))
     return list(stats.histogram)[np.argmax(counts >= 0.01 * counts[-1])]
 
 
-def _limits(dtype: Any) -> list[float]:
+def _log2_limits(dtype: DTypeLike) -> list[float]:
+    """Returns log2 of a dtype's smallest subnormal, smallest normal and largest value."""
     info = jnp.finfo(dtype)
     return [math.log2(float(x)) for x in (info.smallest_subnormal, info.tiny, info.max)]
 
 
 def _mark_float16(ax: Axes) -> None:
-    least, _, most = _limits(jnp.float16)
+    least, _, most = _log2_limits(jnp.float16)
     for x, label in ((least, "float16's limits"), (most, None)):
         ax.axvline(x, color="0.2", linestyle="--", linewidth=0.8, label=label)
 
 
-def _legend(ax: Axes, handles: Any = None) -> None:
+def _legend(ax: Axes, handles: Sequence[Artist] | None = None) -> None:
     ax.legend(
         handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, fontsize=8
     )
