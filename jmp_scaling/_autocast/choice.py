@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jmp_scaling._autocast import delicate
-from jmp_scaling._autocast.matmul_rewrites import BlockMatmul, Fp8Matmul, HalfMatmul, LoweredMatmul
+from jmp_scaling._autocast.matmul_rewrites import HalfMatmul, LoweredMatmul, ScaledMatmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
@@ -77,10 +77,8 @@ def choose(site: Matmul, options: Options, groups: Groups) -> Choice:
             obstacle = _why_no_gain(site, recipe) or (fear := _why_sensitive(site, recipe, groups))
         if not obstacle:
             known = recipe, site.weights, site.place.backward
-            if not recipe.is_fp8:
-                return Choice(BlockMatmul(*known), reason)
             wide_gradients = delicate.wide_gradients(site, recipe.result)
-            return Choice(Fp8Matmul(*known, options.accumulates, wide_gradients), reason)
+            return Choice(ScaledMatmul(*known, options.accumulates, wide_gradients), reason)
         reason = f"not {'FP8' if recipe.is_fp8 else recipe.name}: {obstacle}"
         recipe = plain_recipe(recipe.result)
     if FLOAT32 not in dtypes:

@@ -1,47 +1,58 @@
-"""The steps that stand in for a matmul."""
+"""The rewrites that replace one matmul or convolution by a version in a narrower format."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
-from jax import lax
+from jax import Array, lax
 
 from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._graph.remat import cast_unkept
 from jmp_scaling._jax import matmuls, traits
-from jmp_scaling._ops.block_dot import block_dot_general
-from jmp_scaling._ops.fp8_dot import fp8_dot_general
+from jmp_scaling._jax.types import Shape
+from jmp_scaling._ops.block_dot import BlockDot
+from jmp_scaling._ops.dot_axes import label_axes
+from jmp_scaling._ops.fp8_dot import Fp8Dot
 from jmp_scaling._ops.half_dot import HalfDot
 
 
 @dataclasses.dataclass(frozen=True)
 class LoweredMatmul(Rewrite):
-    """A matmul in a recipe.
+    """A matmul that runs in a recipe.
 
     Attributes:
-        recipe: Its formats.
-        weights: Which of its two operands are weights.
+        recipe: The formats that the policy asks for. `effective_recipe` is what runs.
+        weights: The operands that may be the weight: (0,) or (1,) if that is known, (0, 1) if both
+            are inputs and the graph cannot tell, and () if neither is a weight.
     """
 
     recipe: Recipe
     weights: tuple[int, ...]
 
-    def shared_shapes(self, region: Subgraph) -> list[tuple[int, ...]]:
-        # Then a sharded weight is gathered only once. One that is stored in another narrow type is
-        # cast again instead, or it would be in memory twice.
-        weights = (region.invars[side].aval for side in self.weights)
+    @property
+    def effective_recipe(self) -> Recipe:
+        """The policy's recipe if the weight is known, or else a variant safe for either operand."""
+        return self.recipe if len(self.weights) == 1 else self.recipe.for_either_operand()
+
+    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
+        # If both passes share the narrow copy of a sharded weight, it is gathered only once. A
+        # weight stored in another narrow dtype is cast again instead, or it would be in memory
+        # twice. This only affects speed, so in doubt assume that the weight is on the right.
+        weights = (subgraph.invars[operand].aval for operand in self.weights[-1:])
         return [x.shape for x in weights if x.dtype in (FLOAT32, self.recipe.result)]
 
 
 @dataclasses.dataclass(frozen=True)
 class HalfMatmul(LoweredMatmul):
-    """Casts the operands down and the result back up. See `HalfDot`.
+    """Casts the operands to 16 bits, and the result back to the dtype that the model expects.
 
     Attributes:
-        expanded: The operands that are made from quantized weights. The backward pass makes them
-            again, or it would keep a 16-bit copy of every layer.
+        wide_result: Whether the product is written in float32, without rounding to 16 bits.
+        wide_gradients: The operands whose gradients are written in float32.
+        in_jvp_rule: Whether it is in a `custom_jvp` function, where an operand may be a tangent.
+        expanded: The operands that are dequantized weights. The backward pass dequantizes them
+            again, because saving them would keep a 16-bit copy of every layer.
     """
 
     wide_result: bool
@@ -49,65 +60,51 @@ class HalfMatmul(LoweredMatmul):
     in_jvp_rule: bool
     expanded: tuple[int, ...]
 
-    def shared_shapes(self, region: Subgraph) -> list[tuple[int, ...]]:
-        return [] if self.expanded else super().shared_shapes(region)
+    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
+        return [] if self.expanded else super().shared_shapes(subgraph)
 
-    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         dtype = self.recipe.result
         args = [cast_unkept(x, dtype) if i in self.expanded else x for i, x in enumerate(args)]
-        product = matmuls.Product.of(region.eqn)
+        product = matmuls.Product.of(subgraph.eqn)
         dot = HalfDot(product, dtype, self.wide_result, self.wide_gradients)
-        if traits.has_partial_sums(region.eqn):
+        if traits.has_partial_sums(subgraph.eqn):
             result = dot.plain(*args)
         else:
             result = dot.transposable(*args) if self.in_jvp_rule else dot(*args)
-        return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]
+        return [lax.convert_element_type(result, subgraph.outvars[0].aval.dtype)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Fp8Matmul(LoweredMatmul):
-    """Scales the operands into FP8 and the result back.
+class ScaledMatmul(LoweredMatmul):
+    """Quantizes the operands to FP8, MXFP8, NVFP4 or int8, and scales the result back.
 
     Attributes:
-        backward: Whether JAX made it in a backward pass, where it puts the cotangent on the left.
-        accumulates: Whether the weights' gradients are added up over micro-batches.
-        wide_gradients: The operands whose gradients are stored in float32.
+        backward: Whether JAX made the matmul in a backward pass, where it puts the cotangent on
+            the left.
+        accumulates: Whether the weights' gradients are summed over micro-batches. FP8 only.
+        wide_gradients: The operands whose gradients are stored in float32. FP8 only.
     """
 
     backward: bool
     accumulates: bool
     wide_gradients: tuple[int, ...]
 
-    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
-        result = fp8_dot_general(
-            *args,
-            dimension_numbers=matmuls.ragged_numbers(region.eqn)
-            or matmuls.dimension_numbers(region.eqn),
-            recipe=self.recipe,
-            lhs_is_gradient=self.backward,
-            out_sharding=matmuls.out_sharding(region.eqn),
-            accumulated=self.weights if self.accumulates else (),
-            wide_gradients=self.wide_gradients,
-        )
-        return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]
+    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
+        # In the other recipes, the two passes quantize a weight along different axes.
+        return super().shared_shapes(subgraph) if self.recipe.is_fp8 else []
 
-
-@dataclasses.dataclass(frozen=True)
-class BlockMatmul(LoweredMatmul):
-    """The same for MXFP8, NVFP4 and int8."""
-
-    backward: bool
-
-    def apply(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
-        result = block_dot_general(
-            *args,
-            dimension_numbers=matmuls.dimension_numbers(region.eqn),
-            recipe=self.recipe,
-            lhs_is_weight=self.weights == (0,),
-            lhs_is_gradient=self.backward,
-            out_sharding=matmuls.out_sharding(region.eqn),
-        )
-        return [lax.convert_element_type(result, region.outvars[0].aval.dtype)]
-
-    def shared_shapes(self, region: Subgraph) -> list[tuple[int, ...]]:
-        return []  # The two passes round a weight along different axes.
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        eqn, recipe = subgraph.eqn, self.effective_recipe
+        lhs, rhs = (lax.convert_element_type(x, FLOAT32) for x in args[:2])
+        numbers = matmuls.ragged_numbers(eqn) or matmuls.dimension_numbers(eqn)
+        axes = label_axes(lhs, rhs, numbers, matmuls.out_sharding(eqn))
+        if recipe.is_fp8:
+            accumulated = self.weights if self.accumulates else ()
+            dot = Fp8Dot(recipe, axes, self.backward, accumulated, self.wide_gradients)
+            result = dot(lhs, rhs, *args[2:])
+        else:
+            if self.weights == (0,) and not self.backward:  # `BlockDot` takes the weight second.
+                lhs, rhs, axes = rhs, lhs, axes.swapped()
+            result = BlockDot(recipe, axes, self.backward, lhs.shape)(lhs, rhs)
+        return [lax.convert_element_type(result, subgraph.outvars[0].aval.dtype)]

@@ -1,4 +1,4 @@
-"""The formats in which a matmul and its two backward products run."""
+"""Recipes: the formats in which a matmul and its two backward products run. A policy has one."""
 
 import dataclasses
 import functools
@@ -22,12 +22,12 @@ class Recipe:
     """A format for each operand of the three products of `y = x @ w`.
 
     Attributes:
-        forward: Those of `x` and `w`.
-        input_gradient: Those of the gradient of `y`, and of `w`.
-        weight_gradient: Those of the gradient of `y`, and of `x`.
+        forward: The formats of `x` and `w`.
+        input_gradient: The formats of `y`'s cotangent and `w`, whose product is `x`'s gradient.
+        weight_gradient: The formats of `y`'s cotangent and `x`, whose product is `w`'s gradient.
         result: The dtype that a product is rounded to.
         min_dim: By default, a matmul with a smaller dimension does not get this recipe.
-        spares_attention: By default, the matmuls on either side of an attention do not get it.
+        spares_attention: Whether, by default, an attention's projections do not get this recipe.
     """
 
     forward: Operands
@@ -52,18 +52,28 @@ class Recipe:
 
     @property
     def width(self) -> tuple[int, int]:
-        """Orders recipes from the narrowest to the widest."""
+        """A key that sorts recipes from the narrowest to the widest."""
         return self.forward.lhs.bits, jnp.finfo(self.result).nexp
+
+    def for_either_operand(self) -> "Recipe":
+        """Returns a variant that treats both operands alike, for when the weight is not known.
+
+        Both operands get the format of `x`, because square blocks would flush the small rows of
+        activations to zero. Both gradients get the formats of the weight's gradient, which is the
+        more sensitive. Only NVFP4 changes.
+        """
+        forward = Operands(self.forward.lhs, self.forward.lhs)
+        return dataclasses.replace(self, forward=forward, input_gradient=self.weight_gradient)
 
 
 def plain_recipe(dtype: np.dtype) -> Recipe:
-    """Everything cast to one dtype."""
+    """Returns the recipe that casts every operand to one dtype, with no scales."""
     both = Operands(Format(dtype), Format(dtype))
     return Recipe(both, both, both, dtype)
 
 
 def fp8_recipe(block: Literal["tensor", "row"], min_dim: int) -> Recipe:
-    """Gradients get E5M2 for its range, and all else E4M3 for its extra bit."""
+    """Returns FP8: E5M2 for cotangents, which need range, and the more precise E4M3 elsewhere."""
     value = Format(E4M3, block)
     backward = Operands(Format(E5M2, block), value)
     return Recipe(Operands(value, value), backward, backward, BFLOAT16, min_dim)
@@ -75,7 +85,11 @@ def _uniform_recipe(name: str) -> Recipe:
 
 
 def _nvfp4_recipe() -> Recipe:
-    """NVIDIA's: four bits train only with square blocks, unbiased gradients and spread outliers."""
+    """Returns NVIDIA's recipe.
+
+    Training in four bits needs square blocks for weights, stochastic rounding for unbiased
+    gradients, and a Hadamard rotation that spreads outliers in the weight's gradient.
+    """
     like = functools.partial(dataclasses.replace, NAMED_FORMATS["nvfp4"])
     return Recipe(
         Operands(like(), like(square=True)),
@@ -83,7 +97,7 @@ def _nvfp4_recipe() -> Recipe:
         Operands(like(stochastic=True, rotated=True), like(rotated=True)),
         BFLOAT16,
         MIN_DIM,
-        spares_attention=True,  # They cause over half of the loss that four bits cost.
+        spares_attention=True,  # Projections cause over half of the quality lost to four bits.
     )
 
 

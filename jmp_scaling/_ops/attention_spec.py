@@ -1,4 +1,4 @@
-"""The one form of attention that kernels take, and that form in plain JAX."""
+"""The one spec of attention that kernels take, and that spec in plain JAX."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -143,7 +143,7 @@ def has_keys(band: Band, mask: Array, rows: int) -> Array:
 
 
 def plain(
-    form: AttentionSpec,
+    spec: AttentionSpec,
     q: Array,
     k: Array,
     v: Array,
@@ -152,30 +152,30 @@ def plain(
 ) -> list[Array]:
     """The result, from float32 scores, and their logsumexp by batch, head and query."""
     (_, rows, heads, _), (_, keys, groups, _) = q.shape, k.shape
-    scores = scores_of(q, k, form.dtype) * form.scale
+    scores = scores_of(q, k, spec.dtype) * spec.scale
     for x in extra:
         x = x.reshape(len(x), min(groups, x.shape[1]), -1, *x.shape[2:]).swapaxes(2, 3)
-        scores = scores if form.extra_is_mask else scores + x
+        scores = scores if spec.extra_is_mask else scores + x
         scores = jnp.where(visible(x), scores, jnp.finfo(FLOAT32).min)
-    if form.band != Band():
-        inside = form.band.mask(rows, keys, starts)
+    if spec.band != Band():
+        inside = spec.band.mask(rows, keys, starts)
         scores = jnp.where(inside[None, None, :, None], scores, -jnp.inf)
-    out = weighted_values(jax.nn.softmax(scores), v, form.dtype)
+    out = weighted_values(jax.nn.softmax(scores), v, spec.dtype)
     logsumexp = jax.nn.logsumexp(lax.stop_gradient(scores), -1).swapaxes(2, 3)
     return [out, logsumexp.reshape(-1, heads, rows)]
 
 
-def in_blocks(form: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array) -> list[Array]:
-    """The same, a block of queries at a time. The form must not be dense."""
+def in_blocks(spec: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array) -> list[Array]:
+    """The same, a block of queries at a time. The spec must not be dense."""
     rows, keys = range(q.shape[1]), k.shape[1]
     k, v = k.astype(FLOAT32), v.astype(FLOAT32)  # So that their gradients are summed in float32.
 
     def block(own: Window, seen: Any) -> list[Array]:
         cuts = [(q, own, 1), (k, seen, 1), (v, seen, 1), *((x, seen, 3) for x in extra)]
         parts = [lax.dynamic_slice_in_dim(x, w.start, w.size, axis) for x, w, axis in cuts]
-        return plain(form, *parts, starts=(own.start, seen.start))
+        return plain(spec, *parts, starts=(own.start, seen.start))
 
-    spans = [form.band.span(rows[i : i + ATTENTION_BLOCK], keys) for i in rows[::ATTENTION_BLOCK]]
+    spans = [spec.band.span(rows[i : i + ATTENTION_BLOCK], keys) for i in rows[::ATTENTION_BLOCK]]
     return map_rows(block, rows, ATTENTION_BLOCK, [SubAxis(1), SubAxis(2)], spans)
 
 

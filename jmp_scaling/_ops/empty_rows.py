@@ -103,22 +103,22 @@ class _Rows:
         return lax.scan(step, out, jnp.arange(-(-out.shape[1] // self.size), dtype=jnp.int32))[0]
 
     def backward(
-        self, moving: Sequence[int], cotangent: Array, is_empty: Array, *arrays: Array
+        self, argnums: Sequence[int], cotangent: Array, is_empty: Array, *arrays: Array
     ) -> list[Array]:
-        """The gradient of `out`, and then those of the arrays at the indices `moving`."""
+        """The gradient of `out`, and then those of the arrays at the indices `argnums`."""
         zeros = jnp.zeros_like(cotangent)
 
         def body(index: Array, totals: list[Array]) -> list[Array]:
             position = self._start(index, cotangent) + jnp.arange(self.size, dtype=jnp.int32)
             is_own = (position >= index * self.size)[None, :, None, None]
             own = jnp.where(self._part(index, is_empty) & is_own, self._part(index, cotangent), 0)
-            block = lambda *xs: self._block(index, *replaced(arrays, moving, xs))
-            _, pullback = jax.vjp(block, *(arrays[i] for i in moving))
+            block = lambda *xs: self._block(index, *replaced(arrays, argnums, xs))
+            _, pullback = jax.vjp(block, *(arrays[i] for i in argnums))
             return list(map(jnp.add, totals, pullback(own)))
 
         # Most losses ignore padding, and then this loop does nothing.
         marks = is_empty & (cotangent != 0).any(3, keepdims=True)
-        grads = self._for_marked_blocks(marks, body, [jnp.zeros_like(arrays[i]) for i in moving])
+        grads = self._for_marked_blocks(marks, body, [jnp.zeros_like(arrays[i]) for i in argnums])
         return [jnp.where(is_empty, zeros, cotangent), *grads]
 
 
@@ -128,23 +128,23 @@ def _with_empty_rows(rows: _Rows, out: Array, is_empty: Array, *arrays: Array) -
 
     def derivative(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         (out, *fixed), (of_out, _, *others) = args, tangents
-        moving = [i for i, t in enumerate(others) if not isinstance(t, SymbolicZero)]
+        argnums = [i for i, t in enumerate(others) if not isinstance(t, SymbolicZero)]
 
         def of_moving(fixed: Sequence[Array], out: Array, *xs: Array) -> Array:
-            return rows.in_every_block(out, fixed[0], *replaced(fixed[1:], moving, xs))
+            return rows.in_every_block(out, fixed[0], *replaced(fixed[1:], argnums, xs))
 
         def forward_mode(moved: list[Array], *fixed: Array) -> Array:
-            primals = [moved[0], *(fixed[1 + i] for i in moving)]  # It is linear in `out`.
+            primals = [moved[0], *(fixed[1 + i] for i in argnums)]  # It is linear in `out`.
             return jax.jvp(functools.partial(of_moving, fixed), primals, moved)[1]
 
         def by_jax(cotangent: Array, *fixed: Array) -> list[Array]:
-            primals = [cotangent, *(fixed[1 + i] for i in moving)]
+            primals = [cotangent, *(fixed[1 + i] for i in argnums)]
             return list(jax.vjp(functools.partial(of_moving, fixed), *primals)[1](cotangent))
 
-        backward = jax.custom_jvp(functools.partial(rows.backward, moving))
+        backward = jax.custom_jvp(functools.partial(rows.backward, argnums))
         backward.defjvp(lambda xs, ts: (backward(*xs), jax.jvp(by_jax, xs, ts)[1]))
         of_out = jnp.zeros_like(out) if isinstance(of_out, SymbolicZero) else of_out
-        moved = [of_out, *(others[i] for i in moving)]
+        moved = [of_out, *(others[i] for i in argnums)]
         return with_rule(*args), linear(forward_mode, backward, moved, fixed, like=out)
 
     with_rule.defjvp(derivative, symbolic_zeros=True)

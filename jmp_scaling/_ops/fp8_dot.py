@@ -1,143 +1,101 @@
-"""A dot or a ragged dot with FP8 operands, forward and backward."""
+"""A dot or a ragged dot in FP8 with float32 scales, forward and backward.
 
-import functools
-from typing import Any
+Both backward products reuse the FP8 operands of the forward product, so only those are saved.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
 
 from jmp_scaling._base.quantized import Quantized
-from jmp_scaling._formats.format import FLOAT32, Format
+from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._formats.quantize import round_with_scale, scale_for, to_format
-from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._formats.rounding import via_bfloat16
-from jmp_scaling._jax.linear import linear
-from jmp_scaling._ops.narrow_kernels import Sides, fp8_product
-from jmp_scaling._ops.sides import Side, align, contract, cut, label
+from jmp_scaling._ops.dot_axes import DotAxes, align, contract, split_contraction
+from jmp_scaling._ops.kernels.fp8 import Fp8Kernel
+from jmp_scaling._ops.kernels.ragged_fp8 import RaggedFp8Kernel
+from jmp_scaling._ops.scaled_dot import ScaledDot
+
+_Saved: TypeAlias = tuple[Array, ...]  # The other operand's values and scale, and any group sizes.
 
 
-def fp8_dot_general(
-    lhs: jax.Array,
-    rhs: jax.Array,
-    *sizes: jax.Array,
-    dimension_numbers: Any,
-    recipe: Recipe,
-    lhs_is_gradient: bool = False,
-    out_sharding: Any = None,
-    accumulated: tuple[int, ...] = (),
-    wide_gradients: tuple[int, ...] = (),
-) -> jax.Array:
-    """`lax.dot_general`, or with `sizes` a ragged one, in an FP8 recipe and with a float32 result.
+@dataclasses.dataclass(frozen=True)
+class Fp8Dot(ScaledDot[_Saved]):
+    """Treats both operands alike, so either may be the weight.
 
-    Forward mode multiplies bfloat16 tangents by the same FP8 operands. `accumulated` lists the
-    operands whose gradients are added up over micro-batches, and `wide_gradients` those whose
-    gradients are stored in float32.
+    Attributes:
+        accumulated: The operands whose gradients are summed over micro-batches.
+        wide_gradients: The operands whose gradients are stored in float32.
     """
-    lhs, rhs = (lax.convert_element_type(x, jnp.float32) for x in (lhs, rhs))
-    sides = label(lhs, rhs, dimension_numbers, out_sharding)
-    left, right, out = sides
 
-    def forward(lhs: Any, rhs: Any, *sizes: Any) -> tuple[jax.Array, Quantized, Quantized]:
-        formats = recipe.input_gradient if lhs_is_gradient else recipe.forward
-        a = to_format(lhs, formats.lhs, left.missing_from(out))
-        b = to_format(rhs, formats.rhs, right.missing_from(out))
-        scale = align(a.scale, left, out) * align(b.scale, right, out)
-        product = fp8_product(a.values, b.values, *sizes, sides=sides, exact=lhs_is_gradient)
-        return product * scale, a, b
+    accumulated: tuple[int, ...]
+    wide_gradients: tuple[int, ...]
 
-    @jax.custom_jvp
-    def dot(*args: jax.Array) -> jax.Array:
-        return forward(*args)[0]
+    def _multiply(self, axes: DotAxes, a: Quantized, b: Quantized, *sizes: Array) -> Array:
+        scale = align(a.scale, axes.lhs, axes.out) * align(b.scale, axes.rhs, axes.out)
+        kernel = (RaggedFp8Kernel if sizes else Fp8Kernel)(exact=self.lhs_is_gradient)
+        return kernel(axes, a.values, b.values, *sizes) * scale
 
-    @functools.partial(dot.defjvp, symbolic_zeros=True)
-    def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        result, *operands = forward(*primals)
-        # A checkpoint passes what it keeps through `reduce_precision` if the forward pass uses it
-        # too, and on jax 0.10 that makes NaN of E4M3 values above 240. A named copy is spared.
-        a, b = (q._replace(values=checkpoint_name(q.values, "fp8_operand")) for q in operands)
-        terms = [
-            linear(
-                functools.partial(_tangent, own, other, out),
-                functools.partial(
-                    _cotangent,
-                    (out, other, own),
-                    recipe.input_gradient.lhs,
-                    accumulated=side in accumulated,
-                    stays_wide=side in wide_gradients,
-                ),
-                [tangents[side]],
-                [*fixed, *primals[2:]],
-                like=result,
+    def _residuals(
+        self, operand: int, args: Sequence[Array], quantized: Sequence[Quantized]
+    ) -> _Saved:
+        # `jax.checkpoint` applies `reduce_precision` to a residual that the forward pass also uses,
+        # which on jax 0.10 turns E4M3 values above 240 into NaN. A named copy avoids that.
+        values, scale = quantized[1 - operand]
+        return checkpoint_name(values, "fp8_operand"), scale, *args[2:]
+
+    def _tangent(self, operand: int, tangent: Array, saved: _Saved) -> Array:
+        (values, scale, *sizes), axes = saved, self.axes.swapped() if operand else self.axes
+        product = contract(axes, tangent.astype(BFLOAT16), values.astype(BFLOAT16), *sizes)
+        return product.astype(FLOAT32) * align(scale, axes.rhs, axes.out)
+
+    def _gradient(self, operand: int, cotangent: Array, saved: _Saved) -> Array:
+        (values, scale, *sizes), format = saved, self.recipe.input_gradient.lhs
+        this, other, out = self.axes.swapped() if operand else self.axes
+        # Each branch rounds to bfloat16 and finds the maximum in the order that gives XLA the
+        # least memory traffic.
+        if format.block == "row":
+            # The saved operand's scales now run along the contraction, so the cotangent takes them.
+            scaled = via_bfloat16(cotangent) * align(scale, other, out)
+            g = to_format(scaled, format, out.missing_from(this))
+            scale = align(g.scale, out, this)
+        else:
+            g = round_with_scale(
+                via_bfloat16(cotangent), scale_for(cotangent, format.dtype, None), format.dtype
             )
-            for side, own, other, fixed in [(0, left, right, b), (1, right, left, a)]
-            if not isinstance(tangents[side], SymbolicZero)
-        ]
-        return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
-
-    return dot(lhs, rhs, *sizes)
-
-
-def _tangent(
-    own: Side, other: Side, out: Side, tangents: list[Any], values: Any, scale: Any, *sizes: Any
-) -> jax.Array:
-    operands = tangents[0].astype(jnp.bfloat16), values.astype(jnp.bfloat16)
-    product = contract(*operands, *sizes, sides=(own, other, out))
-    return product.astype(FLOAT32) * align(scale, other, out)
+            scale = scale * g.scale
+        axes = DotAxes(out, other, this)
+        if sizes:
+            return RaggedFp8Kernel(exact=True)(axes, g.values, values, *sizes) * scale
+        if operand in self.accumulated:
+            return _scale_then_sum_over_devices(axes, g.values, values, scale)
+        # A kernel can fuse one scale for the whole tensor, but not a scale for each row.
+        is_wide = operand in self.wide_gradients and format.block == "tensor"
+        kernel = Fp8Kernel(exact=True, result=FLOAT32 if is_wide else BFLOAT16)
+        return kernel(axes, g.values, values) * scale
 
 
-def _cotangent(
-    sides: Sides,
-    format: Format,
-    cotangent: jax.Array,
-    values: jax.Array,
-    scale: jax.Array,
-    *sizes: jax.Array,
-    accumulated: bool,
-    stays_wide: bool,
-) -> list[jax.Array]:
-    out, other, own = sides
-    # Each order of rounding and measuring is the one with which XLA moves fewer bytes.
-    if format.block == "row":
-        # The saved operand's scales now lie along the contraction, so they go into the cotangent.
-        scaled = via_bfloat16(cotangent) * align(scale, other, out)
-        g = to_format(scaled, format, out.missing_from(own))
-        scale = align(g.scale, out, own)
-    else:
-        g = round_with_scale(
-            via_bfloat16(cotangent), scale_for(cotangent, format.dtype, None), format.dtype
-        )
-        scale = scale * g.scale
-    if accumulated and not sizes:
-        return [_product_per_device(g.values, values, scale, out, other, own)]
-    stays_wide &= format.block == "tensor"  # A kernel takes no more than one scale.
-    product = fp8_product(g.values, values, *sizes, sides=sides, exact=True, stays_wide=stays_wide)
-    return [product * scale]
+def _scale_then_sum_over_devices(axes: DotAxes, g: Array, x: Array, scale: Array) -> Array:
+    """Returns a weight's gradient, scaling each device's partial sum before the sums are added.
 
-
-def _product_per_device(
-    g: jax.Array, x: jax.Array, scale: jax.Array, left: Side, right: Side, out: Side
-) -> jax.Array:
-    """A weight's gradient, with each device's part of the batch scaled before they are added.
-
-    XLA sums over devices once a step, and not once a micro-batch, only if nothing but a cast
+    XLA moves the sum over devices out of the loop over micro-batches only if nothing but a cast
     stands between the two sums.
     """
-    axis = min(left.missing_from(out), default=0)
-    label, sharding = left.labels[axis], jax.typeof(g).sharding
-    if left.sharding is not None or right.sharding is not None:
+    (lhs, rhs, out), kernel = axes, Fp8Kernel(exact=True)
+    axis, sharding = min(lhs.missing_from(out), default=0), jax.typeof(g).sharding
+    if lhs.sharding is not None or rhs.sharding is not None:
         count = g.shape[axis] // sharding.shard_shape(g.shape)[axis]
-    else:  # The types do not say how the batch is split. By custom it is along the first axis.
+    else:  # The types do not show the sharding. Assume that the first mesh axis shards the batch.
         count = next((n for n in map(sharding.mesh.shape.get, sharding.mesh.auto_axes) if n > 1), 1)
-    if count == 1 or label in out.labels or g.shape[axis] % count:
-        return fp8_product(g, x, sides=(left, right, out), exact=True) * scale
-    (g, left), (x, right) = cut(g, left, label, count), cut(x, right, label, count)
+    if count == 1 or lhs.labels[axis] in out.labels or g.shape[axis] % count:
+        return kernel(axes, g, x) * scale
     stacked = out.sharding and out.sharding.update(
         spec=jax.P(sharding.spec[axis], *(None,) * len(out.labels))
     )
-    parts = fp8_product(g, x, sides=(left, right, Side((-1, *out.labels), stacked)), exact=True)
+    parts = kernel(*split_contraction(axes, g, x, lhs.labels[axis], count, stacked))
     parts *= scale[None] if scale.ndim else scale
-    total = lax.reduce_sum(parts.astype(jnp.bfloat16), [0], out_sharding=out.sharding)
-    return total.astype(jnp.float32)
+    return lax.reduce_sum(parts.astype(BFLOAT16), [0], out_sharding=out.sharding).astype(FLOAT32)

@@ -4,15 +4,12 @@ import gc
 import re
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
 
 from jmp_scaling._base.eager import run_now
-
-Results: TypeAlias = Callable[[], Sequence[Array]]
 
 _TOLERANCE = 0.05  # Rounding to bfloat16 gives a tenth of this, and a wrong mask or scale far more.
 # XLA reports CUDA's and cuDNN's failed allocations as INTERNAL, so only the text tells them apart.
@@ -87,10 +84,3 @@ def disagreement(results: Sequence[Array], expected: Sequence[Array]) -> str | N
         if not np.linalg.norm(ours - exact) <= _TOLERANCE * np.linalg.norm(exact):
             return f"gives wrong results on this {jax.devices()[0].device_kind}"
     return None
-
-
-def passes_check(name: str, variant: Hashable, kernel: Results, plain: Results) -> bool:
-    """Whether a kernel runs on the default device and agrees with its plain form. Warns if not."""
-    if problem := find_problem(name, variant, lambda: disagreement(kernel(), plain())):
-        warn_of_fallback(problem)
-    return not problem

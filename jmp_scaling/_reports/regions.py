@@ -12,7 +12,7 @@ from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.target import Target
 from jmp_scaling._ops import attention_kernels
-from jmp_scaling._ops.attention_kernels import Kernel
+from jmp_scaling._ops.attention_kernels import AttentionKernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ def attentions_in(call: AnalyzedCall) -> Iterator[AttentionInfo]:
                 target = Target.default(found.scores.aval.sharding.mesh)
                 way, reason = _implementation(match.step, target)
                 names = tuple(kernel.name for kernel in match.step.attention.kernels)
-                form = str(match.step.attention.form)
+                form = str(match.step.attention.spec)
             source = sources.source_line(matmul.eqn)
             yield AttentionInfo(matmul.number, source, found.lengths, way, reason, names, form)
 
@@ -61,8 +61,10 @@ def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
     if kernel and not kernel.is_installed():
         reason = f"{kernel.name} is not installed"
     elif kernel and kernel not in fused.kernels:
-        reason = f"for {kernel.name}, {kernel.objection(fused.form) or 'too short to be faster'}"
-    elif isinstance(found := fused.kernel_for(target), Kernel):
+        reason = (
+            f"for {kernel.name}, {kernel.why_unsupported(fused.spec) or 'too short to be faster'}"
+        )
+    elif isinstance(found := fused.kernel_for(target), AttentionKernel):
         return found.name, ""
     else:
         reason = found.reason

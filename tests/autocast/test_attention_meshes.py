@@ -109,11 +109,11 @@ jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
 import jmp_scaling as js
-from jmp_scaling._ops import attention_kernels, fused_attention
+from jmp_scaling._ops import attention_kernels
 from tests.spellings import TREATMENTS, by_einsum, qkv
 from tests.twin import Twin
 attention_kernels.KERNELS[:] = [Twin()]
-fused_attention.find_refusal = lambda *_: None
+Twin.check = lambda *_: None
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "d"), jax.P("d"))
 args = jax.device_put(qkv(), sharding)
 for name in ("causal", "window"):

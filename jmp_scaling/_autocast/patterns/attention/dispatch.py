@@ -15,7 +15,7 @@ from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite
 from jmp_scaling._jax import sources
 from jmp_scaling._ops import attention_kernels
-from jmp_scaling._ops.attention_kernels import Kernel
+from jmp_scaling._ops.attention_kernels import AttentionKernel
 from jmp_scaling._ops.fused_attention import cannot_fuse
 from jmp_scaling._roles.matmul import Matmul
 
@@ -58,7 +58,7 @@ def _is_surely_attention(site: Matmul, attention: Attention) -> bool:
     return site.sizes.batch != 1 or bool(attention.softmaxes)
 
 
-def outcomes(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
+def outcomes(context: Context, kernels: list[AttentionKernel]) -> Iterator[Outcome]:
     """Yields the outcome for each attention, if these are the available kernels."""
     # A dot that computes a mask or a bias looks like a first dot too, with the same second dot.
     by_second_dot = collections.defaultdict(list)
@@ -70,7 +70,7 @@ def outcomes(context: Context, kernels: list[Kernel]) -> Iterator[Outcome]:
 
 
 def _choose(
-    context: Context, attention: Attention, kernels: list[Kernel]
+    context: Context, attention: Attention, kernels: list[AttentionKernel]
 ) -> tuple[Match | None, str]:
     """Returns the `match` and the `reason` of an `Outcome`."""
     if context.options.attention == "plain":

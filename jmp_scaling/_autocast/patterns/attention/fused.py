@@ -25,13 +25,13 @@ from jmp_scaling._base.axes import varying_alike
 from jmp_scaling._graph.windows import BlockEvaluator, without_explicit_axes
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.types import Shape
-from jmp_scaling._ops.attention_kernels import Kernel
+from jmp_scaling._ops.attention_kernels import AttentionKernel
 from jmp_scaling._ops.attention_spec import AttentionSpec
 from jmp_scaling._ops.fused_attention import FusedAttention
 from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 
 
-def match(context: Context, attention: Attention, kernels: list[Kernel]) -> Match:
+def match(context: Context, attention: Attention, kernels: list[AttentionKernel]) -> Match:
     """Returns the match that runs an attention in one of `kernels`, or raises `Unsupported`."""
     constants, mode = context.survey.constants, context.options.attention
     dots = [context.chosen[node.index] for node in (attention.first, attention.second)]
@@ -95,7 +95,9 @@ def _head_repeats(attention: Attention, layout: Layout) -> int:
     return math.gcd(repeats_along(k, layout.k.get(heads)), repeats_along(v, layout.v.get(heads)))
 
 
-def _usable(kernels: list[Kernel], spec: AttentionSpec, mode: str) -> tuple[Kernel, ...]:
+def _usable(
+    kernels: list[AttentionKernel], spec: AttentionSpec, mode: str
+) -> tuple[AttentionKernel, ...]:
     """Returns the kernels that support `spec`, or raises `Unsupported` if there are none.
 
     Unless the mode is "fused", a kernel must also be worth using at this sequence length.
@@ -104,7 +106,7 @@ def _usable(kernels: list[Kernel], spec: AttentionSpec, mode: str) -> tuple[Kern
     for kernel in kernels:
         is_short = mode != "fused" and length < kernel.least_length
         reasons[kernel] = (
-            f"shorter than {kernel.least_length}" if is_short else kernel.objection(spec)
+            f"shorter than {kernel.least_length}" if is_short else kernel.why_unsupported(spec)
         )
     if all(reasons.values()):
         message = "; ".join(f"for {kernel.name}, {why}" for kernel, why in reasons.items())
@@ -132,7 +134,7 @@ class Fused(Rewrite):
     layout: Layout = dataclasses.field(compare=False)
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
-        spec, found, layout = self.attention.form, self.found, self.layout
+        spec, found, layout = self.attention.spec, self.found, self.layout
         inputs, result = subgraph.graph.values(subgraph.invars), found.second.outputs[0]
 
         def source_for(args: Sequence[Array]) -> MaskSource:
@@ -174,5 +176,5 @@ class Fused(Rewrite):
 
     def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
         # This lets XLA merge the kernel call that the backward pass repeats with the original.
-        spec = self.attention.form
+        spec = self.attention.spec
         return [x.shape for x in (*spec.arguments[:3], spec.result)]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,16 @@ from jax import Array
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax.target import Target
-from jmp_scaling._ops.attention_kernels import cudnn_masks
-from jmp_scaling._ops.attention_kernels.cudnn_masks import Operands
-from jmp_scaling._ops.attention_kernels.kernel import Kernel, no_logsumexp, vjp_of_some
 from jmp_scaling._ops.attention_spec import AttentionSpec, Band
+from jmp_scaling._ops.kernels import cudnn_masks
+from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel, partial_vjp, zero_logsumexp
+from jmp_scaling._ops.kernels.cudnn_masks import Operands
 
 _LARGEST_GRID = 65535  # CUDA's limit on the two axes of a launch that hold the batch and the heads.
 
 
 @dataclasses.dataclass(frozen=True)
-class Cudnn(Kernel):
+class Cudnn(AttentionKernel):
     """cuDNN's kernel, with a card's limits.
 
     Attributes:
@@ -28,7 +28,7 @@ class Cudnn(Kernel):
         wide_multiple: A head of more than 128 features must have a multiple of this many.
     """
 
-    name, platform, least_length, needs_live_device = "cuDNN", "cuda", 16, True
+    name, least_length, needs_live_device = "cuDNN", 16, True
 
     most_features: int = 256
     wide_multiple: int = 8
@@ -36,38 +36,38 @@ class Cudnn(Kernel):
     def is_installed(self) -> bool:
         return _can_trace()
 
-    def on(self, target: Target) -> "Cudnn | None":
-        if target.platform != self.platform or () < target.capability < (8, 0):
+    def on(self, target: Target) -> Self | None:
+        if target.platform != "cuda" or () < target.capability < (8, 0):
             return None
         if target.capability >= (10, 0):
             return dataclasses.replace(self, wide_multiple=256)
         return self if target.capability >= (9, 0) else dataclasses.replace(self, most_features=128)
 
-    def objection(self, form: AttentionSpec) -> str | None:
-        batch, _, heads, features = form.queries
-        if (widest := max(features, form.value_features)) > self.most_features:
+    def why_unsupported(self, spec: AttentionSpec) -> str | None:
+        batch, _, heads, features = spec.queries
+        if (widest := max(features, spec.value_features)) > self.most_features:
             return f"a head of {widest} features"
         if max(batch, heads) > _LARGEST_GRID:
             return f"a batch or a number of heads above {_LARGEST_GRID}"
         return None
 
-    def takes_linear_memory(self, form: AttentionSpec) -> bool:
-        return cudnn_masks.encoding(form, self.most_features) is not cudnn_masks.as_dense_array
+    def takes_linear_memory(self, spec: AttentionSpec) -> bool:
+        return cudnn_masks.encoding(spec, self.most_features) is not cudnn_masks.as_dense_array
 
-    def forward(self, form: AttentionSpec, moving: Sequence[int], *arrays: Array) -> list[Array]:
-        attend, logsumexp = functools.partial(self._padded, form), no_logsumexp(form)
-        if not moving:
-            return [_cropped(attend(*arrays), form.result.shape), logsumexp]
-        out, pullback = vjp_of_some(attend, moving, arrays)
+    def forward(self, spec: AttentionSpec, argnums: Sequence[int], *arrays: Array) -> list[Array]:
+        attend, logsumexp = functools.partial(self._padded, spec), zero_logsumexp(spec)
+        if not argnums:
+            return [_cropped(attend(*arrays), spec.result.shape), logsumexp]
+        out, pullback = partial_vjp(attend, argnums, arrays)
         residuals = jax.tree.leaves(pullback)
         if places := _places_of_results(residuals, out):
             logsumexp = _cropped(residuals[places[1]], logsumexp.shape)
-        return [_cropped(out, form.result.shape), logsumexp]
+        return [_cropped(out, spec.result.shape), logsumexp]
 
     def backward(
         self,
-        form: AttentionSpec,
-        moving: Sequence[int],
+        spec: AttentionSpec,
+        argnums: Sequence[int],
         cotangent: Array,
         out: Array,
         logsumexp: Array,
@@ -75,18 +75,18 @@ class Cudnn(Kernel):
     ) -> list[Array]:
         # JAX offers the backward kernel only as the pullback of a forward call. With the first
         # call's results in place of this one's, nothing reads this one and XLA removes it.
-        again, pullback = vjp_of_some(functools.partial(self._padded, form), moving, arrays)
+        again, pullback = partial_vjp(functools.partial(self._padded, spec), argnums, arrays)
         residuals, tree = jax.tree.flatten(pullback)
         places = _places_of_results(residuals, again)
         for place, kept in zip(places, (out, logsumexp), strict=False):
             residuals[place] = _padded_to(kept, residuals[place].shape)
         return list(jax.tree.unflatten(tree, residuals)(_padded_to(cotangent, again.shape)))
 
-    def _padded(self, form: AttentionSpec, *arrays: Array) -> Array:
-        """The result, with the rows and features that cuDNN needs beyond the form's."""
-        encode = cudnn_masks.encoding(form, self.most_features)
-        q, k, v, mask, bias, lengths = encode(form, *arrays) if encode else Operands(*arrays)
-        band = form.band if cudnn_masks.has_native_band(form) else Band()
+    def _padded(self, spec: AttentionSpec, *arrays: Array) -> Array:
+        """The result, with the rows and features that cuDNN needs beyond the spec's."""
+        encode = cudnn_masks.encoding(spec, self.most_features)
+        q, k, v, mask, bias, lengths = encode(spec, *arrays) if encode else Operands(*arrays)
+        band = spec.band if cudnn_masks.has_native_band(spec) else Band()
         # JAX refuses the gradient at an odd length. A causal mask hides the added key by itself.
         rows, keys = (n + n % 2 for n in (q.shape[1], k.shape[1]))
         if keys > k.shape[1] and lengths is None and band == Band():
@@ -103,7 +103,7 @@ class Cudnn(Kernel):
             v,
             bias=None if bias is None else _padded_to(bias, (*bias.shape[:2], rows, keys)),
             mask=None if mask is None else _padded_to(mask, (*mask.shape[:2], rows, keys), True),
-            scale=form.scale,
+            scale=spec.scale,
             is_causal=band.right == 0,
             key_value_seq_lengths=lengths,
             local_window_size=None if band.left is None else (band.left, 0),

@@ -35,24 +35,24 @@ class Operands(NamedTuple):
     key_lengths: Array | None = None
 
 
-def has_native_band(form: AttentionSpec) -> bool:
+def has_native_band(spec: AttentionSpec) -> bool:
     """cuDNN's own bands are the causal mask and a causal window, on a square of scores."""
-    return form.band == Band() or (form.band.right == 0 and form.queries[1] == form.keys[1])
+    return spec.band == Band() or (spec.band.right == 0 and spec.queries[1] == spec.keys[1])
 
 
-def encoding(form: AttentionSpec, most_features: int) -> Callable[..., Operands] | None:
-    """The cheapest way that is exact for this form. None if there is nothing to encode."""
-    if form.is_dense or not has_native_band(form):
+def encoding(spec: AttentionSpec, most_features: int) -> Callable[..., Operands] | None:
+    """The cheapest way that is exact for this spec. None if there is nothing to encode."""
+    if spec.is_dense or not has_native_band(spec):
         return as_dense_array
-    if form.extra is None:
+    if spec.extra is None:
         return None
-    if form.extra_is_mask and form.band == Band() and form.extra[1] == 1:
+    if spec.extra_is_mask and spec.band == Band() and spec.extra[1] == 1:
         return as_lengths
-    added = 1 if form.extra_is_mask else len(_FACTORS) + 1
-    return as_features if form.queries[3] + added <= most_features else as_dense_array
+    added = 1 if spec.extra_is_mask else len(_FACTORS) + 1
+    return as_features if spec.queries[3] + added <= most_features else as_dense_array
 
 
-def as_lengths(form: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -> Operands:
+def as_lengths(spec: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -> Operands:
     """Moves the visible keys to the front, and passes their number. Order matters to no query."""
 
     def compacted(is_kept: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
@@ -72,19 +72,19 @@ def as_lengths(form: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -
     return Operands(q, k, v, key_lengths=lengths)
 
 
-def as_features(form: AttentionSpec, q: Array, k: Array, v: Array, extra: Array) -> Operands:
+def as_features(spec: AttentionSpec, q: Array, k: Array, v: Array, extra: Array) -> Operands:
     """Adds features to each query and each key, whose products add up to the key's bias."""
     if extra.shape[1] > k.shape[2]:  # The heads of a group have different biases.
         k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
     by_key = extra.transpose(0, 3, 1, 2)
     is_seen = visible(by_key)
     factors, parts = [_FACTORS[0]], [jnp.zeros(by_key.shape, FLOAT32)]
-    if not form.extra_is_mask:
-        factors, parts = [*_FACTORS, 1.0], _in_parts(by_key / form.scale, jnp.finfo(form.dtype))
+    if not spec.extra_is_mask:
+        factors, parts = [*_FACTORS, 1.0], _in_parts(by_key / spec.scale, jnp.finfo(spec.dtype))
     parts[0] = jnp.where(is_seen, parts[0], _MASKED_PART)
     parts[1:] = [jnp.where(is_seen, part, 0) for part in parts[1:]]
     # A query that sees no key gets no mask, or its logsumexp would be too coarse to differentiate.
-    is_masked = has_keys(form.band, visible(extra), q.shape[1]).swapaxes(1, 2)
+    is_masked = has_keys(spec.band, visible(extra), q.shape[1]).swapaxes(1, 2)
     of_queries = jnp.where(is_masked, jnp.array(factors)[None, None, None], 0)
     k = jnp.where(is_seen, k, jnp.zeros_like(k))
     return Operands(_extended(q, of_queries), _extended(k, jnp.concatenate(parts, 3)), v)
@@ -105,23 +105,23 @@ def _extended(x: Array, features: Array) -> Array:
     return jnp.concatenate([x, features], 3)
 
 
-def as_dense_array(form: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array) -> Operands:
+def as_dense_array(spec: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array) -> Operands:
     """Passes an array of queries by keys, which cuDNN adds to the scores."""
-    is_seen = form.band.mask(q.shape[1], k.shape[1])[None, None]
+    is_seen = spec.band.mask(q.shape[1], k.shape[1])[None, None]
     for x in extra:
         is_seen &= visible(x)
     q, k = _with_finite_keys(q, k, is_seen)
     allowed = is_seen | ~is_seen.any(3, keepdims=True)
     bias = jnp.zeros((), FLOAT32)
-    if extra and not form.extra_is_mask:
+    if extra and not spec.extra_is_mask:
         bias = jnp.where(is_seen, extra[0], 0)
-        if form.band != Band():  # Each row's largest entry goes to 0, where 16 bits are finest.
+        if spec.band != Band():  # Each row's largest entry goes to 0, where 16 bits are finest.
             bias -= lax.stop_gradient(jnp.where(allowed, bias, -jnp.inf).max(3, keepdims=True))
-    elif form.dtype == BFLOAT16:
+    elif spec.dtype == BFLOAT16:
         return Operands(q, k, v, mask=allowed)  # For a bias, cuDNN also allocates the gradient.
     # In float16, JAX adds only -32768 for a boolean mask, and a large score would get past that.
-    masked = _MASKED_BIAS if form.dtype == BFLOAT16 else -jnp.inf
-    return Operands(q, k, v, bias=jnp.where(allowed, bias, masked).astype(form.dtype))
+    masked = _MASKED_BIAS if spec.dtype == BFLOAT16 else -jnp.inf
+    return Operands(q, k, v, bias=jnp.where(allowed, bias, masked).astype(spec.dtype))
 
 
 def _with_finite_keys(q: Array, k: Array, is_seen: Array) -> tuple[Array, Array]:

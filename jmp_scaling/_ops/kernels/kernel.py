@@ -1,0 +1,79 @@
+"""The interface of every device kernel, and the choice between a kernel and plain JAX.
+
+The choice is made when a program is lowered, because only then is its device known.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from jax import Array
+
+from jmp_scaling._jax.target import Target
+from jmp_scaling._ops.kernel_check import warn_of_fallback
+
+Spec = TypeVar("Spec")  # Describes one call without its arrays: shapes, dtypes and options.
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(abc.ABC, Generic[Spec]):
+    """A fast implementation of an operation, for some devices and some inputs."""
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def on(self, target: Target) -> Self | None:
+        """Returns the kernel with the target's limits, or None if it does not run there."""
+
+    def why_unsupported(self, spec: Spec) -> str | None:
+        """Returns the reason why the kernel cannot take these inputs, or None if it can."""
+        return None
+
+    @abc.abstractmethod
+    def reference(self, spec: Spec, *arrays: Array) -> list[Array]:
+        """Computes the same operation in plain JAX, which runs on any device."""
+
+    @abc.abstractmethod
+    def check(self, spec: Spec, target: Target) -> str | None:
+        """Compares the kernel with `reference` on first use. Returns what is wrong, or None."""
+
+
+class NoKernel(NamedTuple):
+    """Why no kernel runs. It is `unexpected` if the device has a kernel for these inputs."""
+
+    reason: str
+    unexpected: bool = False
+
+
+K = TypeVar("K", bound=Kernel)
+
+
+def select_kernel(
+    kernels: Sequence[K],
+    spec: object,
+    target: Target,
+    *,
+    veto: Callable[[K], NoKernel | None] = lambda kernel: None,
+    warn: bool = True,
+) -> K | NoKernel:
+    """Returns the target's kernel if it supports `spec` and passes its check, or else why not.
+
+    Args:
+        kernels: The candidates. Only the first that runs on the target is considered.
+        spec: Describes the call, in the type that these kernels take.
+        target: What the program is being lowered for.
+        veto: The caller's further conditions. They are tested before the check, which compiles.
+        warn: Whether an unexpected fallback gives a `KernelFallbackWarning`.
+    """
+    kernel = next(filter(None, (kernel.on(target) for kernel in kernels)), None)
+    if kernel is None:
+        return NoKernel(f"no kernel for {target}")
+    if reason := kernel.why_unsupported(spec):
+        return NoKernel(f"for {kernel.name} on this device, {reason}")
+    fallback = veto(kernel)
+    if not fallback and (problem := kernel.check(spec, target)):
+        fallback = NoKernel(problem, unexpected=True)
+    if fallback and fallback.unexpected and warn:
+        warn_of_fallback(fallback.reason)
+    return fallback or kernel
