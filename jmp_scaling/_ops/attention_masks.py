@@ -1,7 +1,8 @@
-"""Giving a model's masks to a kernel, and the model's own result to a query that sees no key.
+"""Passing a model's masks to an attention kernel, and correcting the rows that are fully masked.
 
-A kernel cannot compute such an empty row, whose softmax is over masked scores alone. This file has
-the two cases with a closed form. `empty_rows.py` has the general one.
+A query that sees no key has an "empty row": a softmax over masked scores alone, which a kernel does
+not compute as the model does. This file has the two cases where the model's result has a closed
+form. `empty_rows.py` has the general case.
 
 Every mask here has the axes batch, heads, queries and keys, any of which may be 1.
 """
@@ -19,16 +20,19 @@ _SHRINK = 2.0**-7  # On both the queries and the keys. float16 still holds them.
 
 
 def normalised(bias: Array) -> Array:
-    """A bias as a `AttentionSpec` takes it.
+    """Returns a bias as `AttentionSpec` requires it: at most 0, and -inf where it masks.
 
-    Each row's largest entry goes to 0, which changes no weight, and is where 16 bits are finest.
+    Shifting a row's largest entry to 0 changes no weight, and 16 bits are most precise near 0.
     """
     largest = lax.stop_gradient(jnp.maximum(bias.max(3, keepdims=True), MASKED))
     return jnp.where(bias <= MASKED, -jnp.inf, bias - largest)
 
 
 def mean_in_empty_rows(out: Array, v: Array, is_empty: Array, fill: float) -> Array:
-    """For masks that all replace a score by `fill`: the mean of the values, or NaN for -inf."""
+    """Corrects the empty rows of a model whose masks all replace a score by `fill`.
+
+    The weights of such a row are equal, so it gets the mean of `v`, or NaN if `fill` is -inf.
+    """
     is_empty = is_empty.swapaxes(1, 2)
     mean = jnp.repeat(v.mean(1, FLOAT32, keepdims=True), out.shape[2] // v.shape[2], 2)
     if fill == -jnp.inf:
@@ -39,10 +43,11 @@ def mean_in_empty_rows(out: Array, v: Array, is_empty: Array, fill: float) -> Ar
 def with_added_key_mask(
     attend: Callable[..., Array], q: Array, k: Array, v: Array, added: Array
 ) -> Array:
-    """Attention with an added mask that is the same for all queries, and is 0 or `ABSORBING`.
+    """Runs `attend` with an additive mask that all queries share, and that is 0 or `ABSORBING`.
 
-    A row is then empty only if all of its head's rows are. The mask alone decides their weights,
-    so the kernel is given the keys where it is highest, and scores of nearly 0.
+    A row is then empty only if all rows of its head are. In such a head the mask absorbs the
+    scores, and the keys where the mask is highest get equal weights. To reproduce that, the kernel
+    is shown only those keys, with `q` and `k` shrunk so that the scores are nearly 0.
     """
     largest = added.max(3, keepdims=True)
     if added.shape[1] > k.shape[2]:
@@ -52,11 +57,11 @@ def with_added_key_mask(
 
 
 def _shrunk(x: Array, where: Array) -> Array:
-    """A smaller factor of the scores. Its gradient is larger, as the other factor shrinks too."""
+    """Shrinks `q` or `k`, and enlarges its gradient to make up for the other being shrunk."""
     factor, fixed = jnp.where(where, _SHRINK, 1).astype(x.dtype), lax.stop_gradient(x)
     return jnp.where(where, fixed * factor + (x - fixed) / factor, x)
 
 
 def _with_nan(x: Array, where: Array) -> Array:
-    """By multiplying, so that the gradient is NaN too and the step is skipped."""
+    """Puts NaNs in by multiplying, so that the gradient is NaN too and the step is skipped."""
     return x * jnp.where(where, jnp.nan, 1).astype(x.dtype)

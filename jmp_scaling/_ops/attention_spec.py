@@ -1,7 +1,7 @@
-"""The one spec of attention that kernels take, and that spec in plain JAX."""
+"""The attention that kernels compute: its description, and its reference in plain JAX."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import Window
 from jmp_scaling._jax.matmuls import Product
+from jmp_scaling._jax.types import Shape
 from jmp_scaling._ops.half_dot import HalfDot
 from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK, map_rows
 
-# A score this low is a mask. Real scores are taken to be far smaller in magnitude.
+# A score this low counts as masked. Real scores are assumed to be far smaller in magnitude.
 MASKED = -(2.0**24)
 
 
@@ -27,11 +28,12 @@ class Band(NamedTuple):
     right: int | None = None
 
     def span(self, rows: range, keys: int) -> tuple[int, int]:
+        """Returns the start and the end of the keys that any of these queries can see."""
         start = 0 if self.left is None else max(rows[0] - self.left, 0)
         return start, keys if self.right is None else min(rows[-1] + self.right + 1, keys)
 
     def mask(self, rows: int, keys: int, starts: tuple[ArrayLike, ArrayLike] = (0, 0)) -> Array:
-        """The band as booleans. `starts` are the positions of the first query and the first key."""
+        """Returns the band as booleans. `starts` are the positions of the first query and key."""
         ahead = (starts[1] + jnp.arange(keys))[None] - (starts[0] + jnp.arange(rows))[:, None]
         inside = jnp.ones((rows, keys), bool)
         if self.left is not None:
@@ -63,30 +65,30 @@ class AttentionSpec:
         keys: The shape of `k`. Each of its heads serves a group of consecutive heads of `q`.
         value_features: The last axis of `v`, whose shape is otherwise that of `k`.
         dtype: The dtype of `q`, `k`, `v` and the result.
-        scale: Positive.
-        band: It leaves no row empty.
+        scale: The positive factor on the scores.
+        band: The keys that each query may see. It leaves every query at least one.
         extra: The shape of a fourth array, which broadcasts to batch, heads, queries and keys.
-        extra_is_mask: Whether that is a boolean mask, or a float32 bias. A bias is at most 0, and
-            masks where it is -inf.
+        extra_is_mask: Whether that array is a boolean mask, or else a float32 bias. A bias is at
+            most 0, and masks where it is -inf.
     """
 
-    queries: tuple[int, ...]
-    keys: tuple[int, ...]
+    queries: Shape
+    keys: Shape
     value_features: int
     dtype: np.dtype
     scale: float
     band: Band = Band()
-    extra: tuple[int, ...] | None = None
+    extra: Shape | None = None
     extra_is_mask: bool = False
 
     def for_arrays(self, q: Array, k: Array, v: Array, *extra: Array) -> "AttentionSpec":
-        """The same for shards of its arrays."""
+        """Returns the spec with these arrays' shapes, such as those of one device's shards."""
         return dataclasses.replace(
             self, queries=q.shape, keys=k.shape, extra=extra[0].shape if extra else None
         )
 
     def resized(self, batch: int, rows: int, keys: int, key_heads: int) -> "AttentionSpec":
-        """The same with other sizes, and as many query heads to a key head."""
+        """Returns the spec with other sizes, and the same number of query heads per key head."""
         heads = key_heads * self.queries[2] // self.keys[2]
         sizes = zip((batch, heads, rows, keys), self.extra or (), strict=False)
         return dataclasses.replace(
@@ -124,7 +126,7 @@ class AttentionSpec:
 
 
 def visible(extra: Array) -> Array:
-    """Where a mask or a bias lets a query see a key. A NaN is left for the softmax to meet."""
+    """Returns where a mask or a bias lets a query see a key. A NaN bias counts as visible."""
     return extra if extra.dtype == bool else extra != -jnp.inf
 
 
@@ -135,6 +137,7 @@ def has_keys(band: Band, mask: Array, rows: int) -> Array:
         return mask.any(3, keepdims=True)
     if mask.shape[2] > 1:
         return (mask & band.mask(rows, keys)[None, None]).any(3, keepdims=True)
+    # All queries share the mask, so count the visible keys in each band from a running total.
     before = jnp.cumulative_sum(mask[:, :, 0], axis=2, dtype=jnp.int32, include_initial=True)
     index = jnp.arange(rows)
     start = 0 * index if band.left is None else jnp.maximum(index - band.left, 0)
@@ -150,7 +153,11 @@ def plain(
     *extra: Array,
     starts: tuple[ArrayLike, ArrayLike] = (0, 0),
 ) -> list[Array]:
-    """The result, from float32 scores, and their logsumexp by batch, head and query."""
+    """Returns the attention's result, and the logsumexp of its float32 scores.
+
+    The logsumexp has the axes batch, heads and queries. If `q` and `k` are slices, `starts` are
+    the positions of their first rows.
+    """
     (_, rows, heads, _), (_, keys, groups, _) = q.shape, k.shape
     scores = scores_of(q, k, spec.dtype) * spec.scale
     for x in extra:
@@ -166,26 +173,32 @@ def plain(
 
 
 def in_blocks(spec: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array) -> list[Array]:
-    """The same, a block of queries at a time. The spec must not be dense."""
+    """Computes `plain` for one block of queries at a time. The spec must not be dense."""
     rows, keys = range(q.shape[1]), k.shape[1]
     k, v = k.astype(FLOAT32), v.astype(FLOAT32)  # So that their gradients are summed in float32.
 
-    def block(own: Window, seen: Any) -> list[Array]:
-        cuts = [(q, own, 1), (k, seen, 1), (v, seen, 1), *((x, seen, 3) for x in extra)]
-        parts = [lax.dynamic_slice_in_dim(x, w.start, w.size, axis) for x, w, axis in cuts]
-        return plain(spec, *parts, starts=(own.start, seen.start))
+    def block(queries: Window, seen_keys: Window | None) -> list[Array]:
+        assert seen_keys is not None
+        slices = [
+            (q, queries, 1),
+            (k, seen_keys, 1),
+            (v, seen_keys, 1),
+            *((x, seen_keys, 3) for x in extra),
+        ]
+        parts = [lax.dynamic_slice_in_dim(x, w.start, w.size, axis) for x, w, axis in slices]
+        return plain(spec, *parts, starts=(queries.start, seen_keys.start))
 
     spans = [spec.band.span(rows[i : i + ATTENTION_BLOCK], keys) for i in rows[::ATTENTION_BLOCK]]
     return map_rows(block, rows, ATTENTION_BLOCK, [SubAxis(1), SubAxis(2)], spans)
 
 
 def scores_of(q: Array, k: Array, dtype: np.dtype) -> Array:
-    """`q @ k.T` in float32, by batch, key head, query, head within its group, and key."""
+    """Returns float32 `q @ k.T`, with axes batch, key head, query, head in its group, and key."""
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
     return HalfDot(Product.dot((((4,), (3,)), ((0, 2), (0, 2)))), dtype, True)(grouped, k)
 
 
 def weighted_values(weights: Array, v: Array, dtype: np.dtype) -> Array:
-    """For weights with the axes of `scores_of`."""
+    """Returns `weights @ v` with the axes of `q`, for weights with the axes of `scores_of`."""
     out = HalfDot(Product.dot((((4,), (1,)), ((0, 1), (0, 2)))), dtype, False)(weights, v)
     return lax.collapse(out.swapaxes(1, 2), 2, 4)

@@ -1,4 +1,8 @@
-"""Attention that becomes a fused kernel when the program is lowered for a device that has one."""
+"""Attention that becomes a fused kernel when the program is lowered for a device that has one.
+
+Elsewhere, and in forward mode, it runs in plain JAX. In the methods, `arrays` are `q`, `k`, `v` and
+any mask or bias, and `argnums` are the indices of the arrays that are differentiated.
+"""
 
 import dataclasses
 import functools
@@ -17,11 +21,13 @@ from jmp_scaling._ops.attention_spec import AttentionSpec, in_blocks, plain
 from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel, partial_vjp
 from jmp_scaling._ops.kernels.kernel import NoKernel, select_kernel
 
-# For `on_shards`: the batch, the keys' heads, and the queries' heads within each group.
+# The axes that `on_shards` may shard: b is the batch, h the keys' heads, and g the queries' heads
+# within each group. An underscore is an axis that stays whole.
 _QUERIES, _KEYS, _LOGSUMEXP = "b _ hg _", "b _ h _", "b hg _"
 
 
 def cannot_fuse(reason: str, source: str) -> ValueError:
+    """Returns the error for an attention that must have a kernel and has none."""
     return ValueError(
         f"attention='fused' needs a kernel for the attention at {source}, and there is none: "
         f"{reason}. With attention='auto' such an attention runs without a kernel."
@@ -30,7 +36,7 @@ def cannot_fuse(reason: str, source: str) -> ValueError:
 
 @dataclasses.dataclass(frozen=True)
 class FusedAttention:
-    """Call it with `q`, `k`, `v` and any extra array of its spec.
+    """A differentiable attention. Call it with `q`, `k`, `v` and any mask or bias of its spec.
 
     Attributes:
         spec: What it computes.
@@ -80,7 +86,7 @@ class FusedAttention:
         return (in_blocks if self.blockwise else plain)(self.spec, *arrays)
 
     def _forward(self, argnums: Sequence[int], *arrays: Array) -> list[Array]:
-        """The result and the scores' logsumexp."""
+        """Returns the result and the scores' logsumexp."""
 
         def choose(target: Target) -> Arrays | None:
             if not (kernel := self._kernel_or_fallback(target)):
@@ -89,16 +95,16 @@ class FusedAttention:
             def run(*arrays: Array) -> list[Array]:
                 return kernel.forward(self.spec.for_arrays(*arrays), argnums, *arrays)
 
-            return self._split(run, self._axes, [_QUERIES, _LOGSUMEXP], target)
+            return self._on_shards(run, self._axes, [_QUERIES, _LOGSUMEXP], target)
 
         def mapped(*stacks: Array) -> list[Array]:
-            arrays = self._folded(stacks)
-            return self._unfolded(self._for_arrays(*arrays)._forward(argnums, *arrays))
+            arrays = self._fold_vmap_axis(stacks)
+            return self._unfold_vmap_axis(self._for_arrays(*arrays)._forward(argnums, *arrays))
 
         return by_target(self._without_kernel, choose, *arrays, mapped=mapped)
 
     def _backward(self, argnums: Sequence[int], *args: Array) -> list[Array]:
-        """The gradients, from the cotangent, the results of `_forward`, and the arrays."""
+        """Returns the gradients. `args` are the cotangent, `_forward`'s results and the arrays."""
 
         def without_kernel(cotangent: Array, out: Array, lse: Array, *arrays: Array) -> list[Array]:
             attend = lambda *xs: self._without_kernel(*xs)[0]
@@ -109,18 +115,21 @@ class FusedAttention:
 
         def choose(target: Target) -> Arrays | None:
             if not (kernel := self._kernel_or_fallback(target)):
-                # Without the barrier, XLA would keep the float32 scores.
+                # Without the barrier, XLA would save the float32 scores, not recompute them.
                 return behind_barrier if target.platform in ("cuda", "rocm") else None
 
             def run(*args: Array) -> list[Array]:
                 return kernel.backward(self.spec.for_arrays(*args[3:]), argnums, *args)
 
             inputs = [_QUERIES, _QUERIES, _LOGSUMEXP, *self._axes]
-            return self._split(run, inputs, [self._axes[i] for i in argnums], target)
+            return self._on_shards(run, inputs, [self._axes[i] for i in argnums], target)
 
         def mapped(*stacks: Array) -> list[Array]:
-            folded = self._folded(stacks)
-            grads = self._unfolded(self._for_arrays(*folded[3:])._backward(argnums, *folded))
+            folded = self._fold_vmap_axis(stacks)
+            grads = self._unfold_vmap_axis(
+                self._for_arrays(*folded[3:])._backward(argnums, *folded)
+            )
+            # A bias that the whole batch shares was broadcast, so its gradient is summed.
             is_shared = [len(args[3 + i]) == 1 for i in argnums]
             pairs = zip(grads, is_shared, strict=True)
             return [x.sum(1, keepdims=True) if shared else x for x, shared in pairs]
@@ -132,36 +141,40 @@ class FusedAttention:
     ) -> tuple[Array, Array]:
         argnums = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
 
-        def forward_mode(moved: list[Array], out: Array, lse: Array, *arrays: Array) -> Array:
+        def forward_mode(active: list[Array], out: Array, lse: Array, *arrays: Array) -> Array:
             fn = lambda *xs: self._without_kernel(*replaced(arrays, argnums, xs))[0]
-            return jax.jvp(fn, [arrays[i] for i in argnums], moved)[1]
+            return jax.jvp(fn, [arrays[i] for i in argnums], active)[1]
 
         out, logsumexp = self._forward(argnums, *arrays)
-        kept = [*lax.stop_gradient([out, logsumexp]), *arrays]
+        saved = [*lax.stop_gradient([out, logsumexp]), *arrays]
         backward = functools.partial(self._backward, argnums)
-        return out, linear(forward_mode, backward, [tangents[i] for i in argnums], kept, like=out)
+        return out, linear(forward_mode, backward, [tangents[i] for i in argnums], saved, like=out)
 
     @property
     def _axes(self) -> list[str]:
+        """The axes of each of the arrays, for `on_shards`."""
         if not (extra := self.spec.extra):
             return [_QUERIES, _KEYS, _KEYS]
         batch, heads = "b" if extra[0] > 1 else "_", "hg" if extra[1] > 1 else "_"
         return [_QUERIES, _KEYS, _KEYS, f"{batch} {heads} _ _"]
 
-    def _split(self, run: Arrays, inputs: list[str], outputs: list[str], target: Target) -> Arrays:
+    def _on_shards(
+        self, run: Arrays, inputs: list[str], outputs: list[str], target: Target
+    ) -> Arrays:
+        """Makes a kernel run on each device's shards, if the program is partitioned."""
         if not target.partitioned:
             return run
         batch, _, heads, _ = self.spec.keys
         sizes = {"b": batch, "h": heads, "g": self.spec.queries[2] // heads}
         return shards.on_shards(run, inputs, outputs, sizes, target)
 
-    def _folded(self, stacks: Sequence[Array]) -> list[Array]:
+    def _fold_vmap_axis(self, stacks: Sequence[Array]) -> list[Array]:
         """Makes the axis of a `vmap` part of the batch."""
         batch = self.spec.keys[0]
         whole = (jnp.broadcast_to(x, (len(x), batch, *x.shape[2:])) for x in stacks)
         return [lax.collapse(x, 0, 2) for x in whole]
 
-    def _unfolded(self, arrays: Sequence[Array]) -> list[Array]:
+    def _unfold_vmap_axis(self, arrays: Sequence[Array]) -> list[Array]:
         return [x.reshape(-1, self.spec.keys[0], *x.shape[1:]) for x in arrays]
 
 

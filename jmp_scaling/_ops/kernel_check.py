@@ -1,4 +1,4 @@
-"""Trying a kernel once, before any program relies on it."""
+"""Running a kernel's check once in a process, and warning when plain JAX runs in its place."""
 
 import gc
 import re
@@ -17,9 +17,9 @@ _TRANSIENT = re.compile(
     r"^(RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED)\b"
     r"|(?i:out.of.memory|alloc(ation)?_failed)"
 )
-_ON_CHIP_MEMORY = re.compile(r"(?i)\b[sv]mem\b|shared memory")  # Too small on every attempt.
+_ON_CHIP_MEMORY = re.compile(r"(?i)\b[sv]mem\b|shared memory")  # Too small on a retry as well.
 
-_verdicts: dict[Hashable, str | None] = {}
+_verdicts: dict[Hashable, str | None] = {}  # For each kernel and variant, its problem or None.
 _warned: set[str] = set()
 
 
@@ -40,15 +40,16 @@ def warn_of_fallback(reason: str) -> None:
 
 
 def find_problem(name: str, variant: Hashable, trial: Callable[[], str | None]) -> str | None:
-    """What is wrong with a kernel, if anything. Each variant is tried once.
+    """Returns what is wrong with a kernel, or None. Each variant is tried only once.
 
-    A transient failure, such as a full memory, says nothing about the kernel. To fall back on it
-    would give the processes of one job different programs, so it is retried once and then raised.
+    A transient failure, such as a full memory, says nothing about the kernel. Falling back then
+    would give the processes of one job different programs. So the trial is repeated once, and a
+    second transient failure is raised.
 
     Args:
         name: The kernel's name.
-        variant: All that may select other code in it.
-        trial: Raises, or returns what is wrong, or returns None.
+        variant: Everything that may select different code in the kernel, such as shapes.
+        trial: Runs the kernel. It raises, or returns what is wrong, or returns None.
     """
     for is_retry in (False, True):
         if (name, variant) in _verdicts:
@@ -78,7 +79,7 @@ def _is_transient(error: Exception) -> bool:
 
 
 def disagreement(results: Sequence[Array], expected: Sequence[Array]) -> str | None:
-    """What to say of a kernel whose results differ from the plain form's by more than rounding."""
+    """Returns a message if a kernel's results differ from the reference by more than rounding."""
     for pair in zip(results, expected, strict=True):
         ours, exact = (np.asarray(x).astype(np.float64) for x in pair)
         if not np.linalg.norm(ours - exact) <= _TOLERANCE * np.linalg.norm(exact):

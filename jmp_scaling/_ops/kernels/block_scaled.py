@@ -29,8 +29,10 @@ class BlockScaledKernel(DotKernel):
 
     def __call__(self, axes: DotAxes, *arrays: Array) -> Array:
         spec = DotSpec.of(axes, *arrays)
-        reference, choose = (functools.partial(f, spec) for f in (self.reference, self.select))
-        return by_target(reference, choose, *arrays)[0].astype(FLOAT32)
+        reference = functools.partial(self.reference, spec)
+        return by_target(reference, functools.partial(self.select, spec), *arrays)[0].astype(
+            FLOAT32
+        )
 
     def on(self, target: Target) -> Self | None:
         can_partition = target.devices == 1 or target.mesh is not None  # See `run`.

@@ -1,4 +1,4 @@
-"""cuDNN's attention, through `jax.nn.dot_product_attention`."""
+"""cuDNN's fused attention for NVIDIA GPUs, called through `jax.nn.dot_product_attention`."""
 
 import dataclasses
 import functools
@@ -14,17 +14,17 @@ from jmp_scaling._jax.target import Target
 from jmp_scaling._ops.attention_spec import AttentionSpec, Band
 from jmp_scaling._ops.kernels import cudnn_masks
 from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel, partial_vjp, zero_logsumexp
-from jmp_scaling._ops.kernels.cudnn_masks import Operands
+from jmp_scaling._ops.kernels.cudnn_masks import CudnnArguments
 
 _LARGEST_GRID = 65535  # CUDA's limit on the two axes of a launch that hold the batch and the heads.
 
 
 @dataclasses.dataclass(frozen=True)
 class Cudnn(AttentionKernel):
-    """cuDNN's kernel, with a card's limits.
+    """cuDNN's kernel, with the limits of one generation of GPUs.
 
     Attributes:
-        most_features: The widest head.
+        most_features: The largest number of features in a head.
         wide_multiple: A head of more than 128 features must have a multiple of this many.
     """
 
@@ -55,13 +55,13 @@ class Cudnn(AttentionKernel):
         return cudnn_masks.encoding(spec, self.most_features) is not cudnn_masks.as_dense_array
 
     def forward(self, spec: AttentionSpec, argnums: Sequence[int], *arrays: Array) -> list[Array]:
-        attend, logsumexp = functools.partial(self._padded, spec), zero_logsumexp(spec)
+        attend, logsumexp = functools.partial(self._attend_padded, spec), zero_logsumexp(spec)
         if not argnums:
             return [_cropped(attend(*arrays), spec.result.shape), logsumexp]
         out, pullback = partial_vjp(attend, argnums, arrays)
         residuals = jax.tree.leaves(pullback)
-        if places := _places_of_results(residuals, out):
-            logsumexp = _cropped(residuals[places[1]], logsumexp.shape)
+        if indices := _find_results(residuals, out):
+            logsumexp = _cropped(residuals[indices[1]], logsumexp.shape)
         return [_cropped(out, spec.result.shape), logsumexp]
 
     def backward(
@@ -73,19 +73,20 @@ class Cudnn(AttentionKernel):
         logsumexp: Array,
         *arrays: Array,
     ) -> list[Array]:
-        # JAX offers the backward kernel only as the pullback of a forward call. With the first
-        # call's results in place of this one's, nothing reads this one and XLA removes it.
-        again, pullback = partial_vjp(functools.partial(self._padded, spec), argnums, arrays)
+        # JAX offers the backward kernel only as the pullback of a forward call. So make a second
+        # forward call, and replace its results among the pullback's residuals by the saved ones.
+        # Nothing reads the second call then, and XLA removes it.
+        again, pullback = partial_vjp(functools.partial(self._attend_padded, spec), argnums, arrays)
         residuals, tree = jax.tree.flatten(pullback)
-        places = _places_of_results(residuals, again)
-        for place, kept in zip(places, (out, logsumexp), strict=False):
-            residuals[place] = _padded_to(kept, residuals[place].shape)
+        indices = _find_results(residuals, again)
+        for index, saved in zip(indices, (out, logsumexp), strict=False):
+            residuals[index] = _padded_to(saved, residuals[index].shape)
         return list(jax.tree.unflatten(tree, residuals)(_padded_to(cotangent, again.shape)))
 
-    def _padded(self, spec: AttentionSpec, *arrays: Array) -> Array:
-        """The result, with the rows and features that cuDNN needs beyond the spec's."""
+    def _attend_padded(self, spec: AttentionSpec, *arrays: Array) -> Array:
+        """Runs the kernel on operands padded to sizes that it accepts. The result stays padded."""
         encode = cudnn_masks.encoding(spec, self.most_features)
-        q, k, v, mask, bias, lengths = encode(spec, *arrays) if encode else Operands(*arrays)
+        q, k, v, mask, bias, lengths = encode(spec, *arrays) if encode else CudnnArguments(*arrays)
         band = spec.band if cudnn_masks.has_native_band(spec) else Band()
         # JAX refuses the gradient at an odd length. A causal mask hides the added key by itself.
         rows, keys = (n + n % 2 for n in (q.shape[1], k.shape[1]))
@@ -110,16 +111,16 @@ class Cudnn(AttentionKernel):
         )
 
     def dot_product_attention(self, q: Array, k: Array, v: Array, **options: Any) -> Array:
-        """The call of the kernel itself, which tests replace where there is no GPU."""
+        """Calls the kernel itself. Tests override this where there is no GPU."""
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
 
 
-def _places_of_results(residuals: Sequence[Array], out: Array) -> tuple[int, ...]:
-    """The indices of the kernel's result and its logsumexp. Empty unless both are unmistakable."""
+def _find_results(residuals: Sequence[Array], out: Array) -> tuple[int, ...]:
+    """Returns the indices of the kernel's result and logsumexp, or () if either is ambiguous."""
     batch, rows, heads, _ = out.shape
     results = [i for i, x in enumerate(residuals) if x is out]
-    kinds = [(jnp.shape(x), jnp.result_type(x)) for x in residuals]
-    statistics = [i for i, kind in enumerate(kinds) if kind == ((batch, heads, rows), FLOAT32)]
+    types = [(jnp.shape(x), jnp.result_type(x)) for x in residuals]
+    statistics = [i for i, found in enumerate(types) if found == ((batch, heads, rows), FLOAT32)]
     return (*results, *statistics) if len(results) == len(statistics) == 1 else ()
 
 
@@ -134,6 +135,7 @@ def _cropped(x: Array, shape: Sequence[int]) -> Array:
 
 @functools.cache
 def _can_trace() -> bool:
+    """Whether JAX can trace a call of cuDNN on this host."""
     x = jax.ShapeDtypeStruct((1, 16, 1, 8), BFLOAT16)
     try:
         jax.eval_shape(Cudnn().dot_product_attention, x, x, x)

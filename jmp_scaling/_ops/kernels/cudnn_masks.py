@@ -1,7 +1,7 @@
-"""Three ways to give cuDNN a mask or a bias.
+"""Three encodings of a mask or a bias for cuDNN: as lengths, as features, or as a dense array.
 
-cuDNN's own mask and bias are arrays of queries by keys. The first two ways avoid those for a mask
-or a bias that is the same for all queries, such as padding, and so take linear memory.
+cuDNN's own mask and bias are arrays of queries by keys. The first two encodings avoid such arrays,
+and so take linear memory. They need a mask or a bias that all queries share, like padding.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from jax import Array, lax
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._ops.attention_spec import AttentionSpec, Band, has_keys, visible
 
-# The query's factors on the three 16-bit parts of a key's bias. Together the parts span float32's
-# precision, and 2**30, in bfloat16 and in float16.
+# `as_features` writes a key's float32 bias as `sum(factor * part)`, with three 16-bit parts. In
+# bfloat16 and float16, that sum has float32's precision and a range of 2**30.
 _FACTORS = 2.0**15, 2.0**5, 2.0**-5
 # A masked key's first part. Its score is then exactly -2**30 before scaling, and a power of two is
 # not rounded when the kernel scales it and subtracts the row's maximum.
@@ -24,7 +24,7 @@ _LOWEST_BIAS = -(2.0**29)  # Before scaling.
 _MASKED_BIAS = -(2.0**41)  # What JAX adds for a boolean mask in bfloat16.
 
 
-class Operands(NamedTuple):
+class CudnnArguments(NamedTuple):
     """Arguments for `jax.nn.dot_product_attention`."""
 
     q: Array
@@ -36,12 +36,12 @@ class Operands(NamedTuple):
 
 
 def has_native_band(spec: AttentionSpec) -> bool:
-    """cuDNN's own bands are the causal mask and a causal window, on a square of scores."""
+    """Whether cuDNN has an option for the band: none, or causal or a causal window on a square."""
     return spec.band == Band() or (spec.band.right == 0 and spec.queries[1] == spec.keys[1])
 
 
-def encoding(spec: AttentionSpec, most_features: int) -> Callable[..., Operands] | None:
-    """The cheapest way that is exact for this spec. None if there is nothing to encode."""
+def encoding(spec: AttentionSpec, most_features: int) -> Callable[..., CudnnArguments] | None:
+    """Returns the cheapest exact encoding, or None if there is nothing to encode."""
     if spec.is_dense or not has_native_band(spec):
         return as_dense_array
     if spec.extra is None:
@@ -52,16 +52,18 @@ def encoding(spec: AttentionSpec, most_features: int) -> Callable[..., Operands]
     return as_features if spec.queries[3] + added <= most_features else as_dense_array
 
 
-def as_lengths(spec: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -> Operands:
-    """Moves the visible keys to the front, and passes their number. Order matters to no query."""
+def as_lengths(spec: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -> CudnnArguments:
+    """Moves the visible keys to the front and passes their number. With no band, order is free."""
 
-    def compacted(is_kept: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
-        count, index = is_kept.sum(dtype=jnp.int32), jnp.arange(len(is_kept))
-        places = jnp.where(is_kept, jnp.cumsum(is_kept), count + jnp.cumsum(~is_kept)) - 1
-        order = jnp.zeros_like(index).at[places].set(index, unique_indices=True)
+    def compacted(is_visible: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+        count, index = is_visible.sum(dtype=jnp.int32), jnp.arange(len(is_visible))
+        destinations = (
+            jnp.where(is_visible, jnp.cumsum(is_visible), count + jnp.cumsum(~is_visible)) - 1
+        )
+        order = jnp.zeros_like(index).at[destinations].set(index, unique_indices=True)
         # The select also discards whatever cuDNN leaves in the gradients beyond the length.
         k, v = (
-            jnp.where(is_kept[:, None, None], x, jnp.zeros_like(x))
+            jnp.where(is_visible[:, None, None], x, jnp.zeros_like(x))
             .at[order]
             .get(unique_indices=True, mode="promise_in_bounds")
             for x in (k, v)
@@ -69,29 +71,31 @@ def as_lengths(spec: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -
         return k, v, jnp.maximum(count, 1)
 
     k, v, lengths = jax.vmap(compacted)(jnp.broadcast_to(mask[:, 0, 0], k.shape[:2]), k, v)
-    return Operands(q, k, v, key_lengths=lengths)
+    return CudnnArguments(q, k, v, key_lengths=lengths)
 
 
-def as_features(spec: AttentionSpec, q: Array, k: Array, v: Array, extra: Array) -> Operands:
+def as_features(spec: AttentionSpec, q: Array, k: Array, v: Array, extra: Array) -> CudnnArguments:
     """Adds features to each query and each key, whose products add up to the key's bias."""
     if extra.shape[1] > k.shape[2]:  # The heads of a group have different biases.
         k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
     by_key = extra.transpose(0, 3, 1, 2)
-    is_seen = visible(by_key)
+    is_visible = visible(by_key)
     factors, parts = [_FACTORS[0]], [jnp.zeros(by_key.shape, FLOAT32)]
     if not spec.extra_is_mask:
-        factors, parts = [*_FACTORS, 1.0], _in_parts(by_key / spec.scale, jnp.finfo(spec.dtype))
-    parts[0] = jnp.where(is_seen, parts[0], _MASKED_PART)
-    parts[1:] = [jnp.where(is_seen, part, 0) for part in parts[1:]]
-    # A query that sees no key gets no mask, or its logsumexp would be too coarse to differentiate.
+        factors, parts = [*_FACTORS, 1.0], _split_bias(by_key / spec.scale, jnp.finfo(spec.dtype))
+    parts[0] = jnp.where(is_visible, parts[0], _MASKED_PART)
+    parts[1:] = [jnp.where(is_visible, part, 0) for part in parts[1:]]
+    # A query that sees no key is left unmasked, or its logsumexp would be too coarse for gradients.
     is_masked = has_keys(spec.band, visible(extra), q.shape[1]).swapaxes(1, 2)
     of_queries = jnp.where(is_masked, jnp.array(factors)[None, None, None], 0)
-    k = jnp.where(is_seen, k, jnp.zeros_like(k))
-    return Operands(_extended(q, of_queries), _extended(k, jnp.concatenate(parts, 3)), v)
+    k = jnp.where(is_visible, k, jnp.zeros_like(k))
+    return CudnnArguments(
+        _append_features(q, of_queries), _append_features(k, jnp.concatenate(parts, 3)), v
+    )
 
 
-def _in_parts(bias: Array, dtype: jnp.finfo) -> list[Array]:
-    """The parts of a bias for `_FACTORS`, and a last part of 0 that carries its gradient."""
+def _split_bias(bias: Array, dtype: jnp.finfo) -> list[Array]:
+    """Splits a bias into a part for each of `_FACTORS`, and a zero that carries its gradient."""
     bias = jnp.maximum(bias, _LOWEST_BIAS)
     rest, parts = lax.stop_gradient(bias), []
     for factor in _FACTORS:
@@ -100,40 +104,46 @@ def _in_parts(bias: Array, dtype: jnp.finfo) -> list[Array]:
     return [*parts, bias - lax.stop_gradient(bias)]
 
 
-def _extended(x: Array, features: Array) -> Array:
+def _append_features(x: Array, features: Array) -> Array:
     features = jnp.broadcast_to(features.astype(x.dtype), (*x.shape[:3], features.shape[3]))
     return jnp.concatenate([x, features], 3)
 
 
-def as_dense_array(spec: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array) -> Operands:
+def as_dense_array(
+    spec: AttentionSpec, q: Array, k: Array, v: Array, *extra: Array
+) -> CudnnArguments:
     """Passes an array of queries by keys, which cuDNN adds to the scores."""
-    is_seen = spec.band.mask(q.shape[1], k.shape[1])[None, None]
+    is_visible = spec.band.mask(q.shape[1], k.shape[1])[None, None]
     for x in extra:
-        is_seen &= visible(x)
-    q, k = _with_finite_keys(q, k, is_seen)
-    allowed = is_seen | ~is_seen.any(3, keepdims=True)
+        is_visible &= visible(x)
+    q, k = _with_finite_keys(q, k, is_visible)
+    allowed = is_visible | ~is_visible.any(3, keepdims=True)
     bias = jnp.zeros((), FLOAT32)
     if extra and not spec.extra_is_mask:
-        bias = jnp.where(is_seen, extra[0], 0)
+        bias = jnp.where(is_visible, extra[0], 0)
         if spec.band != Band():  # Each row's largest entry goes to 0, where 16 bits are finest.
             bias -= lax.stop_gradient(jnp.where(allowed, bias, -jnp.inf).max(3, keepdims=True))
     elif spec.dtype == BFLOAT16:
-        return Operands(q, k, v, mask=allowed)  # For a bias, cuDNN also allocates the gradient.
+        return CudnnArguments(
+            q, k, v, mask=allowed
+        )  # For a bias, cuDNN also allocates the gradient.
     # In float16, JAX adds only -32768 for a boolean mask, and a large score would get past that.
     masked = _MASKED_BIAS if spec.dtype == BFLOAT16 else -jnp.inf
-    return Operands(q, k, v, bias=jnp.where(allowed, bias, masked).astype(spec.dtype))
+    return CudnnArguments(q, k, v, bias=jnp.where(allowed, bias, masked).astype(spec.dtype))
 
 
-def _with_finite_keys(q: Array, k: Array, is_seen: Array) -> tuple[Array, Array]:
+def _with_finite_keys(q: Array, k: Array, is_visible: Array) -> tuple[Array, Array]:
     """Moves each inf or NaN from a key to the queries that see that key.
 
-    Nothing that is added to a NaN masks it, so it would otherwise reach every query.
+    cuDNN masks by adding, which cannot hide a NaN. A bad key would otherwise reach every query.
     """
     is_bad = ~jnp.isfinite(k).all(3)
     # One bit for each head, so that a mask that all heads share is read once and not once for each.
     bits = jnp.uint32(1) << jnp.arange(k.shape[2], dtype=jnp.uint32) % 32
     of_keys = lax.reduce_or(jnp.where(is_bad, bits[None, None], 0), (2,))
-    of_queries = lax.reduce_or(jnp.where(is_seen, of_keys[:, None, None], 0), (3,)).swapaxes(1, 2)
+    of_queries = lax.reduce_or(jnp.where(is_visible, of_keys[:, None, None], 0), (3,)).swapaxes(
+        1, 2
+    )
     sees_bad_key = of_queries & jnp.repeat(bits, q.shape[2] // k.shape[2])[None, None] != 0
-    spoilt = q * jnp.where(sees_bad_key, jnp.nan, 1).astype(q.dtype)[..., None]
-    return spoilt, jnp.where(is_bad[..., None], jnp.zeros_like(k), k)
+    q_with_nans = q * jnp.where(sees_bad_key, jnp.nan, 1).astype(q.dtype)[..., None]
+    return q_with_nans, jnp.where(is_bad[..., None], jnp.zeros_like(k), k)

@@ -16,7 +16,11 @@ from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel, partial_v
 
 @dataclasses.dataclass(frozen=True)
 class Splash(AttentionKernel):
-    """Its backward pass repeats the very call of its forward pass, and XLA merges the two."""
+    """The TPU's kernel. `backward` repeats the call in `forward`, and XLA merges the two calls.
+
+    Attributes:
+        interpret: Whether Pallas interprets the kernel, which lets tests run it on a CPU.
+    """
 
     name, least_length = "splash", 1024
 
@@ -53,7 +57,7 @@ class Splash(AttentionKernel):
         return list(pullback(cotangent))
 
     def _attend(self, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
-        # Pallas takes a second to import, and most programs never come here.
+        # Pallas takes a second to import, and most programs never need it.
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
         shape = q.shape[1], k.shape[1]
