@@ -28,7 +28,9 @@ UNSEEN = range(1000, 1004)
 
 def cost(loss_fn: Any, args: Any, policy: str, rules: Any) -> float:
     choices = analyze_call(Options.create(policy, rules=rules), loss_fn, args, {}).choices
-    return sum(cost_of(s, c.step) for s, c in choices) / sum(cost_of(s, None) for s, _ in choices)
+    return sum(cost_of(s, c.rewrite) for s, c in choices) / sum(
+        cost_of(s, None) for s, _ in choices
+    )
 
 
 def ends_wide(loss_fn: Any, params: Any, batch: Any, target: float) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Autocast: tracing a function and rewriting its matmuls."""
+"""`autocast`: choosing a precision for each matmul, and rewriting the jaxpr to match."""

@@ -1,14 +1,15 @@
 """Casting the arguments of a kernel that autocast cannot look into.
 
-A kernel that refuses float32 does so while it is traced, before any rewriting. So here alone the
-policy must be known during tracing. JAX makes this kind of setting part of its caches' keys.
+A kernel that refuses float32 does so while it is traced, before any rewriting. So this is the one
+feature that must know the policy during tracing. The policy is in a JAX user context, which is
+part of the keys of JAX's tracing caches.
 """
 
 import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,12 @@ from jmp_scaling._policy import Policy
 P = ParamSpec("P")
 R = TypeVar("R")
 _compute_dtype = jax.make_user_context(None)
+# An error message that mentions both a 32-bit and a 16-bit type. It only earns a note with the fix.
 _REFUSAL = re.compile(r"(?s)(?=.*\b(f|fp|float)32\b)(?=.*\b(b?f|fp|b?float)16\b)")
 
 
 def cast_inputs(fn: Callable[P, R]) -> Callable[P, R]:
-    """For a kernel of your own, such as a Pallas or cuDNN call, that needs 16-bit arguments.
+    """Wraps a kernel of your own, such as a Pallas or cuDNN call, that needs 16-bit arguments.
 
     Inside `autocast`, its floating arrays are cast to the compute type of the innermost policy or
     `precision_scope`, and its results of that type are cast back. Outside, it is `fn`.
@@ -55,7 +57,7 @@ def cast_inputs(fn: Callable[P, R]) -> Callable[P, R]:
 
 @contextlib.contextmanager
 def computing_in(policy: Policy, enabled: bool) -> Iterator[None]:
-    """Around the tracing of a function under `autocast`."""
+    """Tells `cast_inputs` the compute dtype while `autocast` traces a function."""
     dtype = jnp.dtype(policy.compute_dtype) if enabled else FLOAT32
     try:
         with _compute_dtype(dtype):
@@ -71,6 +73,6 @@ def computing_in(policy: Policy, enabled: bool) -> Iterator[None]:
         raise
 
 
-def within_scope(policy: Policy) -> Any:
-    """Around a `precision_scope`. Outside `autocast` it changes nothing."""
+def within_scope(policy: Policy) -> contextlib.AbstractContextManager[object]:
+    """Tells `cast_inputs` the dtype of a `precision_scope`. Outside `autocast` it does nothing."""
     return _compute_dtype(None if _compute_dtype.value is None else jnp.dtype(policy.compute_dtype))

@@ -1,6 +1,6 @@
-"""Choosing the precision of each matmul."""
+"""Choosing the precision of each matmul, from its role, the policy and the user's rules."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jmp_scaling._autocast import delicate
@@ -8,92 +8,91 @@ from jmp_scaling._autocast.matmul_rewrites import HalfMatmul, LoweredMatmul, Sca
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
-from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax import matmuls, sources, traits
 from jmp_scaling._jax.names import Op, op
-from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._policy import recipe_of
 from jmp_scaling._roles.matmul import Identity, Matmul
-
-_LEAST_VOCABULARY = 1000
+from jmp_scaling._roles.role import Role
 
 
 class Choice(NamedTuple):
-    """What becomes of a matmul.
+    """The decision for one matmul.
 
     Attributes:
-        step: What runs in its place. None leaves it as written.
+        rewrite: What runs in its place. None leaves it as written.
         reason: Why, for `explain`.
-        missed: Whether the policy wanted it narrower than it could be made.
-        why_wide: Why its result stays in float32 although its operands do not.
-        cautious: Whether only a fear for its accuracy keeps it from the policy's recipe.
+        impossible: Whether the policy asked for fewer bits than the matmul can have.
+        why_wide: Why its result stays in float32 although its operands are narrower.
+        cautious: Whether only an accuracy heuristic kept it out of the policy's format.
     """
 
-    step: LoweredMatmul | None
+    rewrite: LoweredMatmul | None
     reason: str
-    missed: bool = False
+    impossible: bool = False
     why_wide: str | None = None
     cautious: bool = False
 
 
 class Request(NamedTuple):
-    """The recipe that a matmul is asked to follow, who asks, and whether that is the policy."""
+    """The recipe that is asked for, who asks for it, and whether that is only the policy."""
 
     recipe: Recipe
-    reason: str
+    source: str
     by_default: bool = False
 
 
-class Groups(NamedTuple):
-    """What only a whole function shows of its matmuls, which are given by their numbers.
-
-    Attributes:
-        small: Those that are too small a share of the work to pay.
-        projections: Those on either side of an attention.
-    """
-
-    small: frozenset[int]
-    projections: frozenset[int]
-
-
-def choose(site: Matmul, options: Options, groups: Groups) -> Choice:
-    """What becomes of a matmul."""
+def choose(matmul: Matmul, options: Options, small: Collection[int]) -> Choice:
+    """Decides a matmul's precision. `small` has the numbers of the matmuls not worth lowering."""
     if not options.enabled:
         return Choice(None, "disabled")
-    if site.place.scope.settled:
-        return Choice(None, "settled by an inner autocast")
-    recipe, reason, by_default = request_for(site, options)
+    if matmul.location.in_inner_autocast:
+        return Choice(None, "chosen by an inner autocast")
+    recipe, reason, by_default = request_for(matmul, options)
     if is_wide(recipe.result):
         return Choice(None, reason)
-    if obstacle := _obstacle(site):
-        return Choice(None, obstacle, missed=True)
-    dtypes = [aval.dtype for aval in site.operands]
-    if by_default and FLOAT32 in dtypes and all(i.number in groups.small for i in site.identities):
-        return Choice(None, f"under {delicate.SMALL_SHARE:.0%} of the work")
-    fear = None
-    if recipe.is_scaled:
-        obstacle = _scaling_obstacle(site, recipe)
-        if by_default and not obstacle:
-            obstacle = _why_no_gain(site, recipe) or (fear := _why_sensitive(site, recipe, groups))
-        if not obstacle:
-            known = recipe, site.weights, site.place.backward
-            wide_gradients = delicate.wide_gradients(site, recipe.result)
-            return Choice(ScaledMatmul(*known, options.accumulates, wide_gradients), reason)
-        reason = f"not {'FP8' if recipe.is_fp8 else recipe.name}: {obstacle}"
-        recipe = plain_recipe(recipe.result)
+    if why := _why_never_lowered(matmul):
+        return Choice(None, why, impossible=True)
+    is_float32 = FLOAT32 in [aval.dtype for aval in matmul.operands]
+    if by_default and is_float32 and (why := delicate.why_as_written(matmul, small)):
+        return Choice(None, why)
+    if not recipe.is_scaled:
+        return _in_16_bits(matmul, recipe, reason)
+    why, caution = _why_not_scalable(matmul, recipe), None
+    if by_default and not why:
+        why = _why_no_gain(matmul, recipe) or (caution := _why_sensitive(matmul, recipe))
+    if why:
+        reason = f"not {'FP8' if recipe.is_fp8 else recipe.name}: {why}"
+        return _in_16_bits(matmul, plain_recipe(recipe.result), reason, caution is not None)
+    known = recipe, matmul.weights, matmul.location.backward
+    wide_gradients = delicate.wide_gradients(matmul, recipe.result)
+    return Choice(ScaledMatmul(*known, options.accumulates, wide_gradients), reason)
+
+
+def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = False) -> Choice:
+    dtypes = [aval.dtype for aval in matmul.operands]
     if FLOAT32 not in dtypes:
-        reason = reason if fear else "already 16-bit"
-        return Choice(None, reason, missed=recipe.result not in dtypes, cautious=fear is not None)
-    why_wide = delicate.why_wide_result(site)
-    wide = why_wide is not None, delicate.wide_gradients(site, recipe.result)
-    step = HalfMatmul(recipe, site.weights, *wide, site.place.in_jvp_rule, site.quantized_weights)
-    return Choice(step, reason, why_wide=why_wide, cautious=fear is not None)
+        reason = reason if cautious else "already 16-bit"
+        return Choice(None, reason, impossible=recipe.result not in dtypes, cautious=cautious)
+    why_wide = delicate.why_wide_result(matmul)
+    rewrite = HalfMatmul(
+        recipe,
+        matmul.weights,
+        why_wide is not None,
+        delicate.wide_gradients(matmul, recipe.result),
+        matmul.location.in_jvp_rule,
+        matmul.quantized_weights,
+    )
+    return Choice(rewrite, reason, why_wide=why_wide, cautious=cautious)
 
 
-def request_for(site: Matmul, options: Options) -> Request:
-    if site.place.scope.policy is not None:
-        return Request(recipe_of(site.place.scope.policy), "precision_scope")
-    requests = (_first_rule(identity, options) for identity in site.identities)
+def request_for(matmul: Matmul, options: Options) -> Request:
+    """Returns the request of the innermost scope, or else of the first rule, or else of the policy.
+
+    A matmul in a derivative rule gets the widest request among the matmuls that it may belong to.
+    """
+    if matmul.location.policy is not None:
+        return Request(recipe_of(matmul.location.policy), "precision_scope")
+    requests = (_first_rule(identity, options) for identity in matmul.identities)
     return max(requests, key=lambda request: request.recipe.width)
 
 
@@ -104,85 +103,61 @@ def _first_rule(identity: Identity, options: Options) -> Request:
     return Request(recipe_of(options.policy), "policy", by_default=True)
 
 
-def check_rules(sites: Sequence[Matmul], options: Options) -> None:
-    """Raises for a rule that matches nothing, which is most likely a misspelling."""
-    for pattern, _ in options.rules:
-        if not any(i.matches(pattern) for site in sites for i in site.identities):
-            names = dict.fromkeys(name for site in sites for name in site.names)
-            listing = "".join(f"\n  {name}" for name in names if name) or " none."
-            raise ValueError(
-                f"The rule {pattern.pattern!r} matches no matmul or convolution. Correct it, "
-                f"remove it, or pass strict_rules=False. The scopes and parameter paths here "
-                f"are:{listing}"
-            )
-
-
-def _obstacle(site: Matmul) -> str | None:
-    """Why a matmul must stay as written under any policy, if it must."""
-    for aval in (*site.operands, site.eqn.outvars[0].aval):
+def _why_never_lowered(matmul: Matmul) -> str | None:
+    """Returns why a matmul must stay as written under any policy or rule."""
+    for aval in (*matmul.operands, matmul.eqn.outvars[0].aval):
         if aval.dtype not in (FLOAT32, FLOAT16, BFLOAT16):
             return f"works in {aval.dtype}"
-    if precision := matmuls.requested_precision(site.eqn):
+    if precision := matmuls.requested_precision(matmul.eqn):
         return f"asks for precision {precision}"
-    if site.sizes.contracted in (0, 1):
+    if matmul.sizes.contracted in (0, 1):
         return "contracts at most one element"
-    if sources.is_linear_algebra(site.eqn):
+    if sources.is_linear_algebra(matmul.eqn):
         return "part of a linear algebra routine"
     return None
 
 
-def _scaling_obstacle(site: Matmul, recipe: Recipe) -> str | None:
-    """Why a matmul cannot follow a recipe with scales, if it cannot."""
-    if op(site.eqn) == Op.CONVOLUTION:
+def _why_not_scalable(matmul: Matmul, recipe: Recipe) -> str | None:
+    """Returns why a matmul cannot run in an 8-bit or 4-bit recipe, even if a rule asks for it."""
+    eqn, location = matmul.eqn, matmul.location
+    if op(eqn) == Op.CONVOLUTION:
         return "a convolution"
-    if op(site.eqn) == Op.RAGGED_DOT and not recipe.is_fp8:
+    if op(eqn) == Op.RAGGED_DOT and not recipe.is_fp8:
         return "a ragged dot"  # A block would span two experts' tokens.
-    if op(site.eqn) == Op.RAGGED_DOT and not matmuls.is_by_experts(site.eqn):
+    if op(eqn) == Op.RAGGED_DOT and not matmuls.is_by_experts(eqn):
         return "a ragged dot that is not of a matrix by a stack of them"
-    if not recipe.is_fp8 and 1 in (site.sizes.rows, site.sizes.columns):
-        return "an operand is a vector"  # A backward product would have nothing to put in blocks.
-    if site.place.in_jvp_rule:
+    if location.in_jvp_rule:
         return "inside a custom_jvp function"
-    if site.place.in_backward_rule and not site.place.backward:
+    if location.in_backward_rule and not location.backward:
         return "written by hand in a backward rule"  # Either operand may be the gradient.
-    if traits.has_partial_sums(site.eqn):
+    if traits.has_partial_sums(eqn):
         return "has a reduced or unreduced sharding"
     return None
 
 
-def _why_no_gain(site: Matmul, recipe: Recipe) -> str | None:
-    """Why a recipe with scales would not make a matmul faster. A rule can still ask for one."""
-    batch, *sizes = site.sizes
-    if batch != 1:
+def _why_no_gain(matmul: Matmul, recipe: Recipe) -> str | None:
+    """Returns why 8 or 4 bits would not make a matmul faster. A rule can still ask for them."""
+    sizes, weights = matmul.sizes, matmul.weights
+    if sizes.batch != 1:
         return "a batched product"
-    if any(isinstance(size, int) and size < recipe.min_dim for size in sizes):
+    # Only the weight's dimensions count, so that a token gets the same format in any batch.
+    dimensions = sizes.of_operand(weights[0]) if len(weights) == 1 else [sizes.contracted]
+    if any(isinstance(size, int) and size < recipe.min_dim for size in dimensions):
         return f"smaller than min_dim={recipe.min_dim}"
-    if not site.has_weight and not site.place.backward:
+    if not weights and not matmul.location.backward:
         return "neither operand is a weight"
     return None
 
 
-def _why_sensitive(site: Matmul, recipe: Recipe, groups: Groups) -> str | None:
-    """Why a matmul would suffer from a recipe with scales. A rule can still ask for one."""
-    if Use.ORDERING in site.uses:  # Rounding would send tokens to other experts.
-        return "a router" if Use.MATMUL in site.uses else "a vocabulary head"
-    outputs = rough_size([site.sizes.rows if site.weights == (0,) else site.sizes.columns])
-    is_wide_layer = outputs >= _LEAST_VOCABULARY and outputs > 4 * rough_size(
-        [site.sizes.contracted]
-    )
-    if Use.MATMUL not in site.uses and (Use.EXPONENTIAL in site.uses or is_wide_layer):
-        return "a vocabulary head"
-    if recipe.spares_attention and any(i.number in groups.projections for i in site.likeliest):
-        return "an attention's projection"
-    return None
-
-
-def unfollowed(choices: Sequence[tuple[Matmul, Choice]], options: Options) -> dict[str, str]:
-    """The rules and scopes that ask for 8 bits or fewer and get them for no matmul, and why."""
-    reasons: dict[str, list[str | None]] = {}
-    for site, choice in choices:
-        recipe, who, by_default = request_for(site, options)
-        if recipe.is_scaled and not by_default and not site.place.scope.settled:
-            is_followed = choice.step and choice.step.recipe == recipe
-            reasons.setdefault(who, []).append(None if is_followed else choice.reason)
-    return {who: "; ".join(sorted(set(map(str, why)))) for who, why in reasons.items() if all(why)}
+def _why_sensitive(matmul: Matmul, recipe: Recipe) -> str | None:
+    """Returns why 8 or 4 bits would cost too much accuracy. A rule can still ask for them."""
+    reasons = {
+        Role.ROUTER: "a router",  # Rounding would send tokens to other experts.
+        Role.HEAD: "a vocabulary head",
+        Role.SCORES: "part of an attention",
+        Role.AVERAGE: "part of an attention",
+        Role.WEIGHT_FACTORS: "computes a weight",
+    }
+    if recipe.spares_attention:
+        reasons[Role.PROJECTION] = "an attention's projection"
+    return reasons.get(matmul.role)

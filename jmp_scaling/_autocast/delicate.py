@@ -1,7 +1,7 @@
-"""What rounding would spoil or would not pay for: results, gradients, and small matmuls."""
+"""What stays in float32 by default: some matmuls, some results, and the weights' gradients."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -10,73 +10,85 @@ from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._roles.matmul import Matmul
+from jmp_scaling._roles.provenance import Kind
+from jmp_scaling._roles.role import Role
 
-SMALL_SHARE = 0.02
-_FLOPS_PER_VALUE = 64  # Reading or writing a value takes about as long as this many.
-_REASONS = {
+_SMALL_SHARE = 0.02
+_FLOPS_PER_VALUE = 64  # Reading or writing one value takes about as long as this many FLOPs.
+_DELICATE_USES = {
     Use.EXPONENTIAL: "feeds a softmax or exp",
     Use.ORDERING: "feeds a sort or argmax",
     Use.PERIODIC: "feeds sin, cos or a rounding",
 }
 
 
-def why_wide_result(site: Matmul) -> str | None:
-    """Why a 16-bit matmul's result must stay in float32, if it must."""
-    if site.eqn.outvars[0].aval.dtype != FLOAT32:
+def why_as_written(matmul: Matmul, small: Collection[int]) -> str | None:
+    """Returns why the policy alone does not lower a matmul. A rule or a scope still can."""
+    if all(identity.role == Role.WEIGHT_FACTORS for identity in matmul.identities):
+        return "computes a weight"  # Its cost does not grow with the batch.
+    if all(identity.number in small for identity in matmul.identities):
+        return f"under {_SMALL_SHARE:.0%} of the work"
+    return None
+
+
+def why_wide_result(matmul: Matmul) -> str | None:
+    """Returns why the result of a matmul with 16-bit operands must stay in float32."""
+    if matmul.eqn.outvars[0].aval.dtype != FLOAT32:
         return None
-    for use, reason in _REASONS.items():
-        if use in site.uses:
+    for use, reason in _DELICATE_USES.items():
+        if use in matmul.uses:
             return reason
-    # On a GPU such a convolution runs wholly in float32, and BatchNorm's statistics would make an
-    # output of every one.
-    is_inner_convolution = op(site.eqn) == Op.CONVOLUTION and Use.MATMUL in site.uses
-    if Use.OUTPUT in site.uses and not is_inner_convolution:
+    # A GPU runs a convolution with a float32 result wholly in float32. And a function that returns
+    # BatchNorm's statistics makes every convolution reach an output.
+    is_inner_convolution = op(matmul.eqn) == Op.CONVOLUTION and Use.MATMUL in matmul.uses
+    if Use.OUTPUT in matmul.uses and not is_inner_convolution:
         return "last before an output"
-    if site.sizes.rows * site.sizes.columns == 1:  # As in a norm's variance.
+    if matmul.sizes.rows * matmul.sizes.columns == 1:  # As in a norm's variance.
         return "an inner product"
-    if not (site.has_weight or site.averages):
+    if not matmul.weights and matmul.role != Role.AVERAGE:
         return "neither operand is a weight"
     return None
 
 
-def wide_gradients(site: Matmul, dtype: np.dtype) -> tuple[int, ...]:
-    """The operands that are not of `dtype`, and whose gradients may be sums over a whole batch."""
-    # A weight that the model computes, such as one with an adapter merged in, has no origin.
-    may_be_computed = site.origins == (None, None) and site.sizes.batch == 1
+def wide_gradients(matmul: Matmul, dtype: np.dtype) -> tuple[int, ...]:
+    """Returns the operands whose gradients may be sums over the batch, and so need float32.
+
+    An operand that is already of the compute `dtype` gets a gradient of that dtype.
+    """
+    # With two computed operands, either could be a weight that the model computes.
+    is_computed = [operand.kind != Kind.COPY for operand in matmul.provenance]
+    either = all(is_computed) and matmul.sizes.batch == 1
     return tuple(
-        side
-        for side, (aval, origin) in enumerate(zip(site.operands, site.origins, strict=True))
-        if aval.dtype != dtype and (origin or may_be_computed)
+        i
+        for i, (aval, operand) in enumerate(zip(matmul.operands, matmul.provenance, strict=True))
+        if aval.dtype != dtype and (operand.copy_of or either or matmul.weights == (i,))
     )
 
 
-def small_matmuls(sites: Sequence[Matmul]) -> frozenset[int]:
-    """The numbers of the cheapest matmuls that together cost under `SMALL_SHARE` of all.
+def small_matmuls(matmuls: Sequence[Matmul]) -> frozenset[int]:
+    """Returns the numbers of the cheapest matmuls that together cost under 2% of all.
 
-    Those of one shape decide together, so that a deep stack of layers is never split.
+    Matmuls of one shape decide together, so that a deep stack of layers is never split. Only costs
+    that are proportional to the number of rows count, so that the batch size does not matter.
+    Attention is lowered at any size, because a fused kernel needs that.
     """
-    groups = collections.defaultdict(list)
-    for site in sites:
-        groups[site.sizes].append(site)
-    costs = {shape: sum(map(cost, group)) for shape, group in groups.items()}
-    budget, small = SMALL_SHARE * sum(costs.values()), []
+    by_shape = collections.defaultdict(list)
+    for matmul in matmuls:
+        if matmul.uses and not matmul.role.is_attention and matmul.role != Role.WEIGHT_FACTORS:
+            by_shape[matmul.sizes].append(matmul)
+    costs = {shape: sum(cost(x, x.weights) for x in group) for shape, group in by_shape.items()}
+    budget, small = _SMALL_SHARE * sum(costs.values()), []
     for shape in sorted(costs, key=costs.__getitem__):
         budget -= costs[shape]
         if budget <= 0:
             break
-        small += [site.number for site in groups[shape] if not _may_be_attention(site)]
+        small += [matmul.number for matmul in by_shape[shape]]
     return frozenset(small)
 
 
-def _may_be_attention(site: Matmul) -> bool:
-    """Attention is lowered at any size: a fused kernel needs that, and saves all its scores."""
-    is_first = Use.EXPONENTIAL | Use.MATMUL in site.uses and not site.has_weight
-    return site.sizes.batch != 1 and (site.averages or is_first)
-
-
-def cost(site: Matmul) -> int:
-    """A matmul's time, in the FLOPs that would take as long."""
-    values = sum(rough_size(v.aval.shape) for v in (*site.eqn.invars[:2], *site.eqn.outvars))
-    return (2 * rough_size(site.sizes) + _FLOPS_PER_VALUE * values) * rough_size(
-        [site.place.repeats]
-    )
+def cost(matmul: Matmul, uncounted: Collection[int] = ()) -> int:
+    """Returns a matmul's time in FLOPs, without the traffic of the `uncounted` operands."""
+    operands = (aval for i, aval in enumerate(matmul.operands) if i not in uncounted)
+    values = sum(rough_size(aval.shape) for aval in (*operands, matmul.eqn.outvars[0].aval))
+    repeats = rough_size([matmul.location.repeats])
+    return (2 * rough_size(matmul.sizes) + _FLOPS_PER_VALUE * values) * repeats

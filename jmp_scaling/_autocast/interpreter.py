@@ -1,104 +1,107 @@
-"""Evaluating a jaxpr according to a plan, and deciding what its backward pass keeps.
+"""Evaluating a jaxpr according to a plan."""
 
-Left alone, that pass would keep the float32 values between the matmuls. Instead those stretches go
-under a checkpoint, which keeps the matmuls' narrow operands and results and redoes the cheap work.
-"""
-
-import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from jmp_scaling._autocast.options import Options
+from jax import Array
+
+from jmp_scaling._autocast import residuals
+from jmp_scaling._autocast.residuals import SavePolicy
 from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
+from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.remat import checkpoint
-from jmp_scaling._jax import calls, sources, traits, versions
-from jmp_scaling._jax.evaluate import Values, variables
-from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._jax import calls, evaluate, sources
+from jmp_scaling._jax.evaluate import variables
+from jmp_scaling._jax.types import Atom, Jaxpr
 from jmp_scaling._jax.versions import opened
-
-Keep: TypeAlias = Callable[..., bool] | None  # A checkpoint policy, or None for no checkpoints.
 
 
 class _Task(NamedTuple):
-    position: int
-    region: Subgraph
-    step: Rewrite | None  # None runs the equation as written.
+    """A subgraph with its rewrite, or with None a single equation that runs as written."""
+
+    subgraph: Subgraph
+    rewrite: Rewrite | None
+
+    @property
+    def invars(self) -> Sequence[Atom]:
+        return self.subgraph.invars
+
+    @property
+    def outvars(self) -> Sequence[Atom]:
+        return self.subgraph.outvars
+
+    @property
+    def can_checkpoint(self) -> bool:
+        allows = self.rewrite is None or self.rewrite.can_checkpoint
+        return allows and all(map(residuals.can_checkpoint, self.subgraph.eqns))
+
+    def run(self, args: Sequence[Array], with_checkpoints: bool = False) -> Sequence[Array]:
+        with sources.context_of(self.subgraph.eqn):
+            if self.rewrite is None:
+                return calls.bind(self.subgraph.eqn, args)
+            apply = self.rewrite.apply_with_checkpoints if with_checkpoints else self.rewrite.apply
+            return apply(self.subgraph, args)
 
 
-def what_to_keep(options: Options) -> Keep:
-    if not versions.checkpoint_policies_see_primitives():
-        return None
-    return _keep_results if options.recompute else _keep_operands_and_results
+class _Segment(NamedTuple):
+    """Consecutive tasks that run under one checkpoint."""
+
+    tasks: list[_Task]
+    invars: list[Atom]
+    outvars: list[Atom]
+
+    def run(self, args: Sequence[Array], saves: SavePolicy) -> Sequence[Array]:
+        def autocast(*args: Array) -> list[Array]:  # Profiles show this name.
+            known = dict(zip(self.invars, args, strict=True))
+            return evaluate.run(self.tasks, known, self.outvars, _Task.run)
+
+        shapes = {s for part, rewrite in self.tasks if rewrite for s in rewrite.shared_shapes(part)}
+        return checkpoint(autocast, args, saves, shapes)
 
 
-def _keep_results(primitive: Any, *avals: Any, **params: Any) -> bool:
-    return not (traits.is_cheap(primitive, avals, params) or traits.is_checkpoint_name(primitive))
+def run(jaxpr: Jaxpr, plan: Plan, saves: SavePolicy | None, *args: Array) -> list[Array]:
+    """Evaluates a jaxpr with a plan's rewrites. With `saves`, it also adds our checkpoints."""
 
+    def apply(item: _Task | _Segment, operands: list[Array]) -> Sequence[Array]:
+        if isinstance(item, _Task):
+            return item.run(operands, with_checkpoints=saves is not None)
+        assert saves is not None
+        return item.run(operands, saves)
 
-def _keep_operands_and_results(primitive: Any, *avals: Any, **params: Any) -> bool:
-    return traits.is_narrowing(primitive, avals, params) or not traits.is_cheap(
-        primitive, avals, params
-    )
-
-
-def run(jaxpr: Jaxpr, plan: Plan, keep: Keep, *args: Any) -> list[Any]:
-    """The results of `jaxpr` on `args`, with the steps of `plan` in place of their equations."""
-    tasks = _schedule(jaxpr, plan)
-    values = Values.of(jaxpr, args, [task.region for task in tasks])
-
-    def can_checkpoint(task: _Task) -> bool:
-        if task.step is not None and not task.step.can_checkpoint:
-            return False
-        return keep is not None and all(map(traits.can_checkpoint, task.region.eqns))
-
-    for eligible, group in itertools.groupby(tasks, can_checkpoint):
-        stretch = list(group)
-        if keep is not None and eligible and any(task.step for task in stretch):
-            _run_checkpointed(stretch, values, keep)
-        else:
-            _run_stretch(stretch, values, checkpoints=keep is not None)
-    return values.read(opened(jaxpr).outvars)
+    tasks, outputs = _schedule(jaxpr, plan), opened(jaxpr).outvars
+    work: Sequence[_Task | _Segment] = list(_with_segments(tasks, outputs)) if saves else tasks
+    return evaluate.run(work, evaluate.inputs_of(jaxpr, args), outputs, apply)
 
 
 def _schedule(jaxpr: Jaxpr, plan: Plan) -> list[_Task]:
-    """The steps, and the equations that no step replaces, in order."""
+    """Returns the rewrites, and the equations that no rewrite replaces, in order."""
     body = opened(jaxpr)
-    last = {placed.indices[-1]: placed for placed in plan}
-    replaced = {index for placed in plan for index in placed.indices}
-    borrowed = {index for placed in plan for index in placed.borrowed}
-    needed, found = set(variables(body.outvars)), []
-    for index in reversed(range(len(body.eqns))):
-        is_spare = index in borrowed and needed.isdisjoint(body.eqns[index].outvars)
-        if index in last or not (index in replaced or is_spare):
-            indices, step, also = last.get(index, ((index,), None, ()))
-            found.append((region := Subgraph.of(jaxpr, indices, needed, also), step))
-            needed.update(variables(region.invars))
-    return [_Task(i, *pair) for i, pair in enumerate(reversed(found))]
-
-
-def _run_stretch(stretch: list[_Task], values: Values, checkpoints: bool) -> None:
-    for position, region, step in stretch:
-        if step is None:
-            apply: Any = functools.partial(calls.bind, region.eqn)
+    ending_at = {match.indices[-1]: match for match in plan}
+    replaced = {index for match in plan for index in match.indices}
+    inlined = {index for match in plan for index in match.inlined}
+    needed, tasks = set(variables(body.outvars)), []
+    for index, eqn in reversed(list(enumerate(body.eqns))):
+        if match := ending_at.get(index):
+            tasks.append(_Task(Subgraph.of_match(graph_of(jaxpr), match, needed), match.rewrite))
+        elif index in replaced or (index in inlined and needed.isdisjoint(eqn.outvars)):
+            continue
         else:
-            apply = functools.partial(
-                step.apply_with_checkpoints if checkpoints else step.apply, region
-            )
-        with sources.context_of(region.eqn):
-            values.advance(position, region.invars, region.outvars, apply)
+            tasks.append(_Task(Subgraph.of_equation(eqn), None))
+        needed.update(variables(tasks[-1].invars))
+    return tasks[::-1]
 
 
-def _run_checkpointed(stretch: list[_Task], values: Values, keep: Callable[..., bool]) -> None:
-    end, regions = stretch[-1].position, [task.region for task in stretch]
-    used = dict.fromkeys(v for region in regions for v in variables(region.invars))
-    inputs = [v for v in used if v in values.values]
-    outputs = [v for region in regions for v in region.outvars if values.last_use.get(v, -1) > end]
-
-    def autocast(*args: Any) -> list[Any]:  # Profiles show this name.
-        inner = Values(dict(zip(inputs, args, strict=True)), values.last_use)
-        _run_stretch(stretch, inner, checkpoints=False)
-        return inner.read(outputs)
-
-    weights = {shape for _, r, step in stretch if step for shape in step.shared_shapes(r)}
-    values.advance(end, inputs, outputs, lambda args: checkpoint(autocast, args, keep, weights))
+def _with_segments(tasks: list[_Task], outputs: Sequence[Atom]) -> Iterator[_Task | _Segment]:
+    """Joins each run of tasks that can be checkpointed into a segment, if it has a rewrite."""
+    reads = enumerate([*(task.invars for task in tasks), outputs])
+    last_use, end = {v: index for index, atoms in reads for v in variables(atoms)}, 0
+    for can_checkpoint, each in itertools.groupby(tasks, lambda task: task.can_checkpoint):
+        group = list(each)
+        end += len(group)
+        if not can_checkpoint or not any(task.rewrite for task in group):
+            yield from group
+            continue
+        made = dict.fromkeys(v for task in group for v in task.outvars)
+        read = dict.fromkeys(v for task in group for v in variables(task.invars) if v not in made)
+        yield _Segment(group, list(read), [v for v in made if last_use.get(v, -1) >= end])

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._formats.recipe import Recipe
-from jmp_scaling._graph.remat import cast_unkept
 from jmp_scaling._jax import matmuls, traits
+from jmp_scaling._jax.markers import recomputed_cast
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._ops.block_dot import BlockDot
 from jmp_scaling._ops.dot_axes import label_axes
@@ -65,7 +65,7 @@ class HalfMatmul(LoweredMatmul):
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         dtype = self.recipe.result
-        args = [cast_unkept(x, dtype) if i in self.expanded else x for i, x in enumerate(args)]
+        args = [recomputed_cast(x, dtype) if i in self.expanded else x for i, x in enumerate(args)]
         product = matmuls.Product.of(subgraph.eqn)
         dot = HalfDot(product, dtype, self.wide_result, self.wide_gradients)
         if traits.has_partial_sums(subgraph.eqn):
@@ -98,13 +98,20 @@ class ScaledMatmul(LoweredMatmul):
         eqn, recipe = subgraph.eqn, self.effective_recipe
         lhs, rhs = (lax.convert_element_type(x, FLOAT32) for x in args[:2])
         numbers = matmuls.ragged_numbers(eqn) or matmuls.dimension_numbers(eqn)
-        axes = label_axes(lhs, rhs, numbers, matmuls.out_sharding(eqn))
+        sharding, out = matmuls.out_sharding(eqn), subgraph.outvars[0].aval
         if recipe.is_fp8:
+            axes = label_axes(lhs, rhs, numbers, sharding)
             accumulated = self.weights if self.accumulates else ()
             dot = Fp8Dot(recipe, axes, self.backward, accumulated, self.wide_gradients)
-            result = dot(lhs, rhs, *args[2:])
-        else:
-            if self.weights == (0,) and not self.backward:  # `BlockDot` takes the weight second.
-                lhs, rhs, axes = rhs, lhs, axes.swapped()
-            result = BlockDot(recipe, axes, self.backward, lhs.shape)(lhs, rhs)
-        return [lax.convert_element_type(result, subgraph.outvars[0].aval.dtype)]
+            return [lax.convert_element_type(dot(lhs, rhs, *args[2:]), out.dtype)]
+        # A backward product puts blocks along an operand's free axes, so give a vector one.
+        (contracted, _), (batch, _) = matmuls.dimension_numbers(eqn)
+        is_vector = [x.ndim == len(contracted) + len(batch) for x in (lhs, rhs)]
+        lhs, rhs = (x[..., None] if v else x for x, v in zip((lhs, rhs), is_vector, strict=True))
+        axes = label_axes(lhs, rhs, numbers, None if any(is_vector) else sharding)
+        if self.weights == (0,) and not self.backward:  # `BlockDot` takes the weight second.
+            lhs, rhs, axes = rhs, lhs, axes.swapped()
+        result = BlockDot(recipe, axes, self.backward, lhs.shape)(lhs, rhs)
+        if any(is_vector):
+            result = lax.reshape(result, out.shape, out_sharding=sharding)
+        return [lax.convert_element_type(result, out.dtype)]

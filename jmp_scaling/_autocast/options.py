@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from jmp_scaling._autocast.scopes import compute_policy
 from jmp_scaling._base.checks import as_choice, as_flag, as_pattern
@@ -14,7 +14,7 @@ Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLik
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A policy and the checked options. See `autocast`. Equal ones share rewritten jaxprs.
+    """A policy and the options of `autocast`, checked. The train steps set the last two fields.
 
     Attributes:
         accumulates: Whether a train step adds the gradients up over micro-batches.
@@ -44,7 +44,7 @@ class Options:
         logits: str = "whole",
         strict_rules: bool = True,
         widen_params: bool = False,
-        **unknown: Any,
+        **unknown: object,
     ) -> "Options":
         if unknown:
             raise TypeError(
@@ -63,7 +63,7 @@ class Options:
         )
 
     def without_insisting(self) -> "Options":
-        """For a report, which must also describe an attention that can have no kernel."""
+        """Returns options under which an attention with no kernel is no error, for reports."""
         return dataclasses.replace(self, attention="auto") if self.attention == "fused" else self
 
     def with_rules(self, rules: Rules) -> "Options":

@@ -1,146 +1,154 @@
-"""Turning a survey into a plan: a choice for each matmul, and then the patterns."""
+"""Turning an analysis into a plan: a precision for each matmul, and then the patterns."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from jmp_scaling._autocast import interpreter, patterns
+from jax import Array
+
+from jmp_scaling._autocast import interpreter, patterns, residuals
 from jmp_scaling._autocast.cast_inputs import computing_in
-from jmp_scaling._autocast.choice import Choice, Groups, choose
+from jmp_scaling._autocast.choice import Choice, choose
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.residuals import SavePolicy
 from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
+from jmp_scaling._base.tree import PyTree
+from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax import cache, calls, versions
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.trace import is_input, trace
-from jmp_scaling._jax.types import Jaxpr
-from jmp_scaling._jax.versions import is_hijax_call, opened
-from jmp_scaling._roles.analysis import Analysis, CallSite, RuleSite, survey
+from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._roles.analysis import Analysis, CallSite, RuleContext, analyze
 from jmp_scaling._roles.matmul import Matmul
+from jmp_scaling._roles.provenance import Provenance
 
-# Gives the step that is to run for a matmul, in place of the one that was chosen for it.
+# Given a matmul and the rewrite that was chosen for it, returns the rewrite to run instead.
 Watch: TypeAlias = Callable[[Matmul, Rewrite | None], Rewrite | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Planner:
-    """Makes the plans that training, `explain` and `diagnose` all use.
+    """Makes the plans that `autocast`, `explain`, `diagnose` and `tune` all use.
 
     Attributes:
-        options: Those of `autocast`.
-        groups: Those of the whole function's matmuls.
-        watch: Lets `diagnose` put its marks on each matmul.
+        options: The options of `autocast`.
+        small: The numbers of the matmuls that are too small a share of the work to lower.
+        watch: Lets `diagnose` instrument each matmul.
     """
 
     options: Options
-    groups: Groups
+    small: frozenset[int]
     watch: Watch | None = None
 
-    def choose(self, site: Matmul) -> Choice:
-        return choose(site, self.options, self.groups)
+    def choose(self, matmul: Matmul) -> Choice:
+        return choose(matmul, self.options, self.small)
 
-    def plan(self, found: Analysis, saves_memory: bool = True) -> Plan:
-        """The plan for a jaxpr. With `saves_memory`, we decide what its backward pass keeps."""
-        if not any(isinstance(item, Matmul | CallSite) for item in found.found.values()):
-            return ()
-        return patterns.apply(self.context(found, saves_memory))
+    def plan(self, analysis: Analysis, saves_memory: bool = True) -> Plan:
+        """Plans a jaxpr. `saves_memory` says whether we decide what its backward pass keeps."""
+        context = self.context(analysis, saves_memory)
+        return patterns.apply(context) if context.chosen or context.rewrites else ()
 
-    def context(self, found: Analysis, saves_memory: bool = True) -> Context:
-        """What the patterns are given."""
-        chosen, steps = {}, {}
-        for index, item in found.found.items():
-            step: Rewrite | None = None
+    def context(self, analysis: Analysis, saves_memory: bool = True) -> Context:
+        """Chooses a rewrite for each matmul and call of a jaxpr, for the patterns to build on."""
+        chosen, rewrites = {}, {}
+        for index, item in analysis.found.items():
+            rewrite: Rewrite | None = None
             if isinstance(item, Matmul):
-                step = chosen[index] = self.choose(item).step
-                step = self.watch(item, step) if self.watch else step
+                rewrite = chosen[index] = self.choose(item).rewrite
+                rewrite = self.watch(item, rewrite) if self.watch else rewrite
             elif isinstance(item, CallSite):
-                step = self._call(item, op(opened(found.jaxpr).eqns[index]), saves_memory)
-            if step is not None:
-                steps[index] = step
+                eqn = versions.opened(analysis.jaxpr).eqns[index]
+                rewrite = self._call(item, eqn, saves_memory)
+            if rewrite is not None:
+                rewrites[index] = rewrite
         options = self.options
-        if self.watch or not options.enabled:  # A watched matmul stays whole and in view.
+        if self.watch or not options.enabled:  # No pattern may absorb an instrumented matmul.
             options = dataclasses.replace(options, attention="plain", logits="whole")
-        return Context(found, options, chosen, steps, saves_memory)
+        return Context(analysis, options, chosen, rewrites, saves_memory)
 
-    def _call(self, call: CallSite, kind: str, saves_memory: bool) -> "Call | None":
-        # In a checkpoint or a custom rule the user has said what to keep. A while loop has no
-        # backward pass.
-        inside = saves_memory and call.rules is None and kind not in (Op.CHECKPOINT, Op.WHILE)
-        plans = tuple(self.plan(body, inside) for body in call.bodies)
+    def _call(self, call: CallSite, eqn: Eqn, saves_memory: bool) -> "RewrittenCall | None":
+        saves_memory = saves_memory and residuals.applies_inside(eqn)
+        plans = tuple(self.plan(body, saves_memory) for body in call.bodies)
         if call.rules is not None:
-            return CallWithRules(plans, None, self, call.rules)
-        keep = interpreter.what_to_keep(self.options) if inside else None
-        return Call(plans, keep) if any(plans) else None
+            return RewrittenCustomRule(plans, None, self, call.rules)
+        saves = SavePolicy(self.options.recompute) if saves_memory else None
+        return RewrittenCall(plans, saves) if any(plans) else None
 
 
 @dataclasses.dataclass(frozen=True)
-class Call(Rewrite):
-    """Binds a call, a loop or a branch again, with a plan for each body.
+class RewrittenCall(Rewrite):
+    """A call, a loop or a branch, with a plan for each body.
 
-    No value changes its type, so all its other parameters stay as they are.
+    No value changes its type, so the equation's other parameters stay as they are.
 
     Attributes:
-        plans: One for each body.
-        keep: The checkpoint policy for the bodies, unless a checkpoint of ours is around the call.
+        saves: The checkpoint policy for the bodies, unless our checkpoint is around the whole call.
     """
 
     plans: tuple[Plan, ...]
-    keep: interpreter.Keep
+    saves: SavePolicy | None
 
     @property
     def can_checkpoint(self) -> bool:
-        return all(placed.step.can_checkpoint for plan in self.plans for placed in plan)
+        return all(match.rewrite.can_checkpoint for plan in self.plans for match in plan)
 
-    def apply(self, region: Subgraph, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
-        eqn, keep = region.eqn, self.keep if checkpoints else None
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
+        return self._bind(subgraph.eqn, args, None)
+
+    def apply_with_checkpoints(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
+        return self._bind(subgraph.eqn, args, self.saves)
+
+    def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
+        def rewritten(jaxpr: Jaxpr, plan: Plan) -> Jaxpr:
+            body = functools.partial(interpreter.run, jaxpr, plan, saves)
+            return cache.rewritten(jaxpr, (plan, saves), lambda: calls.retrace(body, jaxpr))
+
         bodies = [body.jaxpr for body in calls.bodies(eqn)]
-        if is_hijax_call(eqn):
+        if versions.is_hijax_call(eqn):
             body = functools.partial(interpreter.run, bodies[0], self.plans[0], None)
             return versions.bind_hijax_checkpoint(eqn, args, body)
-
-        def remake(jaxpr: Jaxpr, plan: Plan) -> Jaxpr:
-            def make() -> Jaxpr:
-                return calls.retrace(lambda *xs: interpreter.run(jaxpr, plan, keep, *xs), jaxpr)
-
-            return cache.rewritten(jaxpr, (plan, keep), make)
-
         if op(eqn) == Op.SHARD_MAP:
-            return calls.bind_shard_map(eqn, args, lambda: remake(bodies[0], self.plans[0]))
-        return calls.bind(eqn, args, calls.with_bodies(eqn, list(map(remake, bodies, self.plans))))
-
-    def apply_with_checkpoints(self, region: Subgraph, args: Sequence[Any]) -> list[Any]:
-        return self.apply(region, args, checkpoints=True)
+            return calls.bind_shard_map(eqn, args, lambda: rewritten(bodies[0], self.plans[0]))
+        new_bodies = list(map(rewritten, bodies, self.plans))
+        return calls.bind(eqn, args, calls.with_bodies(eqn, new_bodies))
 
 
 @dataclasses.dataclass(frozen=True)
-class CallWithRules(Call):
-    """Binds a `custom_jvp` or `custom_vjp` call again. Its rules are planned on demand."""
+class RewrittenCustomRule(RewrittenCall):
+    """A `custom_jvp` or `custom_vjp` call. Each rule is analyzed and planned when JAX runs it."""
 
     planner: Planner
-    site: RuleSite
+    context: RuleContext
 
-    def apply(self, region: Subgraph, args: Sequence[Any], checkpoints: bool = False) -> list[Any]:
-        bodies = [body.jaxpr for body in calls.bodies(region.eqn)]
-        primal = functools.partial(interpreter.run, *bodies, *self.plans, None)
-        return calls.bind_with_rules(region.eqn, args, primal, self._run_rule)
+    def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
+        def primal(*xs: Array) -> list[Array]:
+            return interpreter.run(calls.bodies(eqn)[0].jaxpr, self.plans[0], None, *xs)
 
-    def _run_rule(self, rule: Callable[..., Any], positions: list[int] | None, *args: Any) -> Any:
+        return calls.bind_with_rules(eqn, args, primal, self._run_rule)
+
+    def _run_rule(
+        self, rule: Callable[..., PyTree], positions: list[int] | None, *args: PyTree
+    ) -> PyTree:
         with computing_in(self.planner.options.policy, self.planner.options.enabled):
             traced = trace(rule, *args)
-        pairs = zip(positions, args, strict=True) if positions else ()
-        origins = [self.site.origins[i] for i, x in pairs if is_input(x)]
-        place = self.site.place if positions else self.site.place._replace(in_backward_rule=True)
-        # A backward rule's results are gradients, some of them weights'.
-        found = survey(traced.jaxpr, origins, place, self.site.uses if positions else Use.OUTPUT)
-        plan = self.planner.plan(found, saves_memory=False)
+        location, operands, uses = self.context
+        inputs: list[Provenance] = []
+        if positions:
+            inputs = [operands[i] for i, x in zip(positions, args, strict=True) if is_input(x)]
+        else:  # A backward rule returns gradients, some of which are weights'.
+            location, uses = location._replace(in_backward_rule=True), Use.OUTPUT
+        frame = Frame(traced.jaxpr)
+        analysis = analyze(frame, inputs, [uses] * len(frame.graph.outputs), location)
+        plan = self.planner.plan(analysis, saves_memory=False)
         return traced.rebuild(interpreter.run(traced.jaxpr, plan, None, *traced.inputs))
 
 
-def all_steps(plan: Plan) -> Iterator[Rewrite]:
-    """The steps of a plan at any depth."""
-    for _, step, _ in plan:
-        yield step
-        if isinstance(step, Call):
-            yield from (inner for body in step.plans for inner in all_steps(body))
+def all_rewrites(plan: Plan) -> Iterator[Rewrite]:
+    """Yields the rewrites of a plan at any depth."""
+    for _, rewrite, _ in plan:
+        yield rewrite
+        if isinstance(rewrite, RewrittenCall):
+            yield from (inner for body in rewrite.plans for inner in all_rewrites(body))

@@ -1,123 +1,103 @@
-"""What a plan is made of."""
+"""The parts of a plan. A plan says which equations of a jaxpr to replace, and with what."""
 
 import abc
 import dataclasses
-import types
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, TypeAlias
 
-from jmp_scaling._graph.graph import Graph, graph_of
+from jax import Array
+
+from jmp_scaling._graph.graph import Graph, Value
 from jmp_scaling._jax import calls
-from jmp_scaling._jax.evaluate import Values, variables
-from jmp_scaling._jax.types import Eqn, Jaxpr
-from jmp_scaling._jax.versions import opened
+from jmp_scaling._jax.evaluate import run, variables
+from jmp_scaling._jax.types import Atom, Eqn, Shape
 
 
 @dataclasses.dataclass(frozen=True)
 class Subgraph:
-    """Some equations of a jaxpr, seen from outside as one.
+    """Some equations of a jaxpr, seen from outside as one operation.
 
     Attributes:
-        jaxpr: The jaxpr.
-        indices: Those of the equations, in order.
+        eqns: The equations, in order.
         invars: What they read from outside. For one equation, its operands.
-        outvars: What others read of theirs. For one equation, its results.
+        outvars: What later equations read from them. For one equation, its results.
+        inputs: For several equations, the graph's values for `invars`.
+        outputs: The same for `outvars`.
     """
 
-    jaxpr: Jaxpr
-    indices: tuple[int, ...]
-    invars: Sequence[Any]
-    outvars: Sequence[Any]
-
-    @classmethod
-    def of(
-        cls,
-        jaxpr: Jaxpr,
-        indices: tuple[int, ...],
-        needed: set[Any],
-        borrowed: tuple[int, ...] = (),
-    ) -> "Subgraph":
-        """The region of some equations, given the variables that are needed after it."""
-        every = tuple(sorted((*indices, *borrowed)))
-        eqns = [opened(jaxpr).eqns[i] for i in every]
-        if len(eqns) == 1:
-            return cls(jaxpr, indices, eqns[0].invars, eqns[0].outvars)
-        made = {v for eqn in eqns for v in eqn.outvars}
-        read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
-        own = (v for i in indices for v in opened(jaxpr).eqns[i].outvars)
-        return cls(jaxpr, every, list(read), [v for v in own if v in needed])
+    eqns: Sequence[Eqn]
+    invars: Sequence[Atom]
+    outvars: Sequence[Atom]
+    inputs: Sequence[Value] = ()
+    outputs: Sequence[Value] = ()
 
     @classmethod
     def of_equation(cls, eqn: Eqn) -> "Subgraph":
-        """One equation, apart from its jaxpr."""
-        return cls(types.SimpleNamespace(eqns=[eqn]), (0,), eqn.invars, eqn.outvars)
+        return cls([eqn], eqn.invars, eqn.outvars)
 
-    @property
-    def eqns(self) -> list[Eqn]:
-        return [opened(self.jaxpr).eqns[i] for i in self.indices]
+    @classmethod
+    def of_match(cls, graph: Graph, match: "Match", needed: Collection[Atom]) -> "Subgraph":
+        """Returns the subgraph of a match, given the variables that are needed after it."""
+        eqns = [graph.eqns[i] for i in sorted((*match.indices, *match.inlined))]
+        if len(eqns) == 1:
+            return cls.of_equation(eqns[0])
+        made = {v for eqn in eqns for v in eqn.outvars}
+        read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
+        results = [v for i in match.indices for v in graph.eqns[i].outvars if v in needed]
+        return cls(eqns, list(read), results, graph.values(read), graph.values(results))
 
     @property
     def eqn(self) -> Eqn:
         """The last equation."""
-        return opened(self.jaxpr).eqns[self.indices[-1]]
+        return self.eqns[-1]
 
-    @property
-    def graph(self) -> Graph:
-        """That of the whole jaxpr."""
-        return graph_of(self.jaxpr)
-
-    def as_written(self, args: Sequence[Any]) -> list[Any]:
-        """The values of `outvars`, from the region's own equations."""
-        pairs = zip(self.invars, args, strict=True)
-        values = Values({v: x for v, x in pairs if variables([v])}, {})
-        for eqn in self.eqns:
-            results = calls.bind(eqn, values.read(eqn.invars))
-            values.values.update(zip(eqn.outvars, results, strict=True))
-        return values.read(self.outvars)
+    def as_written(self, args: Sequence[Array]) -> list[Array]:
+        """Evaluates the original equations."""
+        known = {v: x for v, x in zip(self.invars, args, strict=True) if variables([v])}
+        return run(self.eqns, known, self.outvars, calls.bind)
 
 
 class Rewrite(abc.ABC):
-    """What runs in place of a region.
+    """What runs in place of a subgraph.
 
-    A step is a frozen dataclass that holds no variable and no name. So equal jaxprs get equal
-    plans, and a jitted layer that is called forty times is rewritten once.
+    A rewrite is a frozen dataclass that is compared by its settings alone. Equal jaxprs then get
+    equal plans, so a jitted layer that is called forty times is rewritten once.
     """
+
+    @abc.abstractmethod
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
+        """Returns the values of `subgraph.outvars`, from those of `subgraph.invars`."""
+
+    def apply_with_checkpoints(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
+        """Like `apply`, where our checkpoint is not around it, so any bodies need their own."""
+        return self.apply(subgraph, args)
 
     @property
     def can_checkpoint(self) -> bool:
-        """Whether a checkpoint of ours may go around it, which overrides any inside it."""
+        """Whether our checkpoint may go around it. That would override any checkpoint inside."""
         return True
 
-    @abc.abstractmethod
-    def apply(self, region: Subgraph, args: Sequence[Any]) -> Sequence[Any]:
-        """The values of `region.outvars`, from those of `region.invars`."""
-
-    def apply_with_checkpoints(self, region: Subgraph, args: Sequence[Any]) -> Sequence[Any]:
-        """The same, where no checkpoint of ours is around it and so its bodies need their own."""
-        return self.apply(region, args)
+    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
+        """Returns the shapes of the narrow values that XLA must see as the same in both passes."""
+        return []
 
     def describe(self) -> str | None:
-        """A few words for `explain`, unless its table of matmuls says it all."""
+        """Returns a few words for `explain`, unless its table of matmuls already says it all."""
         return None
-
-    def shared_shapes(self, region: Subgraph) -> list[tuple[int, ...]]:
-        """The shapes of the narrow copies that XLA must know to be the same in both passes."""
-        return []
 
 
 class Match(NamedTuple):
-    """A step in a plan.
+    """A rewrite, and the equations that it replaces.
 
     Attributes:
-        indices: Those of the equations that it replaces. It runs in place of the last.
-        step: The step.
-        borrowed: Those of earlier ones that it computes for itself, such as a mask's. They run as
-            written too, if anything else needs them.
+        indices: Those of the equations. The rewrite runs in place of the last.
+        inlined: The indices of earlier equations that the rewrite computes for itself, such as a
+            mask's. They also run as written if anything else needs them.
     """
 
     indices: tuple[int, ...]
-    step: Rewrite
-    borrowed: tuple[int, ...] = ()
+    rewrite: Rewrite
+    inlined: tuple[int, ...] = ()
 
 
 Plan: TypeAlias = tuple[Match, ...]

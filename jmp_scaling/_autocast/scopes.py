@@ -1,47 +1,22 @@
-"""Regions with a policy of their own.
+"""`precision_scope`: a policy for one part of a function.
 
-A region is a named scope. So it needs no global state, and it survives JAX's tracing caches.
+The policy is recorded as a named scope. So it needs no global state, and it survives JAX's tracing
+caches. `_roles/matmul.py` reads it back.
 """
 
 import contextlib
 import threading
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jmp_scaling._autocast.cast_inputs import within_scope
 from jmp_scaling._formats.format import needs_scale
-from jmp_scaling._jax.markers import AUTOCAST_SCOPE, POLICY_SCOPE
+from jmp_scaling._jax.markers import POLICY_SCOPE
 from jmp_scaling._policy import Policy, PolicyLike, get_policy
 
 
-class Scope(NamedTuple):
-    """Where an operation stands.
-
-    Attributes:
-        names: The user's named scopes around it.
-        policy: That of the innermost `precision_scope`.
-        settled: Whether it is inside another autocast.
-    """
-
-    names: tuple[str, ...] = ()
-    policy: Policy | None = None
-    settled: bool = False
-
-    def enter(self, names: tuple[str, ...]) -> "Scope":
-        scope = self
-        for name in names:
-            if name == AUTOCAST_SCOPE:
-                scope = scope._replace(settled=True)
-            elif name.startswith(POLICY_SCOPE):
-                scope = scope._replace(policy=get_policy(name[len(POLICY_SCOPE) : -1]))
-            else:
-                scope = scope._replace(names=(*scope.names, name))
-        return scope
-
-
-def precision_scope(policy: PolicyLike) -> Any:
+def precision_scope(policy: PolicyLike) -> "_PolicyScope":
     """Sets the policy for a region inside an autocast function. A context manager and a decorator.
 
     The innermost scope wins, over `rules` too. Outside `autocast` it does nothing.
@@ -62,7 +37,7 @@ def precision_scope(policy: PolicyLike) -> Any:
 
 
 class _PolicyScope(contextlib.ContextDecorator, threading.local):
-    """Can be entered any number of times, also from within itself."""
+    """A context manager that can be entered many times, also recursively and from threads."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -73,12 +48,12 @@ class _PolicyScope(contextlib.ContextDecorator, threading.local):
         stack.enter_context(jax.named_scope(f"{POLICY_SCOPE}{self._policy}]"))
         stack.enter_context(within_scope(self._policy))
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._entered.pop().close()
 
 
 def compute_policy(spec: PolicyLike) -> Policy:
-    """The policy that `spec` names, if matmuls can follow it."""
+    """Returns the policy that `spec` names. Raises an error if matmuls cannot follow it."""
     policy = get_policy(spec)
     if needs_scale(jnp.dtype(policy.compute_dtype)):
         raise ValueError(

@@ -1,34 +1,33 @@
-"""`autocast` itself."""
+"""`autocast`: trace a function, analyze its matmuls, plan their rewrites and run the plan."""
 
 import functools
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
 from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.cast_inputs import computing_in
-from jmp_scaling._autocast.choice import Choice, Groups, check_rules, unfollowed
+from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
+from jmp_scaling._autocast.idle_options import check_rules, warn_of_idle_options
+from jmp_scaling._autocast.inputs import describe_inputs
 from jmp_scaling._autocast.options import Options, Rules
-from jmp_scaling._autocast.patterns.attention import is_attention
-from jmp_scaling._autocast.patterns.attention.recognition import attentions
-from jmp_scaling._autocast.patterns.logits import is_output_layer
-from jmp_scaling._autocast.plan import Planner, all_steps
-from jmp_scaling._autocast.rewrites import Plan
-from jmp_scaling._autocast.tracing import input_paths, trace_pure, trace_widened, with_wide_params
+from jmp_scaling._autocast.plan import Planner
+from jmp_scaling._autocast.residuals import SavePolicy
+from jmp_scaling._autocast.tracing import trace_pure, trace_widened, with_wide_params
 from jmp_scaling._base.checks import check_callable
-from jmp_scaling._formats.format import is_wide
+from jmp_scaling._base.tree import PyTree
+from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.mask_inputs import with_masks_made_inside
-from jmp_scaling._jax import matmuls
+from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
 from jmp_scaling._jax.trace import Traced, trace
-from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
-from jmp_scaling._policy import PolicyLike, recipe_of
-from jmp_scaling._roles.analysis import Analysis, survey
-from jmp_scaling._roles.matmul import Matmul, Origin
-from jmp_scaling._roles.softmax_attention import attention_projections
+from jmp_scaling._policy import PolicyLike
+from jmp_scaling._roles.analysis import Analysis, analyze
+from jmp_scaling._roles.logged import main_outputs
+from jmp_scaling._roles.matmul import Location, Matmul
+from jmp_scaling._roles.provenance import Input, Provenance
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,7 +45,7 @@ def autocast(
     recompute: bool = False,
     enabled: bool = True,
 ) -> Callable[P, R]:
-    """`fn` with its matmuls and convolutions in the policy's compute type.
+    """Returns `fn` with its matmuls and convolutions in the policy's compute type.
 
     Everything else stays as written, so norms, masks and losses keep their float32. So do delicate
     results, such as attention scores and logits, the weights' gradients, and matmuls that are too
@@ -62,8 +61,9 @@ def autocast(
             the paths of the parameters that feed it, and the first to match wins. The rule "#3"
             means the matmul that `explain` numbers 3. A rule that matches nothing is an error.
         strict_rules: False lets a rule match nothing, to reuse a model's rules on a part of it.
-        widen_params: Shows `fn` the 16-bit arrays of its first argument as float32, as the train
-            steps do. Each is widened where it is used, so no float32 copy of them all is made.
+        widen_params: Declares that the first argument holds the parameters, as the train steps do.
+            `fn` then sees its 16-bit arrays as float32. Each is widened where it is used, so no
+            float32 copy of them all is made.
         attention: "auto" runs attention as a fused kernel where the device has one that fits.
             "fused" insists on a kernel, and raises an error that says why if there is none. It
             needs no live device. "blockwise" is like "auto", but without a kernel it takes a block
@@ -97,117 +97,64 @@ def autocast(
 
 
 def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
+    """`autocast`, for options that are already checked."""
     check_callable(fn)
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         if not options.enabled:
             with jax.named_scope(AUTOCAST_SCOPE), computing_in(options.policy, enabled=False):
-                given: Any = with_wide_params(args) if options.widen_params else args
+                given: PyTree = with_wide_params(args) if options.widen_params else args
                 return fn(*given, **kwargs)
-        call = analyze_call(options, fn, args, kwargs, pure=True)
-        traced = call.traced
-        _warn_if_useless(call)
+        traced, _, analysis, planner = analyze_call(options, fn, args, kwargs, pure=True)
+        plan = planner.plan(analysis)
+        warn_of_idle_options(analysis, planner, plan)
         inputs = [*traced.jaxpr.consts, *traced.inputs]
-        differentiable = any(isinstance(x, jax.core.Tracer) for x in inputs)
-        keep = interpreter.what_to_keep(options) if differentiable else None
-        plan = call.planner.plan(call.survey)
-        _warn_of_idle_options(call, plan)
+        may_be_differentiated = any(isinstance(x, jax.core.Tracer) for x in inputs)
+        saves = SavePolicy(options.recompute) if may_be_differentiated else None
         with jax.named_scope(AUTOCAST_SCOPE):
-            outputs = interpreter.run(traced.jaxpr, plan, keep, *traced.inputs)
-        return traced.rebuild(outputs)
+            return traced.rebuild(interpreter.run(traced.jaxpr, plan, saves, *traced.inputs))
 
     return wrapped
 
 
 class AnalyzedCall(NamedTuple):
-    """A traced call, ready to be planned. `origins` are those of its constants, then its inputs."""
+    """A traced call that is ready to be planned. `inputs` has its constants, then its inputs."""
 
     traced: Traced
-    origins: list[Origin]
-    survey: Analysis
+    inputs: list[Input]
+    analysis: Analysis
     planner: Planner
 
     @property
     def choices(self) -> list[tuple[Matmul, Choice]]:
-        return [(site, self.planner.choose(site)) for site in self.survey.sites]
+        return [(matmul, self.planner.choose(matmul)) for matmul in self.analysis.matmuls]
 
 
 def analyze_call(
     options: Options,
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    fn: Callable[..., PyTree],
+    args: Sequence[PyTree],
+    kwargs: Mapping[str, PyTree],
     pure: bool = False,
 ) -> AnalyzedCall:
-    """Traces and surveys a call, and checks that every rule has a use.
+    """Traces and analyzes a call, and checks that every rule matches something.
 
-    With `pure`, it is an error for `fn` to change an argument.
+    With `pure`, it is an error for `fn` to change an argument in place.
     """
 
-    def tracer(args: Sequence[Any]) -> Traced:
+    def tracer(args: Sequence[PyTree]) -> Traced:
         with computing_in(options.policy, options.enabled):
             return trace_pure(fn, args, kwargs) if pure else trace(fn, *args, **kwargs)
 
     traced = trace_widened(tracer, args, options.frozen) if options.widen_params else tracer(args)
     if options.attention != "plain":
         traced = traced._replace(jaxpr=with_masks_made_inside(traced.jaxpr))
-    origins: list[Origin] = [(p,) if p else () for p in input_paths(fn, args, kwargs, traced)]
-    found = survey(traced.jaxpr, origins)
+    inputs = describe_inputs(fn, args, kwargs, traced, options.widen_params)
+    frame = Frame(traced.jaxpr)
+    is_main = main_outputs(frame, traced.rebuild(frame.graph.outputs))
+    outputs = [AS_OUTPUT if main else Use.NONE for main in is_main]
+    analysis = analyze(frame, list(map(Provenance.of_input, inputs)), outputs, Location())
     if options.strict_rules:
-        check_rules(found.sites, options)
-    groups = Groups(small_matmuls(found.sites), attention_projections(found))
-    return AnalyzedCall(traced, origins, found, Planner(options, groups))
-
-
-def _warn_of_idle_options(call: AnalyzedCall, plan: Plan) -> None:
-    options, steps = call.planner.options, list(all_steps(plan))
-    if options.logits == "blockwise" and not any(map(is_output_layer, steps)):
-        warnings.warn(
-            "logits='blockwise' found no output layer and loss that it could divide, so the "
-            "logits stay whole. explain(fn, policy, logits='blockwise')(*args) says why.",
-            stacklevel=3,
-        )
-    if options.attention in ("auto", "plain") or any(map(is_attention, steps)):
-        return
-    contexts = map(call.planner.context, call.survey.bodies())
-    lengths = [found.lengths[0] for context in contexts for _, found in attentions(context)]
-    if options.attention == "fused" or not lengths or max(lengths) > ATTENTION_BLOCK:
-        option = f"attention={options.attention!r}"
-        warnings.warn(
-            f"{option} found no attention that it could take, so it changes nothing. "
-            f"explain(fn, policy, {option})(*args) lists each attention, with the reason.",
-            stacklevel=3,
-        )
-
-
-def _warn_if_useless(call: AnalyzedCall) -> None:
-    choices = call.choices
-    if not all(choice.missed for _, choice in choices):
-        for who, why in unfollowed(choices, call.planner.options).items():
-            warnings.warn(
-                f"The {who} cannot be followed by any matmul that it covers ({why}). Remove it, or "
-                "have it ask for 16 bits.",
-                stacklevel=3,
-            )
-        return
-    reasons = [choice.reason for _, choice in choices]
-    if not is_wide(recipe_of(call.planner.options.policy).result):
-        hiding = [
-            e for e, scope in call.survey.opaque if matmuls.contains_matmul(e) and not scope.settled
-        ]
-        reasons += [f"inside {matmuls.call_name(eqn)}" for eqn in hiding]
-    if not reasons:
-        return
-    why = "; ".join(sorted(set(reasons)))
-    setting = jax.config.values["jax_default_matmul_precision"]
-    if setting is not None and any(matmuls.requested_precision(site.eqn) for site, _ in choices):
-        why += (
-            f"; jax_default_matmul_precision is {setting!r}, which makes every matmul ask for "
-            "it. Unset it, or call the function under jax.default_matmul_precision(None)"
-        )
-    warnings.warn(
-        f"autocast could lower none of this function's matmuls ({why}). "
-        "explain(fn, policy)(*args) lists them.",
-        stacklevel=3,
-    )
+        check_rules(analysis.matmuls, options)
+    return AnalyzedCall(traced, inputs, analysis, Planner(options, small_matmuls(analysis.matmuls)))

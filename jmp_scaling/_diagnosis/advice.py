@@ -47,11 +47,11 @@ def _bisect(base: set[int], rest: list[int], fault_with: FaultWith) -> set[int]:
 
 def widenable(choices: Sequence[tuple[Matmul, Choice]]) -> list[int]:
     """Returns the lowered matmuls that a rule could widen: those outside a `precision_scope`."""
-    return [m.number for m, choice in choices if choice.step and not m.place.scope.policy]
+    return [m.number for m, choice in choices if choice.rewrite and not m.location.policy]
 
 
 def widening_rules(wide: Collection[int], call: AnalyzedCall) -> dict[str, str]:
     """Returns rules that keep the `wide` matmuls in float32, followed by the user's rules."""
-    new = dict.fromkeys(patterns_for(wide, call.survey.sites), "float32")
+    new = dict.fromkeys(patterns_for(wide, call.analysis.matmuls), "float32")
     given = call.planner.options.rules
     return new | {p.pattern: str(policy) for p, policy in given if p.pattern not in new}

@@ -17,20 +17,23 @@ import numpy as np
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._graph.stepping import Stepper
-from jmp_scaling._jax import sources
+from jmp_scaling._jax import sources, traits
 from jmp_scaling._jax.markers import probed
 from jmp_scaling._jax.names import JAX_SCOPES, MATMULS, op
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._measure.passes import Passes, error_and_norm
 from jmp_scaling._measure.probes import split_matmul_number
-from jmp_scaling._roles.analysis import origin_of
-from jmp_scaling._roles.matmul import Enclosure, Origin
+from jmp_scaling._roles.matmul import Location
+from jmp_scaling._roles.provenance import Input
 
 # The severities of a non-finite value. Where two such values meet, the more severe is blamed.
 _INTENDED = 0  # A constant in the program, or an input of nothing but 0 and -inf.
 _MAYBE_MASK = 1  # Only -inf, from an operation such as log(0).
 _FAULT = 2
 
+# The paths of the inputs that a value is a rearranged or rescaled copy of. Empty for a constant,
+# and None for any other value.
+Origin: TypeAlias = tuple[str, ...] | None
 # Receives a tensor, the number of its matmul, and the tensor's name, such as "lhs" or "rhs_grad".
 OnProbe: TypeAlias = Callable[[jax.Array, int, str], None]
 
@@ -77,12 +80,12 @@ def checked_pass(
     jaxpr = passes.gradient_jaxpr(options, scale)
     # Checking every value takes a compilation for each shape, and most passes are finite.
     quick = _Watcher(on_probe, only_forward_matmuls=True)
-    results = [x.value for x in quick.watch(jaxpr, passes.values, passes.call.origins)]
+    results = [x.value for x in quick.watch(jaxpr, passes.values, passes.call.inputs)]
     if not quick.overflow and all(np.isfinite(error_and_norm(x, x, 1.0)[1]) for x in results):
         return Outcome(float(results[0]), results[1:], True, None)
     del results
     watcher = _Watcher()
-    loss, *grads = watcher.watch(jaxpr, passes.values, passes.call.origins)
+    loss, *grads = watcher.watch(jaxpr, passes.values, passes.call.inputs)
     blame = loss.blame or _main_blame(grads)
     fault = blame.fault if blame else None
     if fault and not loss.blame and fault.phase == "forward" and fault.matmul is None:
@@ -128,15 +131,15 @@ class _Watcher(Stepper):
         self._on_probe, self._quick = on_probe, only_forward_matmuls
         self._clock = itertools.count()
         self._stack: list[Eqn] = []  # The enclosing calls, and last the equation being run.
-        self._enclosures = [Enclosure()]  # The scopes and the phase of each of those equations.
+        self._locations = [Location()]  # The scopes and the phase of each of those equations.
 
     def watch(
-        self, jaxpr: Jaxpr, args: Sequence[jax.Array], origins: Sequence[Origin]
+        self, jaxpr: Jaxpr, args: Sequence[jax.Array], described: Sequence[Input]
     ) -> list[_Watched]:
         """Runs a jaxpr on plain arrays, and blames each argument that is already not finite."""
         inputs = []
-        for x, origin in zip(args, origins, strict=True):
-            blame = None
+        for x, source in zip(args, described, strict=True):
+            origin, blame = (source.path,) if source.path else (), None
             if not self._quick and _non_finite_kind(x):
                 paths = origin or ("a constant",)
                 fault = Fault("input", "input", "", "", paths, x.dtype.name, None)
@@ -146,25 +149,28 @@ class _Watcher(Stepper):
         return list(map(_watched, self.run(jaxpr, inputs)))
 
     def equation(self, eqn: Eqn, args: list[_Watched | jax.Array]) -> list[_Watched]:
-        operands, enclosure = list(map(_watched, args)), self._enclosures[-1].enter(eqn)
+        operands, location = list(map(_watched, args)), self._locations[-1].enter(eqn)
         if label := probed(eqn):
             number, name = label
-            if enclosure.transposed and not name.endswith("_grad"):
+            if location.transposed and not name.endswith("_grad"):
                 # This is either a rematerialized matmul or one in a user's backward rule. Of the
                 # latter's tensors, only the result is sure to be a gradient.
-                name = "lhs_grad" if enclosure.backward and name == "result" else "repeat"
+                name = "lhs_grad" if location.backward and name == "result" else "repeat"
             if self._on_probe:
                 self._on_probe(operands[0].value, number, name)
             return operands
         self._stack.append(eqn)
-        self._enclosures.append(enclosure)
+        self._locations.append(location)
         results = super().equation(eqn, operands)
-        del self._stack[-1], self._enclosures[-1]
+        del self._stack[-1], self._locations[-1]
         return list(map(_watched, results))
 
     def operation(self, eqn: Eqn, args: list[_Watched]) -> list[_Watched]:
         results = super().operation(eqn, [x.value for x in args])
-        origin = None if op(eqn) in MATMULS else origin_of(eqn, [x.origin for x in args])
+        main = None if op(eqn) in MATMULS else traits.main_operands(eqn)
+        origin = None
+        if main is not None and all(args[i].origin is not None for i in main):
+            origin = tuple(dict.fromkeys(path for i in main for path in args[i].origin or ()))
         return [_Watched(x, origin, self._blame(x, eqn, args)) for x in results]
 
     def array(self, x: _Watched | jax.Array) -> jax.Array:
@@ -180,9 +186,9 @@ class _Watcher(Stepper):
 
     def _blame(self, result: jax.Array, eqn: Eqn, args: list[_Watched]) -> Blame | None:
         """Returns the blame for an operation's result: none, an operand's, or the operation's."""
-        enclosure = self._enclosures[-1]
-        number, scopes = split_matmul_number(enclosure.scope.names)
-        if self._quick and (number is None or enclosure.backward or op(eqn) not in MATMULS):
+        location = self._locations[-1]
+        number, scopes = split_matmul_number(location.scopes)
+        if self._quick and (number is None or location.backward or op(eqn) not in MATMULS):
             return None
         kind, inherited = _non_finite_kind(result), _main_blame(args)
         if kind is None:
@@ -191,7 +197,7 @@ class _Watcher(Stepper):
             return inherited._replace(severity=_FAULT) if kind == "nan" else inherited
         intended = [_non_finite_kind(x.value) for x in args if x.blame or x.origin == ()]
         fault = Fault(
-            "backward" if enclosure.backward else "forward",
+            "backward" if location.backward else "forward",
             op(eqn),
             sources.source_line(*reversed(self._stack)),
             "/".join(name for name in scopes if name not in JAX_SCOPES),

@@ -24,7 +24,7 @@ _ERROR_LIMITS = {16: 0.1, 8: 0.6, 4: 1.6}
 
 def error_limit(choices: Sequence[tuple[Matmul, Choice]]) -> float:
     """Returns the gradient error above which something is wrong, for the narrowest format used."""
-    bits = (choice.step.recipe.forward.lhs.bits for _, choice in choices if choice.step)
+    bits = (choice.rewrite.recipe.forward.lhs.bits for _, choice in choices if choice.rewrite)
     return _ERROR_LIMITS[min(bits, default=16)]
 
 
@@ -47,7 +47,7 @@ def explain_error(
     if scale < least_safe and is_accurate([], least_safe):
         return "underflow", []
     choices = passes.call.choices
-    rewrites = {n: [rewrite] for n in widenable(choices) if (rewrite := choices[n][1].step)}
+    rewrites = {n: [rewrite] for n in widenable(choices) if (rewrite := choices[n][1].rewrite)}
     errors = squared_errors(passes, rewrites, scale)
     # Matmuls with no estimate come first. The last loop drops up to 8 of them if it can.
     ranked = sorted(rewrites, key=lambda n: -errors[n][0] if n in errors else -math.inf)

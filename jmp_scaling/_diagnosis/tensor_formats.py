@@ -19,21 +19,21 @@ from jmp_scaling._roles.matmul import Matmul
 
 def dtype_of(matmul: Matmul, choice: Choice, name: str) -> np.dtype:
     """Returns the dtype that limits a tensor's range, ignoring any 8- or 4-bit quantization."""
-    if isinstance(rewrite := choice.step, HalfMatmul):
+    if isinstance(rewrite := choice.rewrite, HalfMatmul):
         wide = [("lhs_grad", "rhs_grad")[i] for i in rewrite.wide_gradients]
         if name in wide or (name == "result" and rewrite.wide_result):
             return FLOAT32
-    if choice.step:
-        return choice.step.recipe.result
+    if choice.rewrite:
+        return choice.rewrite.recipe.result
     written = matmul.written_dtype
     return jnp.dtype(written) if written in (FLOAT16, BFLOAT16) else FLOAT32
 
 
 def format_of(matmul: Matmul, choice: Choice, name: str) -> Format:
     """Returns a tensor's format, which for an operand of an 8- or 4-bit product has scales."""
-    if choice.step is None:
+    if choice.rewrite is None:
         return Format(dtype_of(matmul, choice, name))
-    recipe = choice.step.recipe
+    recipe = choice.rewrite.effective_recipe
     operands = {"lhs": recipe.forward.lhs, "rhs": recipe.forward.rhs}
     operands["result_grad"] = recipe.input_gradient.lhs
     return operands.get(name) or Format(dtype_of(matmul, choice, name))
@@ -54,9 +54,9 @@ def scale_axes(matmul: Matmul, name: str) -> tuple[int, ...]:
 
 def has_zeroed_rows(x: jax.Array, matmul: Matmul, choice: Choice, name: str) -> bool:
     """Whether over 5% of an input's rows round to zero because larger rows set their scale."""
-    if name not in ("lhs", "rhs") or ("lhs", "rhs").index(name) in matmul.weights:
+    if name not in ("lhs", "rhs") or matmul.weights == (("lhs", "rhs").index(name),):
         return False
-    if choice.step is None or not (recipe := choice.step.recipe).is_scaled:
+    if choice.rewrite is None or not (recipe := choice.rewrite.recipe).is_scaled:
         return False
     rows = scale_axes(matmul, name)
     across = tuple(axis for axis in range(x.ndim) if axis not in rows)

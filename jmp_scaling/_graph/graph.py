@@ -1,20 +1,23 @@
-"""A jaxpr as a graph of which operation makes each value and which ones use it.
+"""A jaxpr as a graph, in which each value knows the operation that makes it and those that use it.
 
-`jnp.where`, `jax.nn.softmax` and many others are calls in a jaxpr, and which of them are differs
-between versions of JAX. The graph looks through such calls, so a pattern need not know.
+`jnp.where`, `jax.nn.softmax` and many other functions appear in a jaxpr as calls, and the set
+differs between versions of JAX. The graph inlines such calls, so that no analysis depends on them.
 """
 
 import bisect
 import dataclasses
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any
 
+from jax.core import ShapedArray
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from jmp_scaling._jax import calls, matmuls, traits
+from jmp_scaling._jax.evaluate import variables
 from jmp_scaling._jax.names import LOGSUMEXP_FUNCTION, SOFTMAX_FUNCTION, Op, op
-from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._jax.types import Atom, Eqn, Jaxpr, OpenJaxpr, Shape
 from jmp_scaling._jax.versions import opened
 
 
@@ -25,26 +28,27 @@ class Value:
     Attributes:
         aval: Its shape and dtype.
         maker: The node that computes it. None for an input, a constant or a literal.
-        literal: Its value, if the jaxpr spells it out.
+        literal: Its value, if it is a literal.
         users: The nodes that read it.
         is_output: Whether the jaxpr returns it.
     """
 
-    aval: Any
+    aval: ShapedArray
     maker: "Node | None" = None
-    literal: Any = None
+    literal: ArrayLike | None = None
     users: list["Node"] = dataclasses.field(default_factory=list)
     is_output: bool = False
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        return self.aval.shape
+    def shape(self) -> Shape:
+        return getattr(self.aval, "shape", ())  # A token has none.
 
     @property
     def size(self) -> int:
         return traits.rough_size(self.shape)
 
     def made_by(self, *ops: str) -> "Node | None":
+        """Returns its maker, if that is one of these operations."""
         return self.maker if self.maker and self.maker.op in ops else None
 
 
@@ -54,62 +58,65 @@ class Node:
 
     Attributes:
         eqn: Its equation.
-        position: Its place among the graph's nodes.
-        index: The place in the jaxpr of its equation, or of the call that it is inside.
-        inside: The calls that it is inside, outermost first.
+        op: The name of the equation's primitive.
+        position: Its index among the graph's nodes.
+        index: The index in the jaxpr of its equation, or of the inlined call that it came from.
+        inside: The inlined calls that it came from, outermost first.
     """
 
     eqn: Eqn
+    op: str
     position: int
     index: int
     inside: tuple[Eqn, ...]
     inputs: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
-    @property
-    def op(self) -> str:
-        return op(self.eqn)
-
 
 class Graph:
-    """The operations of a jaxpr, in order. A loop, a branch or a call with matmuls is one."""
+    """The operations of a jaxpr, in order. A loop, a branch or a call with matmuls is one node.
+
+    Attributes:
+        inputs: The jaxpr's constants, and then its inputs.
+        analyses: A cache for results that are computed from this graph alone.
+    """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         body = opened(jaxpr)
-        self.eqns: Sequence[Eqn] = body.eqns
+        self.eqns = body.eqns
         self.nodes: list[Node] = []
-        self.analyses: dict[Any, Any] = {}  # Results that are worth keeping as long as the graph.
+        self.analyses: dict[Hashable, Any] = {}
         self._values = {v: Value(v.aval) for v in (*body.constvars, *body.invars)}
-        self.inputs = list(self._values.values())  # With the constants first.
+        self.inputs = list(self._values.values())
         for index, eqn in enumerate(body.eqns):
             self._add(eqn, self._values, index, ())
         self.outputs = self.values(body.outvars)
         for value in self.outputs:
             value.is_output = True
 
-    def values(self, atoms: Iterable[Any]) -> list[Value]:
-        """The values of the jaxpr's own variables."""
+    def values(self, atoms: Iterable[Atom]) -> list[Value]:
+        """Returns the values for some of the jaxpr's variables and literals."""
         return _read(self._values, atoms)
 
     def nodes_at(self, index: int) -> list[Node]:
-        """The nodes of one of the jaxpr's equations."""
+        """Returns the nodes that came from the jaxpr's equation at `index`."""
         start, end = (
             bisect.bisect_left(self.nodes, i, key=lambda n: n.index) for i in (index, index + 1)
         )
         return self.nodes[start:end]
 
-    def _add(self, eqn: Eqn, known: dict[Any, Value], index: int, inside: tuple[Eqn, ...]) -> None:
+    def _add(self, eqn: Eqn, known: dict[Atom, Value], index: int, inside: tuple[Eqn, ...]) -> None:
         inputs = _read(known, eqn.invars)
-        if _is_transparent(eqn):
+        if _is_inlined(eqn):
             body = opened(calls.bodies(eqn)[0].jaxpr)
             inner = dict(zip(body.invars, inputs, strict=True))
             for nested in body.eqns:
                 self._add(nested, inner, index, (*inside, eqn))
             known.update(zip(eqn.outvars, _read(inner, body.outvars), strict=True))
             return
-        node = Node(eqn, len(self.nodes), index, inside, inputs)
+        node = Node(eqn, op(eqn), len(self.nodes), index, inside, inputs)
         node.outputs = [Value(v.aval, node) for v in eqn.outvars]
-        if node.op in traits.PLACEMENTS:  # As `shard_map` does to every literal.
+        if node.op in traits.PLACEMENTS:  # `shard_map` puts a `pvary` on every literal.
             node.outputs[0].literal = inputs[0].literal
         for value in dict.fromkeys(inputs):
             value.users.append(node)
@@ -117,42 +124,43 @@ class Graph:
         known.update(zip(eqn.outvars, node.outputs, strict=True))
 
 
-_graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[OpenJaxpr, Graph] = weakref.WeakKeyDictionary()
 
 
 def graph_of(jaxpr: Jaxpr) -> Graph:
-    """The graph of a jaxpr, built once."""
-    body = opened(jaxpr)
-    if body not in _graphs:
-        _graphs[body] = Graph(body)
+    """Returns the graph of a jaxpr, which is built once."""
+    if (body := opened(jaxpr)) not in _graphs:
+        _graphs[body] = Graph(jaxpr)
     return _graphs[body]
 
 
-def _read(known: dict[Any, Value], atoms: Iterable[Any]) -> list[Value]:
+def _read(known: dict[Atom, Value], atoms: Iterable[Atom]) -> list[Value]:
     return [
         Value(v.aval, literal=v.val) if isinstance(v, core.Literal) else known[v] for v in atoms
     ]
 
 
-def _is_transparent(eqn: Eqn) -> bool:
-    """Whether a call does just what its body does, in the backward pass too."""
-    if op(eqn) != Op.JIT and calls.plain_rule_name(eqn) not in (
-        SOFTMAX_FUNCTION,
-        LOGSUMEXP_FUNCTION,
-    ):
+def _is_inlined(eqn: Eqn) -> bool:
+    """Whether a call equals its body, gradient included, and has nothing in it to lower."""
+    if op(eqn) != Op.JIT:
+        is_softmax = calls.plain_rule_name(eqn) in (SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION)
+        # With `where`, a row may be empty, and then only JAX's own rule avoids a NaN.
+        if not is_softmax or any(v.aval.dtype == bool for v in eqn.invars):
+            return False
+    if opened(calls.bodies(eqn)[0].jaxpr).constvars or eqn.effects:
         return False
-    # With `where`, a row may be empty, and then only JAX's own rule avoids a NaN.
-    if op(eqn) != Op.JIT and any(v.aval.dtype == bool for v in eqn.invars):
-        return False
-    body = calls.bodies(eqn)[0].jaxpr
-    return not (opened(body).constvars or eqn.effects or matmuls.contains_matmul(eqn))
+    return not calls.contains(eqn, lambda e: matmuls.is_matmul_like(e) or calls.has_user_rule(e))
 
 
 def depend_on_inputs(jaxpr: Jaxpr) -> list[bool]:
-    """For each output, whether it is computed from any input."""
+    """Returns, for each output, whether it may be computed from an input.
+
+    Every result of a call counts as depending on every operand. The layout of stored 8-bit
+    optimizer states follows from this answer, so it must not become more precise.
+    """
     body = opened(jaxpr)
     reached = set(body.invars)
     for eqn in body.eqns:
-        if any(isinstance(v, core.Var) and v in reached for v in eqn.invars):
+        if not reached.isdisjoint(variables(eqn.invars)):
             reached.update(eqn.outvars)
-    return [isinstance(v, core.Var) and v in reached for v in body.outvars]
+    return [not reached.isdisjoint(variables([v])) for v in body.outvars]

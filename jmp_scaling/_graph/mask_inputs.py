@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from jmp_scaling._graph.graph import graph_of
-from jmp_scaling._graph.uses import Use, uses_in
+from jmp_scaling._graph.uses import Use, uses_of_inputs
 from jmp_scaling._jax import calls, matmuls, traits, versions
 from jmp_scaling._jax.evaluate import evaluate, variables
 from jmp_scaling._jax.names import CUSTOM_RULES, Op, op
@@ -107,12 +107,12 @@ def _can_be_rebuilt(eqn: Eqn) -> bool:
 def _masks_of(call: Eqn, jaxpr: Jaxpr) -> _Masks:
     """Returns the operands that reach an `exp` and a matmul, and are built from small arrays."""
     (inner,) = _matmul_bodies(call)
-    uses = uses_in(inner, [Use.OUTPUT] * len(opened(inner).outvars))
+    uses = uses_of_inputs(inner)
     count = versions.scan_layout(call)[0] if op(call) == Op.SCAN else len(call.invars)
     inputs = graph_of(inner).values(opened(inner).invars[:count])
     positions, eqns, sources = [], set[int](), dict[Atom, None]()
     for position, (atom, value) in enumerate(zip(call.invars, inputs, strict=False)):
-        if Use.EXPONENTIAL | Use.MATMUL in uses.get(value, Use.NONE) and variables([atom]):
+        if Use.EXPONENTIAL | Use.MATMUL in uses[position] and variables([atom]):
             indices, read = _equations_for(atom, jaxpr)
             sizes = [x.size for x in graph_of(jaxpr).values(read) if x.shape]
             if indices and min(sizes, default=0) * _LEAST_GROWTH <= value.size:

@@ -1,73 +1,134 @@
-"""`jax.checkpoint` with a barrier of our own.
+"""Rematerialization: `jax.checkpoint` with any policy under any JAX, and with our own barrier.
 
-XLA merges the work that a checkpoint repeats with the original, and so keeps the float32 values
-after all, unless a barrier hides what was kept. JAX's barrier is all or nothing. On a TPU it is
-slower than not casting at all, and around sharded weights it makes GPUs gather them a second time.
+XLA merges a checkpoint's recomputation with the original, and so keeps the float32 values after
+all, unless an optimization barrier hides the saved values from it. JAX's own barrier covers all of
+them or none. On a TPU that is slower than float32, and around sharded weights it makes GPUs gather
+them a second time.
 """
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmp_scaling._base.tree import replaced, split
+from jmp_scaling._base.tree import PyTree, replaced, split
 from jmp_scaling._graph.graph import depend_on_inputs
-from jmp_scaling._jax.traits import UNKEPT_CAST
+from jmp_scaling._jax import calls, versions
+from jmp_scaling._jax.evaluate import evaluate, inputs_of, run, variables
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.trace import trace
+from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Params, Shape
 from jmp_scaling._jax.wrapper import wrapper_primitive
+
+# From a primitive's name, its operands' types and its parameters, whether to save its results.
+Policy: TypeAlias = Callable[[str, Sequence[ShapedArray], Params], bool]
 
 
 def checkpoint(
-    fn: Callable[..., list[Any]],
-    args: Sequence[Any],
-    keep: Callable[..., bool],
-    spared: Container[Any],
-) -> list[Any]:
-    """`fn(*args)`, whose backward pass recomputes all that the policy `keep` does not save.
+    fn: FlatFunction, args: Sequence[Array], saves: Policy, outside_barrier: Container[Shape]
+) -> Sequence[Array]:
+    """Returns `fn(*args)`, whose backward pass recomputes every value that is not saved.
 
     Args:
         fn: A pure function of arrays.
         args: Its arguments.
-        keep: A policy for `jax.checkpoint`.
-        spared: The shapes of the narrow values, such as copies of weights, that stay outside the
-            barrier.
+        saves: The policy.
+        outside_barrier: The shapes of the narrow values, such as copies of weights, that XLA must
+            know to be the same in both passes.
     """
-    inner = jax.checkpoint(fn, policy=keep, prevent_cse=False)
-    outer = jax.custom_jvp(inner)
+    if versions.checkpoint_policies_see_primitives():
+        fn = jax.checkpoint(fn, policy=_as_jax_policy(saves), prevent_cse=False)
+        linearize, in_backward_pass = jax.linearize, _by_checkpoint
+    else:
+        linearize, in_backward_pass = functools.partial(_linearize, saves), _by_primitive
+    with_rule = jax.custom_jvp(fn)
 
-    def is_hidden(x: Any) -> bool:
-        return isinstance(x, jax.core.Tracer) and not (x.dtype.itemsize < 4 and x.shape in spared)
+    def needs_barrier(x: object) -> bool:
+        if not isinstance(x, jax.core.Tracer):
+            return False
+        return x.dtype.itemsize >= 4 or x.shape not in outside_barrier
 
-    @functools.partial(outer.defjvp, symbolic_zeros=True)
-    def derivative(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+    @functools.partial(with_rule.defjvp, symbolic_zeros=True)
+    def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
+        active = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+        results, linear = linearize(
+            lambda *xs: fn(*replaced(primals, active, xs)), *(primals[i] for i in active)
+        )
+        active_tangents = [tangents[i] for i in active]
 
-        def of_moving(*values: Any) -> list[Any]:
-            return inner(*replaced(primals, moving, values))
-
-        results, linear = jax.linearize(of_moving, *(primals[i] for i in moving))
-        hidden, rebuild = split(linear, is_hidden)
-        moved = [tangents[i] for i in moving]
-
-        # Without this second checkpoint the barrier would be part of the forward pass. A scan
-        # around it would then stack a copy of each argument that it could have read in place.
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def behind_barrier(hidden: list[Any], moved: list[Any]) -> list[Any]:
-            return rebuild(_barrier_p.bind(*hidden))(*moved)
+        def behind_barrier(linear: FlatFunction, tangents: list[Array]) -> Sequence[Array]:
+            saved, rebuild = split(linear, needs_barrier)
+            return rebuild(_barrier_p.bind(*saved))(*tangents)
 
         # `linearize` writes out zero tangents, which would undo a `stop_gradient` for what follows.
-        varies = depend_on_inputs(jax.make_jaxpr(linear)(*moved))
-        outputs = zip(results, behind_barrier(hidden, moved), varies, strict=True)
+        is_nonzero = depend_on_inputs(jax.make_jaxpr(linear)(*active_tangents))
+        # In the forward pass, the barrier would make a scan stack a copy of each argument that it
+        # could otherwise read in place.
+        out_tangents = in_backward_pass(behind_barrier, linear, active_tangents)
         return results, [
-            t if v else zero_from_primal(y, symbolic_zeros=True) for y, t, v in outputs
+            tangent if nonzero else zero_from_primal(result, symbolic_zeros=True)
+            for result, tangent, nonzero in zip(results, out_tangents, is_nonzero, strict=True)
         ]
 
-    return outer(*args)
+    return with_rule(*args)
 
+
+def _as_jax_policy(saves: Policy) -> Callable[..., bool]:
+    return lambda primitive, *avals, **params: saves(primitive.name, avals, params)
+
+
+def _by_checkpoint(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
+    """Calls `fn` in such a way that all of it, and not only its linear part, is in the backward
+    pass."""
+    arrays, rebuild = split(args, lambda x: isinstance(x, jax.core.Tracer))
+    return jax.checkpoint(lambda xs: fn(*rebuild(xs)), prevent_cse=False)(arrays)
+
+
+def _by_primitive(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
+    """The same for `jax_remat3`, whose checkpoints cannot be transposed."""
+    traced = trace(fn, *args)
+    return _backward_only_p.bind(*traced.inputs, call=traced.jaxpr)
+
+
+def _linearize(saves: Policy, fn: FlatFunction, *primals: Array) -> PyTree:
+    """`jax.linearize` of a checkpoint with this policy, for `jax_remat3`, which would ignore it."""
+    traced = trace(lambda *xs: jax.linearize(fn, *xs), *primals)
+    args = [*traced.jaxpr.consts, *traced.inputs]
+    flat = jax.make_jaxpr(lambda *xs: evaluate(traced.jaxpr, xs, _inline_jit))(*args)
+    body, rebuild = versions.opened(flat), traced.rebuild
+    results, linear = rebuild(body.outvars)  # With the jaxpr's variables in place of arrays.
+    residuals, rebuild_linear = split(linear, lambda x: isinstance(x, core.Var | core.Literal))
+
+    needed, recomputed = dict[Atom, None].fromkeys(variables(residuals)), list[Eqn]()
+    for eqn in reversed(body.eqns):
+        is_needed = any(v in needed for v in eqn.outvars)
+        if is_needed and not saves(op(eqn), [v.aval for v in eqn.invars], eqn.params):
+            recomputed.insert(0, eqn)
+            needed = {v: None for v in (*needed, *variables(eqn.invars)) if v not in eqn.outvars}
+
+    def recomputing(saved: list[Array], *tangents: Array) -> Sequence[Array]:
+        known = dict(zip(needed, saved, strict=True))
+        return rebuild_linear(run(recomputed, known, residuals, calls.bind))(*tangents)
+
+    outputs, rebuild_results = split(results, lambda x: isinstance(x, core.Var | core.Literal))
+    values = run(body.eqns, inputs_of(flat, args), [*outputs, *needed], _inline_jit)
+    saved = values[len(outputs) :]
+    return rebuild_results(values[: len(outputs)]), jax.tree_util.Partial(recomputing, saved)
+
+
+def _inline_jit(eqn: Eqn, args: list[Array]) -> Sequence[Array]:
+    if op(eqn) == Op.JIT:
+        return evaluate(calls.bodies(eqn)[0].jaxpr, args, _inline_jit)
+    return calls.bind(eqn, args)
+
+
+_backward_only_p = wrapper_primitive("backward_only")
 
 _barrier_p = core.Primitive("barrier_except_on_tpu")
 _barrier_p.multiple_results = True
@@ -77,12 +138,3 @@ mlir.register_lowering(_barrier_p, mlir.lower_fun(lambda *xs: lax.optimization_b
 mlir.register_lowering(_barrier_p, lambda _, *xs: xs, platform="tpu")
 batching.primitive_batchers[_barrier_p] = lambda xs, axes: (_barrier_p.bind(*xs), axes)
 ad.primitive_jvps[_barrier_p] = lambda xs, tangents: (_barrier_p.bind(*xs), tangents)
-
-
-_cast_p = wrapper_primitive(UNKEPT_CAST)
-
-
-def cast_unkept(x: Any, dtype: Any) -> Any:
-    """A cast that our checkpoints repeat in the backward pass, where they keep any other."""
-    cast = jax.make_jaxpr(lambda x: [lax.convert_element_type(x, dtype)])(x)
-    return _cast_p.bind(x, call=cast)[0]

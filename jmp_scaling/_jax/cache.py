@@ -1,4 +1,4 @@
-"""Reusing rewritten bodies.
+"""A cache of rewritten bodies, so that a layer that is called many times is rewritten once.
 
 JAX compiles a loop or a jitted call once per jaxpr object. A body that is written as a lambda is a
 new object at every eager call, so bodies are recognised by their contents where that is safe.
@@ -7,7 +7,7 @@ new object at every eager call, so bodies are recognised by their contents where
 import collections
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,21 @@ from jax.extend import core
 
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.names import CUSTOM_RULES
-from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._jax.types import Atom, Eqn, Jaxpr
 from jmp_scaling._jax.versions import is_hijax_call, opened
 
 _CAPACITY = 256
 _lock = threading.Lock()
 _by_contents: collections.OrderedDict[Hashable, Jaxpr] = collections.OrderedDict()
-_by_identity: weakref.WeakKeyDictionary[Any, dict[Hashable, Jaxpr]] = weakref.WeakKeyDictionary()
+_by_identity: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Jaxpr]] = weakref.WeakKeyDictionary()
 
 
 def rewritten(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
-    """`make()`, or what it gave before for an equal `jaxpr` and an equal `how`."""
-    versions = _by_identity.setdefault(jaxpr, {})
-    if how not in versions:
-        versions[how] = _rewritten_by_contents(jaxpr, how, make)
-    return versions[how]
+    """Returns `make()`, or its earlier result for an equal `jaxpr` and an equal plan `how`."""
+    known = _by_identity.setdefault(jaxpr, {})
+    if how not in known:
+        known[how] = _rewritten_by_contents(jaxpr, how, make)
+    return known[how]
 
 
 def _rewritten_by_contents(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
@@ -48,13 +48,13 @@ def _rewritten_by_contents(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr
 
 
 def _contents(jaxpr: Jaxpr) -> Any:
-    """Equal only for jaxprs that do the same. Raises TypeError where that cannot be known."""
+    """Returns a key that only equivalent jaxprs share. Raises TypeError if there is none."""
     if getattr(jaxpr, "consts", ()) or jaxpr.effects:
         raise TypeError
     body = opened(jaxpr)
-    numbers: dict[Any, int] = {}
+    numbers: dict[Atom, int] = {}
 
-    def atoms(variables: Any) -> Hashable:
+    def atoms(variables: Sequence[Atom]) -> Hashable:
         return tuple(
             (v.aval, np.asarray(v.val).tobytes())
             if isinstance(v, core.Literal)
@@ -68,6 +68,7 @@ def _contents(jaxpr: Jaxpr) -> Any:
 
 
 def _operation(eqn: Eqn) -> Hashable:
+    """Returns a key for an equation apart from its variables, or raises TypeError."""
     if is_hijax_call(eqn):
         raise TypeError
     bodies = [body.jaxpr for body in calls.bodies(eqn)]

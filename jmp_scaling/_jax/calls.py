@@ -1,18 +1,28 @@
-"""Equations that hold jaxprs: calls, loops, branches and custom rules, and binding them again."""
+"""Equations that hold jaxprs: calls, loops, branches and custom derivative rules.
+
+This module finds their bodies, and binds them again with new bodies.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
+from jax import Array
 from jax.extend import core, linear_util
 
 from jmp_scaling._base.axes import vary, varying_alike
+from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jax import versions
-from jmp_scaling._jax.names import PLAIN_RULE_FUNCTIONS, Op, op
+from jmp_scaling._jax.names import CUSTOM_RULES, PLAIN_RULE_FUNCTIONS, Op, op
 from jmp_scaling._jax.sources import JAX_FOLDER
-from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._jax.types import Eqn, FlatFunction, Jaxpr, Params
 from jmp_scaling._jax.versions import is_hijax_call, opened
+
+# `wrap(rule, positions, *args)` runs in place of `rule(*args)`. `positions` says which of the
+# call's operands each of `args` stands for. It is None for the backward rule of a `custom_vjp`.
+RuleWrapper: TypeAlias = Callable[..., PyTree]
 
 _BODY_PARAMS: dict[str, str] = {
     Op.JIT: "jaxpr",
@@ -34,7 +44,7 @@ class Body(NamedTuple):
 
 
 def bodies(eqn: Eqn) -> list[Body]:
-    """The jaxprs of a call or a control-flow equation. Empty for every other primitive."""
+    """Returns the jaxprs of a call, a loop or a branch. Other primitives have none."""
     name, params, every = eqn.primitive.name, eqn.params, range(len(eqn.invars))
     if is_hijax_call(eqn):
         inside = inner_jaxprs(eqn) if op(eqn) != name else []
@@ -50,8 +60,21 @@ def bodies(eqn: Eqn) -> list[Body]:
     return [Body(params[_BODY_PARAMS[name]], every)] if name in _BODY_PARAMS else []
 
 
-def with_bodies(eqn: Eqn, new: Sequence[Jaxpr]) -> dict[str, Any]:
-    """The equation's parameters with other bodies of the same types."""
+def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
+    """Returns every jaxpr among an equation's parameters, also a kernel's or a reduction's."""
+    if is_hijax_call(eqn):
+        return versions.hijax_jaxprs(eqn)
+    return list(core.jaxprs_in_params(eqn.params))
+
+
+def contains(eqn: Eqn, test: Callable[[Eqn], bool]) -> bool:
+    """Whether `test` is true of an equation, or of any equation inside it."""
+    inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in opened(jaxpr).eqns)
+    return test(eqn) or any(contains(inner, test) for inner in inside)
+
+
+def with_bodies(eqn: Eqn, new: Sequence[Jaxpr]) -> Params:
+    """Returns an equation's parameters with new bodies."""
     name = eqn.primitive.name
     if name == Op.COND:
         return {**eqn.params, "branches": tuple(new)}
@@ -59,91 +82,115 @@ def with_bodies(eqn: Eqn, new: Sequence[Jaxpr]) -> dict[str, Any]:
     return {**eqn.params, **dict(zip(keys, new, strict=True))}
 
 
-def retrace(fn: Callable[..., Sequence[Any]], like: Jaxpr, dtypes: Sequence[Any] = ()) -> Jaxpr:
-    """`fn` as a jaxpr that can stand where `like` does, with any other `dtypes` for its inputs."""
+def retrace(fn: FlatFunction, like: Jaxpr, dtypes: Sequence[np.dtype | None] = ()) -> Jaxpr:
+    """Traces `fn` as a replacement for the body `like`. `dtypes` changes its inputs' dtypes."""
     pairs = itertools.zip_longest((v.aval for v in opened(like).invars), dtypes)
-    closed = jax.make_jaxpr(fn)(
-        *(x if dtype is None else x.update(dtype=dtype) for x, dtype in pairs)
-    )
-    return versions.as_body(closed, like)
+    avals = (x if dtype is None else x.update(dtype=dtype) for x, dtype in pairs)
+    return versions.as_body(jax.make_jaxpr(fn)(*avals), like)
 
 
 def while_layout(eqn: Eqn) -> tuple[int, int]:
-    """Where among a while loop's operands the body's constants start, and where the carry does."""
+    """Returns where, among a while loop's operands, the body's constants and the carry start."""
     return eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
 
 
 def iterations(eqn: Eqn) -> range:
-    """The indices at which a scan reads its rows, in order. One index for any other equation."""
+    """Returns the indices that a scan visits, in order. Any other equation has one."""
     if op(eqn) != Op.SCAN:
         return range(1)
     return range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
 
 
-def repeats(eqn: Eqn) -> Any:
-    """How often an equation is known to run its body. It may be a symbolic dimension."""
+def repeats(eqn: Eqn) -> int:
+    """Returns a scan's length, which may be symbolic, or 1 for any other equation."""
     return eqn.params["length"] if op(eqn) == Op.SCAN else 1
 
 
-def bind(eqn: Eqn, args: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
-    """Applies the equation's primitive, with its own parameters or with `params`."""
+def function_name(eqn: Eqn) -> str | None:
+    """Returns the name of the function that a `jit` equation calls."""
+    return eqn.params["name"] if op(eqn) == Op.JIT else None
+
+
+def plain_rule_name(eqn: Eqn) -> str | None:
+    """Returns the function's name if this is a call of one of JAX's `PLAIN_RULE_FUNCTIONS`."""
+    if eqn.primitive.name != Op.CUSTOM_JVP:
+        return None
+    body = opened(eqn.params["call_jaxpr"])
+    name, file = body.debug_info.func_name, body.debug_info.func_filename or ""
+    if name not in PLAIN_RULE_FUNCTIONS or not file.startswith(JAX_FOLDER):
+        return None
+    # If a user gives `relu` a new rule, that call has the same name, with JAX's call inside it.
+    return None if any(plain_rule_name(inner) == name for inner in body.eqns) else name
+
+
+def has_user_rule(eqn: Eqn) -> bool:
+    """Whether this is a call with a custom derivative rule that could do anything."""
+    return op(eqn) in CUSTOM_RULES and not plain_rule_name(eqn)
+
+
+def bind(eqn: Eqn, args: Sequence[Array], params: Params | None = None) -> list[Array]:
+    """Applies an equation's primitive, with its own parameters or with `params`."""
     primitive = eqn.primitive
     out = primitive.bind(*args, **primitive.get_bind_params(params or eqn.params))
     return list(out) if primitive.multiple_results else [out]
 
 
-def bind_varying_alike(eqn: Eqn, args: Sequence[jax.Array]) -> list[jax.Array]:
-    """`bind`, for operands that may vary along more of a `shard_map`'s axes than when traced."""
+def bind_varying_alike(eqn: Eqn, args: Sequence[Array]) -> list[Array]:
+    """Like `bind`, for operands that vary along more `shard_map` axes than when it was traced."""
     if op(eqn) == Op.VARY:
         return [vary(args[0], eqn.params["axes"])]
     return bind(eqn, varying_alike(*args))
 
 
+def bind_shard_map(eqn: Eqn, args: Sequence[Array], make_body: Callable[[], Jaxpr]) -> list[Array]:
+    """Applies a `shard_map` with a new body, which is traced inside it, where its axes exist."""
+
+    def body(*shards: Array) -> Sequence[Array]:
+        (inner,) = eqn.primitive.get_bind_params(with_bodies(eqn, [make_body()]))["subfuns"]
+        return inner(*shards)
+
+    params = {**eqn.primitive.get_bind_params(eqn.params), "subfuns": (body,)}
+    return list(eqn.primitive.bind(*args, **params))
+
+
 def bind_with_rules(
-    eqn: Eqn, args: Sequence[Any], primal: Callable[..., Any], wrap: Callable[..., Any]
-) -> list[Any]:
-    """Applies a `custom_jvp` or `custom_vjp` call with another function and with wrapped rules.
+    eqn: Eqn, args: Sequence[Array], primal: FlatFunction, wrap: RuleWrapper
+) -> list[Array]:
+    """Applies a `custom_jvp` or `custom_vjp` call with a new function and with wrapped rules."""
 
-    `wrap(rule, origins, *args)` is called in place of each rule. `origins` says which of the call's
-    operands each of `args` stands for, and is None for the backward rule.
-    """
-
-    def wrapped(rule: Any, origin: Any) -> Any:
+    def wrapped(rule: Any, positions: list[int] | None) -> Any:  # Each is a `WrappedFun`.
         return linear_util.wrap_init(
-            lambda *xs: wrap(rule.call_wrapped, origin, *xs), debug_info=rule.debug_info
+            lambda *xs: wrap(rule.call_wrapped, positions, *xs), debug_info=rule.debug_info
         )
 
     if is_hijax_call(eqn):
-        return _rebuild_with_rules(eqn, args, primal, wrap)
-    if eqn.primitive.name == Op.CUSTOM_VJP_TANGENT:
+        return _bind_hijax_with_rules(eqn, args, primal, wrap)
+    if op(eqn) == Op.CUSTOM_VJP_TANGENT:
         return bind(eqn, args, {**eqn.params, "bwd": wrapped(eqn.params["bwd"], None)})
     params = eqn.primitive.get_bind_params(eqn.params)
-    fun, *rules = params["subfuns"]
-    indices = list(range(len(args)))
-    if eqn.primitive.name == Op.CUSTOM_JVP:
-        origins: list[Any] = [indices + indices]  # The primals, then their tangents.
-    else:
-        origins = [sorted(indices + indices), None]  # Each primal, then whether it has a tangent.
-    subfuns = (
-        linear_util.wrap_init(primal, debug_info=fun.debug_info),
-        *map(wrapped, rules, origins),
-    )
+    function, *rules = params["subfuns"]
+    twice = 2 * list(range(len(args)))
+    # A JVP rule takes all primals and then all tangents. A forward rule takes each primal followed
+    # by a flag that says whether it has a tangent.
+    positions = [twice] if op(eqn) == Op.CUSTOM_JVP else [sorted(twice), None]
+    new = linear_util.wrap_init(primal, debug_info=function.debug_info)
+    subfuns = new, *map(wrapped, rules, positions)
     return list(eqn.primitive.bind(*args, **{**params, "subfuns": subfuns}))
 
 
-def _rebuild_with_rules(
-    eqn: Eqn, args: Sequence[Any], primal: Callable[..., Any], wrap: Callable[..., Any]
-) -> list[Any]:
-    """The same for a high-level call, whose rules can be reached only by differentiating it."""
+def _bind_hijax_with_rules(
+    eqn: Eqn, args: Sequence[Array], primal: FlatFunction, wrap: RuleWrapper
+) -> list[Array]:
+    """A hijax call does not expose its rules, so this reaches them by differentiating the call."""
     count, indices = len(args), list(range(len(args)))
 
-    def original(*xs: Any) -> list[Any]:
+    def original(*xs: Array) -> list[Array]:
         return bind(eqn, xs)
 
-    def function(*xs: Any) -> list[Any]:
+    def function(*xs: Array) -> list[Array]:
         return list(primal(*xs))
 
-    def jvp(*xs: Any) -> Any:
+    def jvp(*xs: Array) -> PyTree:
         return jax.jvp(original, xs[:count], xs[count:])
 
     if op(eqn) == Op.CUSTOM_JVP:
@@ -156,41 +203,3 @@ def _rebuild_with_rules(
         lambda pullback, cotangents: wrap(lambda f, cts: f(cts), None, pullback, cotangents),
     )
     return with_vjp(*args)
-
-
-def bind_shard_map(eqn: Eqn, args: Sequence[Any], remake: Callable[[], Jaxpr]) -> list[Any]:
-    """Applies a `shard_map` with a body that is made inside it, where its axes have meaning."""
-
-    def body(*shards: Any) -> Any:
-        (inner,) = eqn.primitive.get_bind_params(with_bodies(eqn, [remake()]))["subfuns"]
-        return inner(*shards)
-
-    params = {**eqn.primitive.get_bind_params(eqn.params), "subfuns": (body,)}
-    return list(eqn.primitive.bind(*args, **params))
-
-
-def plain_rule_name(eqn: Eqn) -> str | None:
-    """The name of the function in a `custom_jvp` call, if it is a common one with JAX's own rule.
-
-    Those rules are pure, hold no matmul, and follow from the function's jaxpr.
-    """
-    if eqn.primitive.name != Op.CUSTOM_JVP:
-        return None
-    body = opened(eqn.params["call_jaxpr"])
-    name, file = body.debug_info.func_name, body.debug_info.func_filename or ""
-    # A user's rule for one of these functions has its name too, and the original call inside.
-    if name in PLAIN_RULE_FUNCTIONS and file.startswith(JAX_FOLDER):
-        return None if any(plain_rule_name(inner) == name for inner in body.eqns) else name
-    return None
-
-
-def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
-    """Every jaxpr among an equation's parameters, whatever its primitive."""
-    if not is_hijax_call(eqn):
-        return list(core.jaxprs_in_params(eqn.params))
-    return versions.hijax_jaxprs(eqn)
-
-
-def function_name(eqn: Eqn) -> str | None:
-    """The name of the function that a `jit` equation calls."""
-    return eqn.params["name"] if op(eqn) == Op.JIT else None

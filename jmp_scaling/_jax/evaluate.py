@@ -1,75 +1,85 @@
-"""Evaluating a jaxpr one equation at a time."""
+"""The package's one loop for evaluating jaxprs."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 from jax.extend import core
 
 from jmp_scaling._jax import calls, sources
-from jmp_scaling._jax.types import Eqn, Jaxpr
-from jmp_scaling._jax.versions import opened
+from jmp_scaling._jax.types import Atom, Eqn, Jaxpr
+from jmp_scaling._jax.versions import consts_of, opened
 
 
-class Values:
-    """The values of a jaxpr's variables. Each is dropped after its last use, to free its memory."""
+class Operation(Protocol):
+    """An equation, or something that runs in place of several."""
 
-    def __init__(self, values: dict[Any, Any], last_use: dict[Any, int]) -> None:
-        self.values = values
-        self.last_use = last_use
+    @property
+    def invars(self) -> Sequence[Atom]: ...
 
-    @classmethod
-    def of(cls, jaxpr: Jaxpr, args: Sequence[Any], work: Sequence[Any] | None = None) -> "Values":
-        """The values at the start.
-
-        Args:
-            jaxpr: What is to be evaluated.
-            args: Its inputs, or its constants and then its inputs.
-            work: What will run in place of its equations. Each item has `invars`, as they do.
-        """
-        body = opened(jaxpr)
-        uses = enumerate([*(x.invars for x in (body.eqns if work is None else work)), body.outvars])
-        last_use = {v: index for index, atoms in uses for v in variables(atoms)}
-        names = [*body.constvars, *body.invars]
-        inputs = args if len(args) == len(names) else [*jaxpr.consts, *args]
-        return cls(dict(zip(names, inputs, strict=True)), last_use)
-
-    def read(self, atoms: Iterable[Any]) -> list[Any]:
-        return [v.val if isinstance(v, core.Literal) else self.values[v] for v in atoms]
-
-    def advance(
-        self, index: int, inputs: Sequence[Any], outputs: Sequence[Any], fn: Callable[..., Any]
-    ) -> None:
-        """Sets `outputs` to `fn` of the list of `inputs`, as the work up to item `index`."""
-        self.values.update(zip(outputs, fn(self.read(inputs)), strict=True))
-        for v in variables([*inputs, *outputs]):
-            if self.last_use.get(v, -1) <= index:
-                self.values.pop(v, None)
+    @property
+    def outvars(self) -> Sequence[Atom]: ...
 
 
-def variables(atoms: Iterable[Any]) -> list[Any]:
-    return [v for v in atoms if not isinstance(v, core.Literal)]
+AnyOperation = TypeVar("AnyOperation", bound=Operation)
+V = TypeVar("V")  # An array, or a wrapper around one that `apply` understands.
+
+
+def run(
+    operations: Sequence[AnyOperation],
+    inputs: Mapping[Atom, V],
+    outputs: Sequence[Atom],
+    apply: Callable[[AnyOperation, list[V]], Sequence[V]],
+) -> list[V]:
+    """Calls `apply(operation, operands)` for each operation, and returns the values of `outputs`.
+
+    Each value is dropped after its last use, which frees its memory in an eager run.
+    """
+    reads = enumerate([*(operation.invars for operation in operations), outputs])
+    last_use = {v: index for index, atoms in reads for v in variables(atoms)}
+    values = dict(inputs)
+
+    def read(atoms: Sequence[Atom]) -> list[V]:
+        return [v.val if isinstance(v, core.Literal) else values[v] for v in atoms]
+
+    for index, operation in enumerate(operations):
+        values.update(zip(operation.outvars, apply(operation, read(operation.invars)), strict=True))
+        for v in variables([*operation.invars, *operation.outvars]):
+            if last_use.get(v, -1) <= index:
+                values.pop(v, None)
+    return read(outputs)
 
 
 def evaluate(
     jaxpr: Jaxpr, args: Sequence[Any], apply: Callable[[Eqn, list[Any]], Sequence[Any]] = calls.bind
 ) -> list[Any]:
-    """The results of a jaxpr, with `apply(eqn, operands)` for each equation."""
-    body, values = opened(jaxpr), Values.of(jaxpr, args)
-    for index, eqn in enumerate(body.eqns):
+    """Evaluates a jaxpr with `apply(eqn, operands)`, keeping each equation's source and scopes."""
+
+    def apply_in_context(eqn: Eqn, operands: list[V]) -> Sequence[V]:
         with sources.context_of(eqn):
-            values.advance(index, eqn.invars, eqn.outvars, lambda xs, eqn=eqn: apply(eqn, xs))
-    return values.read(body.outvars)
+            return apply(eqn, operands)
+
+    body = opened(jaxpr)
+    return run(body.eqns, inputs_of(jaxpr, args), body.outvars, apply_in_context)
 
 
-def only_for_outputs(jaxpr: Jaxpr, also: Callable[[Eqn], bool] = lambda eqn: False) -> Jaxpr:
-    """A closed jaxpr without the equations that no output needs, even if they have effects.
+def inputs_of(jaxpr: Jaxpr, args: Sequence[V]) -> dict[Atom, V]:
+    """Pairs a jaxpr's constants and inputs with values. `args` may leave the constants out."""
+    names = [*opened(jaxpr).constvars, *opened(jaxpr).invars]
+    values: Sequence[Any] = args if len(args) == len(names) else [*consts_of(jaxpr), *args]
+    return dict(zip(names, values, strict=True))
 
-    Those for which `also` is true stay, with all that they need.
-    """
+
+def variables(atoms: Iterable[Atom]) -> list[Atom]:
+    """Returns the atoms that are not literals."""
+    return [v for v in atoms if not isinstance(v, core.Literal)]
+
+
+def only_for_outputs(jaxpr: Jaxpr) -> core.ClosedJaxpr:
+    """Removes the equations that no output needs, including those with effects."""
     body = opened(jaxpr)
     needed, kept = set(variables(body.outvars)), []
     for eqn in reversed(body.eqns):
-        if also(eqn) or not needed.isdisjoint(eqn.outvars):
+        if not needed.isdisjoint(eqn.outvars):
             kept.append(eqn)
             needed.update(variables(eqn.invars))
-    return core.ClosedJaxpr(body.replace(eqns=kept[::-1]), jaxpr.consts)
+    return core.ClosedJaxpr(body.replace(eqns=kept[::-1]), consts_of(jaxpr))

@@ -1,5 +1,6 @@
-"""Linear and bilinear functions with a transpose of one's choosing.
+"""Linear and bilinear functions with a custom transpose.
 
+A `custom_jvp` rule that computes its tangent through `linear` chooses its own backward pass.
 `custom_vjp` would rule out forward mode, and `jax.custom_derivatives.linear_call` rules out `vmap`.
 """
 
@@ -7,22 +8,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jmp_scaling._jax.types import FlatFunction, Jaxpr
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
 _linear_p = core.Primitive("linear_with_transpose")
 
 
 def linear(
-    forward: Callable[..., Any],
-    transpose: Callable[..., Sequence[Any]],
-    xs: Sequence[Any],
-    fixed: Sequence[Any],
-    like: Any,
-) -> Any:
-    """`forward(xs, *fixed)`, which a backward pass turns into `transpose(cotangent, *fixed)`.
+    forward: Callable[..., Array],
+    transpose: Callable[..., Sequence[Array]],
+    xs: Sequence[Array],
+    fixed: Sequence[Array],
+    like: Array,
+) -> Array:
+    """Returns `forward(xs, *fixed)`. A backward pass runs `transpose(cotangent, *fixed)`.
 
     Args:
         forward: Linear in the list `xs`. It is traced only in forward mode.
@@ -36,32 +39,35 @@ def linear(
     )
 
 
-def _apply(*args: Any, forward: Callable[..., Any], count: int, **_: Any) -> Any:
+def _apply(*args: Array, forward: Callable[..., Array], count: int, **_: object) -> Array:
     return forward(list(args[:count]), *args[count:])
 
 
-def _transpose(cotangent: Any, *args: Any, transpose: Any, count: int, **_: Any) -> list[Any]:
+def _transpose(
+    cotangent: Array, *args: Array, transpose: FlatFunction, count: int, **_: object
+) -> list[Array | None]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(args)
     results = zip(args, transpose(cotangent, *args[count:]), strict=False)
-    return [g if ad.is_undefined_primal(x) else None for x, g in results] + [None] * len(
-        args[count:]
-    )
+    cotangents = [g if ad.is_undefined_primal(x) else None for x, g in results]
+    return cotangents + [None] * (len(args) - count)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, count: int, **params: Any) -> Any:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, count: int, **params: Any
+) -> tuple[Array, Array]:
     xs, fixed = primals[:count], primals[count:]
-    moved = list(map(ad.instantiate_zeros, tangents))
-    tangent = _linear_p.bind(*moved[:count], *fixed, count=count, **params)
+    dots = list(map(ad.instantiate_zeros, tangents))
+    tangent = _linear_p.bind(*dots[:count], *fixed, count=count, **params)
     if not all(isinstance(t, ad.Zero) for t in tangents[count:]):  # A second derivative.
         of_fixed = lambda *fixed: params["forward"](list(xs), *fixed)
-        tangent += jax.jvp(of_fixed, list(fixed), moved[count:])[1]
+        tangent += jax.jvp(of_fixed, list(fixed), dots[count:])[1]
     return _linear_p.bind(*primals, count=count, **params), tangent
 
 
 def _batch(
-    axis: Any, args: Sequence[Any], dims: Sequence[Any], *, count: int, **params: Any
-) -> tuple[Any, int | None]:
+    axis: Any, args: Sequence[Array], dims: Sequence[int | None], *, count: int, **params: Any
+) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return _linear_p.bind(*args, count=count, **params), None
     pairs = zip(args[:count], dims, strict=False)
@@ -83,19 +89,22 @@ batching.fancy_primitive_batchers[_linear_p] = _batch
 _bilinear_p = wrapper_primitive("bilinear_with_transpose")
 
 
-def bilinear(fn: Callable[..., Any], transpose: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, which is linear in each of its first two arguments.
+def bilinear(fn: Callable[..., Array], transpose: Callable[..., Array], *args: Array) -> Array:
+    """Returns `fn(*args)`, which must be linear in each of its first two arguments.
 
-    `transpose(side, cotangent, other, *rest)` gives the cotangent of one of them.
+    `transpose(index, cotangent, other, *rest)` returns the cotangent of argument `index`.
     """
     return _bilinear_p.bind(*args, call=jax.make_jaxpr(fn)(*args), transpose=transpose)[0]
 
 
-def _transpose_one_side(cotangents: Any, *args: Any, call: Any, transpose: Any) -> list[Any]:
-    results, side = [None] * len(args), int(ad.is_undefined_primal(args[1]))
+def _transpose_one_operand(
+    cotangents: Sequence[Array], *args: Array, call: Jaxpr, transpose: Callable[..., Array]
+) -> list[Array | None]:
+    results: list[Array | None] = [None] * len(args)
     if not isinstance(cotangents[0], ad.Zero):
-        results[side] = transpose(side, cotangents[0], args[1 - side], *args[2:])
+        index = int(ad.is_undefined_primal(args[1]))
+        results[index] = transpose(index, cotangents[0], args[1 - index], *args[2:])
     return results
 
 
-ad.primitive_transposes[_bilinear_p] = _transpose_one_side
+ad.primitive_transposes[_bilinear_p] = _transpose_one_operand

@@ -1,25 +1,36 @@
-"""The marks that the package leaves in jaxprs, to find them again."""
+"""Markers that the package puts into jaxprs in order to find them again: scopes and primitives."""
 
-from typing import Any
-
+import jax
+import numpy as np
+from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jmp_scaling._jax.types import Eqn
+from jmp_scaling._jax.wrapper import wrapper_primitive
 
 # Named scopes. Unlike global state, they survive JAX's tracing caches and its transformations.
-AUTOCAST_SCOPE = "autocast[]"  # What an autocast has produced, which an outer one must not redo.
-POLICY_SCOPE = "precision["  # Then a policy and "]".
-MATMUL_SCOPE = "matmul["  # Then the matmul's number and "]", in a diagnosis.
+AUTOCAST_SCOPE = "autocast[]"  # Around an autocast's output, which an outer one must leave alone.
+POLICY_SCOPE = "precision["  # Followed by the policy of a `precision_scope`, and "]".
+MATMUL_SCOPE = "matmul["  # Followed by a matmul's number and "]", in `diagnose`.
 QUANTIZED_SCOPE = "fp8_matmul"  # Tells `fp8_kernels` which matmuls were meant to be narrow.
 
 # Labels for `mark`.
-ROUNDED_BY_WRAPPER = "rounded by a wrapper"  # A 16-bit parameter, in an optimizer's `init`.
-SAVED = "kept"  # For the backward pass. No mark is cheap, so each of our checkpoints keeps it.
+ROUNDED_BY_WRAPPER = "rounded by a wrapper"  # On a 16-bit parameter, in an optimizer's `init`.
+SAVED = "saved"  # Our checkpoint policy always saves marked values for the backward pass.
+
+RECOMPUTED_CAST = "recomputed_cast"
+_cast_p = wrapper_primitive(RECOMPUTED_CAST)
+
+
+def recomputed_cast(x: Array, dtype: np.dtype) -> Array:
+    """Casts `x`. Our checkpoints save other narrowing casts, but repeat this one when needed."""
+    cast = jax.make_jaxpr(lambda x: [lax.convert_element_type(x, dtype)])(x)
+    return _cast_p.bind(x, call=cast)[0]
 
 
 def _identity(name: str) -> core.Primitive:
-    """A primitive that returns its first operand."""
+    """Makes a primitive that returns its first operand."""
     primitive = core.Primitive(name)
     primitive.def_impl(lambda x, *others, **_: x)
     primitive.def_abstract_eval(lambda x, *others, **_: x)
@@ -33,8 +44,8 @@ ad.defjvp(_mark_p, lambda tangent, x, label: tangent)
 ad.primitive_transposes[_mark_p] = lambda cotangent, x, label: [cotangent]
 
 
-def mark(x: Any, label: str) -> Any:
-    """`x`, by way of an equation with a label."""
+def mark(x: Array, label: str) -> Array:
+    """Returns `x`, through an equation that carries a label."""
     return _mark_p.bind(x, label=label)
 
 
@@ -45,33 +56,34 @@ def label_of(eqn: Eqn) -> str | None:
 _probe_p = _identity("probe")
 
 
-def probe(x: Any, number: int, role: str) -> Any:
-    """`x`, marked as a tensor of a matmul. Its gradient is marked too, as `role + "_grad"`."""
-    return _probe_p.bind(x, number=number, role=role)
+def probe(x: Array, number: int, tensor: str) -> Array:
+    """Returns `x`, marked as a tensor of a matmul. Its gradient is marked as `tensor + "_grad"`."""
+    return _probe_p.bind(x, number=number, tensor=tensor)
 
 
 def probed(eqn: Eqn) -> tuple[int, str] | None:
-    """The number and the role that an equation marks, if it is a probe."""
-    return (eqn.params["number"], eqn.params["role"]) if eqn.primitive is _probe_p else None
+    """Returns the matmul's number and the tensor's name, if an equation is a probe."""
+    return (eqn.params["number"], eqn.params["tensor"]) if eqn.primitive is _probe_p else None
 
 
-def _with_suffix(x: Any, number: int, role: str, suffix: str) -> Any:
-    return x if isinstance(x, ad.Zero) else probe(x, number, role.split("_")[0] + suffix)
+def _with_suffix(x: Array, number: int, tensor: str, suffix: str) -> Array:
+    return x if isinstance(x, ad.Zero) else probe(x, number, tensor.split("_")[0] + suffix)
 
 
-ad.defjvp(_probe_p, lambda t, x, number, role: _with_suffix(t, number, role, "_tangent"))
-ad.primitive_transposes[_probe_p] = lambda ct, x, number, role: [
-    _with_suffix(ct, number, role, "_grad")
+ad.defjvp(_probe_p, lambda t, x, number, tensor: _with_suffix(t, number, tensor, "_tangent"))
+ad.primitive_transposes[_probe_p] = lambda ct, x, number, tensor: [
+    _with_suffix(ct, number, tensor, "_grad")
 ]
 
 
 _tap_p = _identity("tap")
 
 
-def tap(cotangent: Any, *operands: Any, number: int) -> Any:
-    """`cotangent`, by way of an equation that also has its matmul's operands at hand."""
+def tap(cotangent: Array, *operands: Array, number: int) -> Array:
+    """Returns `cotangent`, through an equation that also reads its matmul's operands."""
     return _tap_p.bind(cotangent, *operands, number=number)
 
 
 def tapped(eqn: Eqn) -> int | None:
+    """Returns the matmul's number, if an equation is a tap."""
     return eqn.params["number"] if eqn.primitive is _tap_p else None

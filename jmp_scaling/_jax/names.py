@@ -69,13 +69,13 @@ _HIJAX_OPS = {
     "RematTraced": Op.CHECKPOINT,
     "CustomVJPTraced": Op.CUSTOM_VJP,
     "CustomJVPTraced": Op.CUSTOM_JVP,
+    "CheckpointName": Op.CHECKPOINT_NAME,
 }
 
 # JAX functions with a `custom_jvp` rule that is pure, has no matmul and is the true derivative.
 SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION = "_softmax", "_logsumexp_impl"
-PLAIN_RULE_FUNCTIONS = frozenset(
-    {"relu", "relu6", "logaddexp", SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION}
-)
+ACTIVATION_FUNCTIONS = frozenset({"relu", "relu6", "logaddexp"})
+PLAIN_RULE_FUNCTIONS = ACTIVATION_FUNCTIONS | {SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION}
 
 # Scopes that JAX adds itself.
 RECOMPUTED_SCOPE = "rematted_computation"

@@ -1,37 +1,42 @@
-"""A way around a fault of the CPU compiler before jax 0.12.
+"""A workaround for a bug in the CPU compiler before jax 0.12.
 
-It accepts a dot from bfloat16 to float32, then folds transposes into it, and in some layouts finds
-at run time that it has no such kernel. Float32 operands give the same numbers. The cost is that a
-checkpoint policy which saves dots does not see this one.
+That compiler accepts a dot from bfloat16 to float32, folds transposes into it, and in some layouts
+finds at run time that it has no such kernel. Float32 operands give the same numbers. The cost is
+that a checkpoint policy which saves dots does not see this dot.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.interpreters import batching, mlir
 
 from jmp_scaling._jax import versions, wrapper
+from jmp_scaling._jax.types import Jaxpr
 
 _widened_p = wrapper.wrapper_primitive("widened_on_cpu")
 
 
-def wide_dot(dot: Callable[..., Any], *args: Any) -> Any:
-    """`dot(*args)`, whose result is float32."""
+def wide_dot(dot: Callable[..., Array], *args: Array) -> Array:
+    """Returns `dot(*args)`, for a dot with 16-bit operands and a float32 result."""
     is_old_cpu = versions.cpu_may_lack_bfloat16_dots()
     return _bind(dot, *args) if is_old_cpu and args[0].dtype == jnp.bfloat16 else dot(*args)
 
 
-def _bind(dot: Callable[..., Any], *args: Any) -> Any:
+def _bind(dot: Callable[..., Array], *args: Array) -> Array:
     return _widened_p.bind(*args, call=jax.make_jaxpr(lambda *xs: [dot(*xs)])(*args), dot=dot)[0]
 
 
-def _widened(lhs: Any, rhs: Any, *rest: Any, dot: Callable[..., Any], call: Any) -> list[Any]:
+def _widened(
+    lhs: Array, rhs: Array, *rest: Array, dot: Callable[..., Array], call: Jaxpr
+) -> list[Array]:
     return [dot(lhs.astype(jnp.float32), rhs.astype(jnp.float32), *rest)]
 
 
-def _batch(args: Sequence[Any], axes: Sequence[int | None], *, dot: Any, call: Any) -> Any:
+def _batch(
+    args: Sequence[Array], axes: Sequence[int | None], *, dot: Callable[..., Array], call: Jaxpr
+) -> tuple[list[Array], list[int]]:
     return [_bind(jax.vmap(dot, tuple(axes)), *args)], [0]
 
 

@@ -1,5 +1,6 @@
-"""Running a function on each device's shard, when only XLA knows how the arrays are split.
+"""Running a kernel on each device's shard, when only XLA knows how the arrays are sharded.
 
+This uses `custom_partitioning`. Axes that must be sharded alike share a letter, as in an einsum.
 XLA may split an array along a part of a mesh axis, such as 4 heads over 8 devices, and no
 `PartitionSpec` on that mesh can say so. So we use a mesh whose axes are the prime factors of the
 number of devices.
@@ -15,18 +16,20 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jmp_scaling._base.axes import Axes
 from jmp_scaling._jax.evaluate import evaluate
-from jmp_scaling._jax.target import Arrays, Target
+from jmp_scaling._jax.target import Target
+from jmp_scaling._jax.types import FlatFunction
 
 Split: TypeAlias = Mapping[str, Axes]  # The mesh axes that each letter is split along.
 
 
 def objection(target: Target, first_size: int) -> str | None:
-    """Why `on_shards` cannot serve a target, if it cannot, given the size of the first letter."""
+    """Returns why `on_shards` cannot serve a target. `first_size` is that of its first letter."""
     if not target.partitioned:
         return None
     if target.in_shard_map:
@@ -41,13 +44,13 @@ def objection(target: Target, first_size: int) -> str | None:
 
 
 def on_shards(
-    fn: Arrays,
+    fn: FlatFunction,
     inputs: Sequence[str],
     outputs: Sequence[str],
     sizes: Mapping[str, int],
     target: Target,
-) -> Arrays:
-    """`fn` on each device's part of its arguments. A result that lacks a letter is summed over it.
+) -> FlatFunction:
+    """Wraps `fn` to run on each device's shards. A result that lacks a letter is summed over it.
 
     Args:
         fn: Returns a list of arrays.
@@ -58,7 +61,7 @@ def on_shards(
         target: What the program is lowered for.
     """
 
-    def local(split: Split) -> Arrays:
+    def local(split: Split) -> FlatFunction:
         def run(*shards: Array) -> tuple[Array, ...]:
             lacking = (
                 [a for x, axes in split.items() if x not in term for a in axes] for term in outputs
@@ -67,9 +70,9 @@ def on_shards(
 
         return run
 
-    if target.platform == "tpu":
-        # Its compiler cannot call back into Python when it compiles ahead of time. Assume that the
-        # first letter is the sharded one.
+    if target.platform == "tpu" and target.mesh is not None:
+        # The TPU compiler cannot call back into Python when it compiles ahead of time. Assume that
+        # the first letter is the sharded one.
         split = {next(iter(sizes)): tuple(target.mesh.axis_names)}
         layout: Any = {"in_specs": _specs(inputs, split), "out_specs": _specs(outputs, split)}
         return jax.shard_map(local(split), mesh=target.mesh, check_vma=False, **layout)
@@ -128,9 +131,11 @@ def _specs(terms: Sequence[str], split: Split) -> tuple[jax.P, ...]:
 
 
 def _sharding_rule(
-    terms: Sequence[Sequence[str]], arrays: Sequence[Sequence[Any]], sizes: Mapping[str, int]
+    terms: Sequence[Sequence[str]],
+    arrays: Sequence[Sequence[Array | ShapedArray]],
+    sizes: Mapping[str, int],
 ) -> tuple[str, dict[str, int]]:
-    """Shardy's rule for the inputs and the outputs, and the sizes that it cannot infer."""
+    """Returns Shardy's rule for the inputs and the outputs, and the sizes that it cannot infer."""
     alone: set[str] = set()
     merged: dict[str, int] = {}
 
@@ -157,9 +162,9 @@ def _sharding_rule(
 
 
 def _on_prime_mesh(
-    devices: Sequence[Any], args: Sequence[jax.ShapeDtypeStruct]
+    devices: Sequence[jax.Device], args: Sequence[jax.ShapeDtypeStruct]
 ) -> tuple[jax.sharding.Mesh, list[list[Hashable]]]:
-    """A mesh, and for each axis of each argument the mesh axes that split it, major first."""
+    """Returns a mesh, and the mesh axes that split each axis of each argument, major first."""
     count, tables = len(devices), []
     for x in args:
         slices = x.sharding.devices_indices_map((count,) * x.ndim)
@@ -191,7 +196,7 @@ def _split(
     sizes: Mapping[str, int],
     mesh: jax.sharding.Mesh,
 ) -> Split:
-    """Follows the first argument that is split along each letter, as far as its size divides."""
+    """Shards each letter like the first argument that has it, as far as its size divides."""
     split: dict[str, Axes] = {}
     for word, axes in zip(words, used, strict=True):
         if word == "_" or not split.keys().isdisjoint(word):

@@ -1,8 +1,9 @@
-"""Where an equation came from: its scopes and its line."""
+"""Where an equation came from: its named scopes and its line of source."""
 
 import contextlib
 import os
 import sysconfig
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +36,7 @@ def line_of(eqn: Eqn) -> Iterator[None]:
 
 
 def scope_names(eqn: Eqn) -> tuple[str, ...]:
-    """The named scopes around an equation within its jaxpr, outermost first."""
+    """Returns the named scopes around an equation within its jaxpr, outermost first."""
     stack = eqn.source_info.name_stack.stack
     return tuple(item.name for item in stack if type(item).__name__ == "Scope")
 
@@ -49,7 +50,8 @@ def is_transposed(eqn: Eqn) -> bool:
 def is_linear_algebra(eqn: Eqn) -> bool:
     """Whether one of JAX's `linalg` modules wrote the equation."""
     traceback = eqn.source_info.traceback
-    for code in traceback.raw_frames()[0] if traceback else []:  # Innermost first.
+    codes: list[types.CodeType] = traceback.raw_frames()[0] if traceback else []
+    for code in codes:  # Innermost first.
         file = code.co_filename
         if file.startswith(JAX_FOLDER):
             if "linalg" in file.removeprefix(JAX_FOLDER):
@@ -60,10 +62,10 @@ def is_linear_algebra(eqn: Eqn) -> bool:
 
 
 def source_line(*eqns: Eqn) -> str:
-    """`file:line` of the user's code that made an equation, or else of the library that did.
+    """Returns the `file:line` of the user's code that made an equation, or else of a library's.
 
-    An equation inside one of JAX's own functions may know neither, so the calls around it can
-    follow it.
+    An equation inside one of JAX's own functions may have neither. So pass the calls around it too,
+    innermost first.
     """
     frames = [frame for eqn in eqns for frame in _callers(eqn)]
     own = [f for f in frames if not f.file_name.startswith((*_INSTALLED, "<frozen"))]
@@ -71,7 +73,8 @@ def source_line(*eqns: Eqn) -> str:
 
 
 def _callers(eqn: Eqn) -> list[Any]:
-    traceback = eqn.source_info.traceback
+    """Returns the stack frames of the code that made an equation, without JAX's and ours."""
+    traceback: Any = eqn.source_info.traceback
     frames: list[Any] = []
     for frame in traceback.frames if traceback else []:  # Innermost first.
         if frame.file_name.startswith(_PACKAGE) and frames:

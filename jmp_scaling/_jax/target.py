@@ -1,4 +1,4 @@
-"""Choosing between equal computations when a program is lowered, and its devices are known.
+"""Choosing between equivalent computations when a program is lowered, once its devices are known.
 
 `lax.platform_dependent` knows only the platform's name, and traces every branch on every host.
 """
@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+from jax import Array
 from jax.extend import core
 from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh
 
 from jmp_scaling._base.eager import run_now
+from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._jax.wrapper import batch_as_call, wrapper_primitive
 
 
@@ -24,20 +27,21 @@ class Target(NamedTuple):
         mesh: The mesh that the operation's arguments are on, if that is known.
         devices: How many run the program, in `shard_map` too.
         in_shard_map: Whether the operation is inside a `shard_map`.
-        assignment: Stand-ins for the devices that run it, if this host knows that many.
+        assignment: Devices of the right kind and number, if this host knows that many. They need
+            not be the ones that will run the program.
     """
 
     platform: str
-    device: Any
+    device: jax.Device | None
     partitioned: bool = False
-    mesh: Any = None
+    mesh: AbstractMesh | None = None
     devices: int = 1
     in_shard_map: bool = False
     assignment: tuple[jax.Device, ...] = ()
 
     @classmethod
-    def default(cls, mesh: Any) -> "Target":
-        """Where a program runs unless it is told otherwise."""
+    def default(cls, mesh: AbstractMesh) -> "Target":
+        """Returns the target of a program that runs on the default devices."""
         device = jax.devices()[0]
         is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
         is_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
@@ -58,31 +62,38 @@ class Target(NamedTuple):
     @property
     def capability(self) -> tuple[int, ...]:
         """An NVIDIA card's compute capability, such as (9, 0). Empty if there is none."""
-        known = self.platform == "cuda" and self.device is not None
-        return tuple(map(int, self.device.compute_capability.split("."))) if known else ()
+        if self.platform != "cuda" or self.device is None:
+            return ()
+        return tuple(map(int, self.device.compute_capability.split(".")))
 
 
-Arrays: TypeAlias = Callable[..., Sequence[Any]]
-Chooser: TypeAlias = Callable[[Target], Arrays | None]
+Chooser: TypeAlias = Callable[[Target], FlatFunction | None]
 
 _by_target_p = wrapper_primitive("by_target")
 
 
 def by_target(
-    default: Arrays, choose: Chooser, *args: Any, mapped: Arrays | None = None
-) -> list[Any]:
-    """`default(*args)`, or in a compiled program the function that `choose` gives for its target.
+    default: FlatFunction, choose: Chooser, *args: Array, mapped: FlatFunction | None = None
+) -> list[Array]:
+    """Returns `default(*args)`, or the result of an equivalent function that suits the target.
 
-    Both return arrays of the same types, and close over none. Derivatives are those of `default`,
-    and so is what runs eagerly. Under `vmap`, `mapped` runs on arguments that all have the mapped
-    axis first. Without it, `default` is mapped.
+    Args:
+        default: Runs eagerly, defines the derivatives, and runs if `choose` returns None.
+        choose: Called at lowering. Its function must return arrays of the same types as `default`.
+        *args: The arrays. No function may close over another.
+        mapped: Runs under `vmap`, with the mapped axis first in every argument. Without it,
+            `default` is mapped.
     """
     call = jax.make_jaxpr(default)(*args)
     return _by_target_p.bind(*args, call=call, choose=choose, mapped=mapped)
 
 
 def _batch(
-    args: Sequence[jax.Array], axes: Sequence[int | None], *, mapped: Arrays | None, **params: Any
+    args: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    mapped: FlatFunction | None,
+    **params: Any,
 ) -> tuple[Sequence[jax.Array], list[int]]:
     if mapped is None or any(jax.typeof(x).sharding.mesh.explicit_axes for x in args):
         return batch_as_call(args, axes, **params)
@@ -90,9 +101,12 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _lower(ctx: Any, *args: Any, call: Any, choose: Chooser, mapped: Arrays | None) -> Any:
-    module = ctx.module_context
-    mesh = next((a.sharding.mesh for a in ctx.avals_in if not a.sharding.mesh.empty), None)
+def _lower(
+    ctx: Any, *args: Any, call: core.ClosedJaxpr, choose: Chooser, mapped: FlatFunction | None
+) -> Any:
+    module: Any = ctx.module_context
+    meshes = (a.sharding.mesh for a in ctx.avals_in if isinstance(a, jax.core.ShapedArray))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     target = _target(module, mesh)
     if not (chosen := choose(target)):
         return mlir.lower_fun(core.jaxpr_as_fun(call))(ctx, *args)
@@ -115,7 +129,8 @@ def _lower(ctx: Any, *args: Any, call: Any, choose: Chooser, mapped: Arrays | No
     return mlir.lower_fun(chosen)(ctx, *args)
 
 
-def _target(module: Any, mesh: Any) -> Target:
+def _target(module: Any, mesh: AbstractMesh | None) -> Target:
+    """Reads the target from the context of the MLIR module that is being built."""
     if module.lowering_parameters.for_export or len(module.platforms) > 1:
         return Target("", None)
     (platform,), backend, axes = module.platforms, module.backend, module.axis_context

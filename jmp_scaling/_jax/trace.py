@@ -1,14 +1,15 @@
-"""Tracing a call whose arguments and results may be anything."""
+"""Tracing a call whose arguments and results may hold leaves that are not arrays."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
+from jax.extend import core
 
 from jmp_scaling._base.tree import PyTree, is_array, split
-from jmp_scaling._jax.types import Jaxpr
 
 
 class Traced(NamedTuple):
@@ -20,24 +21,24 @@ class Traced(NamedTuple):
         rebuild: Makes the call's result from the jaxpr's outputs.
     """
 
-    jaxpr: Jaxpr
-    inputs: list[Any]
-    rebuild: Callable[[Sequence[Any]], PyTree]
+    jaxpr: core.ClosedJaxpr
+    inputs: list[Array]
+    rebuild: Callable[[Sequence[object]], PyTree]
 
 
-def is_input(x: Any) -> bool:
+def is_input(x: object) -> bool:
     """Whether a leaf is traced. Numbers stay as they are, so that they can be shapes and counts."""
     if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct | jax.core.ShapedArray):
         return True
     return is_array(x) and not isinstance(x, np.generic)
 
 
-def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Traced:
-    """Traces `fn` afresh, so that it never sees a stale closure."""
+def trace(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Traced:
+    """Traces a call. It bypasses JAX's cache, which could hold stale values from a closure."""
     inputs, rebuild_call = split((args, kwargs), is_input)
     rebuilds = []
 
-    def flat(*tracers: Any) -> list[Any]:
+    def flat(*tracers: Array) -> list[Array]:
         args, kwargs = rebuild_call(tracers)
         outputs, rebuild = split(fn(*args, **kwargs), lambda x: isinstance(x, jax.core.Tracer))
         rebuilds.append(rebuild)

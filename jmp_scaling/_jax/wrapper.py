@@ -1,22 +1,28 @@
-"""Primitives that stand for a jaxpr, and differ from it in one rule."""
+"""Primitives that wrap a jaxpr.
+
+Such a primitive computes its parameter `call`, and is differentiated, batched and lowered like that
+jaxpr. Its owner then overrides one rule, such as the lowering for one platform, or only uses its
+name to recognise it.
+"""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmp_scaling._base.tree import replaced
+from jmp_scaling._base.tree import PyTree, replaced
 
 
 def wrapper_primitive(name: str) -> core.Primitive:
-    """A primitive that does all that its parameter `call` does, and dissolves under `vmap`."""
+    """Makes a primitive that behaves as its parameter `call`. `vmap` replaces it by that jaxpr."""
     primitive = core.Primitive(name)
     primitive.multiple_results = True
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> PyTree:
         tangents = list(map(ad.instantiate_zeros, tangents))
         _, results = jax.jvp(functools.partial(call, **params), list(primals), tangents)
         return primitive.bind(*primals, **params), results
@@ -31,14 +37,14 @@ def wrapper_primitive(name: str) -> core.Primitive:
     return primitive
 
 
-def call(*args: Any, call: Any, **_: Any) -> list[Any]:
+def call(*args: Array, call: core.ClosedJaxpr, **_: object) -> list[Array]:
     return core.jaxpr_as_fun(call)(*args)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+def _transpose(cotangents: Sequence[Array], *args: Array, **params: Any) -> list[Array | None]:
     unknown = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
 
-    def of_unknown(values: dict[int, Any]) -> list[Any]:
+    def of_unknown(values: dict[int, Array]) -> list[Array]:
         return call(*replaced(args, values, values.values()), **params)
 
     (found,) = jax.linear_transpose(of_unknown, unknown)(
@@ -47,6 +53,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any
     return [found.get(i) for i in range(len(args))]
 
 
-def batch_as_call(args: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
+def batch_as_call(
+    args: Sequence[Array], axes: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int]]:
     results = jax.vmap(functools.partial(call, **params), tuple(axes))(*args)
     return results, [0] * len(results)

@@ -89,7 +89,7 @@ class Passes:
         """
         traced, options = self.call.traced, options.without_insisting()
         planner = dataclasses.replace(self.call.planner, options=options, watch=watch)
-        plan = planner.plan(self.call.survey)
+        plan = planner.plan(self.call.analysis)
         return lambda *values: traced.rebuild(interpreter.run(traced.jaxpr, plan, None, *values))
 
     def gradient_jaxpr(self, options: Options | None, scale: float) -> Jaxpr:

@@ -54,7 +54,7 @@ def squared_errors(
     estimators: dict[Hashable, Callable[[Arrays, Arrays], jax.Array]] = {}
 
     def add_errors(number: int, tensors: Arrays, derivatives: Arrays) -> None:
-        eqn, found = passes.call.survey.sites[number].eqn, []
+        eqn, found = passes.call.analysis.matmuls[number].eqn, []
         for rewrite in candidates[number]:
             key = matmuls.Product.of(eqn), tuple(v.aval for v in eqn.invars), rewrite
             if key not in estimators:  # Equal layers share one compilation.
@@ -81,7 +81,7 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
     """Returns a float32 forward and backward pass with a `tap` for each matmul in `candidates`."""
 
     def watch(matmul: Matmul, rewrite: Rewrite | None) -> Rewrite:
-        is_reached = matmul.place.is_differentiated and matmul.place.owner_matmuls is None
+        is_reached = matmul.location.is_differentiated and matmul.location.primal_matmuls is None
         return _Tapped(matmul.number) if is_reached and candidates.get(matmul.number) else Exact()
 
     fn = passes.function(AS_WRITTEN, watch)

@@ -16,7 +16,8 @@ from jax.custom_derivatives import SymbolicZero
 from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax import shards
 from jmp_scaling._jax.linear import linear
-from jmp_scaling._jax.target import Arrays, Target, by_target
+from jmp_scaling._jax.target import Target, by_target
+from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._ops.attention_spec import AttentionSpec, in_blocks, plain
 from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel, partial_vjp
 from jmp_scaling._ops.kernels.kernel import NoKernel, select_kernel
@@ -88,7 +89,7 @@ class FusedAttention:
     def _forward(self, argnums: Sequence[int], *arrays: Array) -> list[Array]:
         """Returns the result and the scores' logsumexp."""
 
-        def choose(target: Target) -> Arrays | None:
+        def choose(target: Target) -> FlatFunction | None:
             if not (kernel := self._kernel_or_fallback(target)):
                 return None
 
@@ -113,7 +114,7 @@ class FusedAttention:
         def behind_barrier(cotangent: Array, out: Array, lse: Array, *arrays: Array) -> list[Array]:
             return without_kernel(cotangent, out, lse, *lax.optimization_barrier(arrays))
 
-        def choose(target: Target) -> Arrays | None:
+        def choose(target: Target) -> FlatFunction | None:
             if not (kernel := self._kernel_or_fallback(target)):
                 # Without the barrier, XLA would save the float32 scores, not recompute them.
                 return behind_barrier if target.platform in ("cuda", "rocm") else None
@@ -137,7 +138,7 @@ class FusedAttention:
         return by_target(without_kernel, choose, *args, mapped=mapped)
 
     def _derivative(
-        self, arrays: Sequence[Array], tangents: Sequence[Array | SymbolicZero]
+        self, arrays: Sequence[Array], tangents: Sequence[Array]
     ) -> tuple[Array, Array]:
         argnums = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
 
@@ -159,8 +160,8 @@ class FusedAttention:
         return [_QUERIES, _KEYS, _KEYS, f"{batch} {heads} _ _"]
 
     def _on_shards(
-        self, run: Arrays, inputs: list[str], outputs: list[str], target: Target
-    ) -> Arrays:
+        self, run: FlatFunction, inputs: list[str], outputs: list[str], target: Target
+    ) -> FlatFunction:
         """Makes a kernel run on each device's shards, if the program is partitioned."""
         if not target.partitioned:
             return run

@@ -10,7 +10,7 @@ from typing import Any
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.plan import all_steps
+from jmp_scaling._autocast.plan import all_rewrites
 from jmp_scaling._autocast.transform import analyze_call
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
@@ -37,6 +37,8 @@ class MatmulInfo:
             each branch of a conditional counts.
         result_dtype: The name of the dtype that its result is rounded to.
         result_reason: Why the result is float32 although the operands are narrower, or else empty.
+        role: What it computes: "weight product", "head", "router", "attention scores", "attention
+            average", "attention projection", "activation product", "weight factors" or "gradient".
     """
 
     name: str
@@ -49,6 +51,7 @@ class MatmulInfo:
     flops: int
     result_dtype: str = ""
     result_reason: str = ""
+    role: str = ""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -88,7 +91,7 @@ class Explanation(Report):
         return parts + [f"{title}: {'; '.join(items)}" for title, items in notes.items() if items]
 
     def _matmul_table(self) -> Table:
-        header = ["#", "name", "scope", "source", "shapes", "dtype", "reason", "result"]
+        header = ["#", "name", "scope", "source", "shapes", "role", "dtype", "reason", "result"]
         cells = [
             [
                 str(number),
@@ -96,6 +99,7 @@ class Explanation(Report):
                 row.scope if row.scope != row.name else "",
                 short_source(row.source),
                 " x ".join(str(list(shape)) for shape in row.shapes),
+                row.role,
                 row.dtype,
                 row.reason,
                 ": ".join(filter(None, [row.result_dtype, row.result_reason])),
@@ -150,10 +154,10 @@ def explain(
         call = analyze_call(settings, fn, args, kwargs)
         rows = tuple(describe(matmul, choice) for matmul, choice in call.choices)
         opaque = tuple(
-            f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.survey.opaque
+            f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.analysis.opaque
         )
         planner = dataclasses.replace(call.planner, options=settings.without_insisting())
-        descriptions = (rewrite.describe() for rewrite in all_steps(planner.plan(call.survey)))
+        descriptions = (rewrite.describe() for rewrite in all_rewrites(planner.plan(call.analysis)))
         counts = collections.Counter(filter(None, descriptions))
         rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
         attentions, whole_logits = tuple(attentions_in(call)), tuple(whole_logits_in(call))
@@ -173,17 +177,18 @@ def flop_shares(rows: Sequence[MatmulInfo]) -> dict[str, float]:
 def describe(matmul: Matmul, choice: Choice) -> MatmulInfo:
     """Returns the report's row for a matmul and the precision chosen for it."""
     result = matmul.eqn.outvars[0].aval.dtype
-    if choice.step and not choice.why_wide:
-        result = choice.step.recipe.result
+    if choice.rewrite and not choice.why_wide:
+        result = choice.rewrite.recipe.result
     return MatmulInfo(
         name=next(filter(None, matmul.names), f"#{matmul.number}"),
         scope=matmul.scope_name,
-        paths=tuple(map(str, matmul.paths)),
+        paths=tuple(matmul.paths),
         source=sources.source_line(matmul.eqn),
         shapes=tuple(aval.shape for aval in matmul.operands),
-        dtype=choice.step.recipe.name if choice.step else matmul.written_dtype.name,
+        dtype=choice.rewrite.recipe.name if choice.rewrite else matmul.written_dtype.name,
         reason=choice.reason,
         flops=matmul.flops,
         result_dtype=result.name,
         result_reason=choice.why_wide or "",
+        role=matmul.role.value,
     )

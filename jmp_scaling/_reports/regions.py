@@ -40,16 +40,16 @@ class AttentionInfo:
 
 def attentions_in(call: AnalyzedCall) -> Iterator[AttentionInfo]:
     """Yields a description of each attention in a call, at any depth."""
-    for body in call.survey.bodies():
+    for body in call.analysis.bodies():
         outcomes = attention.outcomes(call.planner.context(body), attention_kernels.KERNELS)
         for matmul, found, match, reason in outcomes:
             names: tuple[str, ...] = ()
             way, form = "blockwise" if match else "plain", ""
-            if match and isinstance(match.step, Fused):
+            if match and isinstance(match.rewrite, Fused):
                 target = Target.default(found.scores.aval.sharding.mesh)
-                way, reason = _implementation(match.step, target)
-                names = tuple(kernel.name for kernel in match.step.attention.kernels)
-                form = str(match.step.attention.spec)
+                way, reason = _implementation(match.rewrite, target)
+                names = tuple(kernel.name for kernel in match.rewrite.attention.kernels)
+                form = str(match.rewrite.attention.spec)
             source = sources.source_line(matmul.eqn)
             yield AttentionInfo(matmul.number, source, found.lengths, way, reason, names, form)
 
@@ -73,7 +73,7 @@ def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
 
 def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:
     """Yields each output layer that was asked to run in blocks and cannot, with the reason."""
-    for body in call.survey.bodies():
+    for body in call.analysis.bodies():
         for matmul, match, reason in logits.outcomes(call.planner.context(body)):
             if not match:
                 yield f"#{matmul.number} at {sources.source_line(matmul.eqn)}: {reason}"

@@ -1,185 +1,175 @@
-"""Walking a jaxpr to find its matmuls, and what surrounds each."""
+"""Finding a function's matmuls and their roles. Everything that chooses a precision reads this.
+
+`analyze` runs three dataflow analyses over the whole function: where values come from
+(`provenance`), what they are used for (`uses`), and which matmuls form an attention
+(`softmax_attention`). It then describes each jaxpr in the function with an `Analysis`.
+"""
 
 import dataclasses
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend import core
-
-from jmp_scaling._autocast.scopes import Scope
 from jmp_scaling._graph.constants import Constants
-from jmp_scaling._graph.graph import Value, graph_of
-from jmp_scaling._graph.uses import Use, of_body_outputs, uses_in
-from jmp_scaling._jax import calls, matmuls, traits, versions
-from jmp_scaling._jax.names import CUSTOM_RULES, MATMULS, Op, op
+from jmp_scaling._graph.dataflow import Call, Frame
+from jmp_scaling._graph.uses import Use, find_uses
+from jmp_scaling._jax import calls, matmuls
+from jmp_scaling._jax.names import CUSTOM_RULES, Op
 from jmp_scaling._jax.types import Eqn, Jaxpr
-from jmp_scaling._jax.versions import opened
-from jmp_scaling._roles.matmul import Enclosure, Matmul, Origin
+from jmp_scaling._roles.matmul import Location, Matmul
+from jmp_scaling._roles.provenance import Provenance, find_provenance, weight_operands
+from jmp_scaling._roles.role import Role, role_of
+from jmp_scaling._roles.softmax_attention import find_attention
 
 
-class RuleSite(NamedTuple):
-    """What it takes to survey a custom derivative rule, which JAX traces only when it needs it."""
+class RuleContext(NamedTuple):
+    """What is needed to analyze a custom derivative rule later, when JAX traces it.
 
-    place: Enclosure
-    origins: tuple[Origin, ...]
-    uses: Use  # Of all the call's results together.
+    Attributes:
+        location: That of the call's body.
+        operands: The provenance of the call's operands.
+        uses: Those of all the call's results together.
+    """
+
+    location: Location
+    operands: tuple[Provenance, ...]
+    uses: Use
 
 
 class CallSite(NamedTuple):
-    """An equation with bodies or derivative rules."""
+    """A call, a loop or a branch. It has `rules` if it has custom derivative rules to rewrite."""
 
     bodies: tuple["Analysis", ...]
-    rules: RuleSite | None
+    rules: RuleContext | None
 
 
 class Opaque(NamedTuple):
-    """A call that may hold matmuls and that we cannot look into."""
+    """A call that may hold matmuls and that cannot be rewritten, such as a Pallas kernel."""
 
     eqn: Eqn
-    scope: Scope
+    location: Location
 
 
 @dataclasses.dataclass
 class Analysis:
-    """What one jaxpr holds.
+    """The matmuls and calls of one jaxpr.
 
     Attributes:
-        jaxpr: The jaxpr.
-        place: Where it stands.
-        constants: What is known of its inputs.
-        found: Its matmuls and calls, by the index of their equations.
-        results: The origins of its outputs.
+        constants: Which of its inputs have values that are known while tracing.
+        found: The matmuls and calls, by the index of their equations.
     """
 
     jaxpr: Jaxpr
-    place: Enclosure
     constants: Constants
     found: dict[int, Matmul | CallSite | Opaque] = dataclasses.field(default_factory=dict)
-    results: list[Origin] = dataclasses.field(default_factory=list)
-
-    def _leaves(self) -> Iterator[Matmul | Opaque]:
-        for item in self.found.values():
-            if isinstance(item, CallSite):
-                yield from (leaf for body in item.bodies for leaf in body._leaves())
-            else:
-                yield item
 
     def bodies(self) -> Iterator["Analysis"]:
-        """Itself, and the surveys of the bodies in it at any depth."""
+        """Yields this analysis, and those of the bodies in it at any depth."""
         yield self
         for item in self.found.values():
             if isinstance(item, CallSite):
                 yield from (inner for body in item.bodies for inner in body.bodies())
 
-    @property
-    def sites(self) -> list[Matmul]:
-        """Its matmuls at any depth, in order."""
-        return [item for item in self._leaves() if isinstance(item, Matmul)]
+    @functools.cached_property
+    def matmuls(self) -> list[Matmul]:
+        """The matmuls at any depth, in program order."""
+        found = (x for body in self.bodies() for x in body.found.values() if isinstance(x, Matmul))
+        return sorted(found, key=lambda matmul: matmul.number)
 
     @property
     def opaque(self) -> list[Opaque]:
-        return [item for item in self._leaves() if isinstance(item, Opaque)]
+        return [x for body in self.bodies() for x in body.found.values() if isinstance(x, Opaque)]
 
 
-def survey(
-    jaxpr: Jaxpr, origins: Sequence[Origin], place: Enclosure | None = None, use: Use = Use.OUTPUT
+def analyze(
+    frame: Frame, inputs: Sequence[Provenance], outputs: Sequence[Use], location: Location
 ) -> Analysis:
-    """Surveys a jaxpr.
+    """Analyzes a function or a derivative rule.
 
     Args:
-        jaxpr: The jaxpr.
-        origins: Those of its inputs, or of its constants and inputs.
-        place: Where it stands.
-        use: What becomes of its outputs.
+        frame: The function.
+        inputs: The provenance of its inputs, or of its constants and inputs.
+        outputs: The uses of its outputs. One that is only logged has `Use.NONE`.
+        location: What surrounds it.
     """
-    return _Walk().body(
-        jaxpr, origins, place or Enclosure(), [use] * len(opened(jaxpr).outvars), Constants()
-    )
+    return _Analyzer(frame, inputs, outputs).describe(frame, location, Constants())
 
 
-class _Walk:
-    def __init__(self) -> None:
-        self.sites: list[Matmul] = []
+class _Analyzer:
+    def __init__(self, frame: Frame, inputs: Sequence[Provenance], outputs: Sequence[Use]) -> None:
+        self.provenance = find_provenance(frame, inputs)
+        self.weights = {
+            call: weight_operands(call.node, *self.operands_of(call)[:2])
+            for call in frame.primitives()
+            if matmuls.is_matmul(call.node.eqn)
+        }
+        self.attention = find_attention(frame, self.weights)
+        self.uses = [find_uses(frame, outputs, self.weights)]
+        if not all(outputs):  # For the matmuls that feed nothing but logged values.
+            self.uses.append(find_uses(frame, [Use.OUTPUT] * len(outputs), self.weights))
+        self.matmuls: list[Matmul] = []
 
-    def body(
-        self,
-        jaxpr: Jaxpr,
-        given: Sequence[Origin],
-        place: Enclosure,
-        outputs: list[Use],
-        constants: Constants,
-    ) -> Analysis:
-        body, result = opened(jaxpr), Analysis(jaxpr, place, constants.with_closure_of(jaxpr))
-        graph, uses = graph_of(jaxpr), uses_in(jaxpr, outputs)
-        known = dict(zip([*body.constvars, *body.invars][::-1], given[::-1], strict=False))
-        for index, eqn in enumerate(body.eqns):
-            origins = _read(known, eqn.invars)
-            results: Sequence[Origin] = [None] * len(eqn.outvars)
-            after = [uses.get(x, Use.NONE) for x in graph.values(eqn.outvars)]
-            if op(eqn) in MATMULS:
-                averages = any(map(_is_from_exponential, graph.values(eqn.invars[:2])))
-                site = Matmul(
-                    eqn, place.enter(eqn), tuple(origins[:2]), len(self.sites), after[0], averages
-                )
-                result.found[index] = site
-                self.sites.append(site)
-            elif calls.bodies(eqn) or op(eqn) == Op.CUSTOM_VJP_TANGENT:
-                result.found[index] = call = self._call(eqn, origins, after, result)
-                results = call.bodies[-1].results if call.bodies else results
+    def operands_of(self, call: Call) -> tuple[Provenance, ...]:
+        return tuple(self.provenance.of(call.frame, call.node.inputs))
+
+    def uses_of(self, call: Call) -> Use:
+        each = (uses.of(call.frame, call.node.outputs) for uses in self.uses)
+        joined = (functools.reduce(operator.or_, uses, Use.NONE) for uses in each)
+        return next(filter(None, joined), Use.NONE)
+
+    def describe(self, frame: Frame, location: Location, constants: Constants) -> Analysis:
+        result = Analysis(frame.jaxpr, constants.with_closure_of(frame.jaxpr))
+        for node in frame.graph.nodes:
+            call, eqn = Call(frame, node), node.eqn
+            if node.inside:  # The graph inlines only calls that have nothing to lower.
+                continue
+            if call in self.weights:
+                self.matmuls.append(matmul := self._matmul(call, location.enter(eqn)))
+                result.found[node.index] = matmul
+            elif node in frame.bodies or node.op == Op.CUSTOM_VJP_TANGENT:
+                result.found[node.index] = self._call(call, location.enter(eqn), result.constants)
             elif matmuls.may_hold_matmul(eqn):
-                result.found[index] = Opaque(eqn, place.enter(eqn).scope)
-            else:
-                results = [origin_of(eqn, origins)] * len(eqn.outvars)
-            known.update(zip(eqn.outvars, results, strict=True))
-        result.results = _read(known, body.outvars)
+                result.found[node.index] = Opaque(eqn, location.enter(eqn))
         return result
 
-    def _call(
-        self, eqn: Eqn, origins: list[Origin], after: list[Use], around: Analysis
-    ) -> CallSite:
-        place = around.place.enter(eqn)
-        place = place._replace(
-            repeats=place.repeats * calls.repeats(eqn),
-            in_jvp_rule=place.in_jvp_rule or op(eqn) == Op.CUSTOM_JVP,
-            is_differentiated=place.is_differentiated and op(eqn) not in (*CUSTOM_RULES, Op.WHILE),
+    def _matmul(self, call: Call, location: Location) -> Matmul:
+        weights, uses = self.weights[call], self.uses_of(call)
+        role = Role.GRADIENT if location.backward else role_of(call, weights, uses, self.attention)
+        operands = self.operands_of(call)[:2]
+        matmul = Matmul(call.node.eqn, len(self.matmuls), location, role, operands, weights, uses)
+        if location.primal_matmuls and not role.is_attention:
+            return dataclasses.replace(matmul, role=_role_in_derivative_rule(matmul))
+        return matmul
+
+    def _call(self, call: Call, location: Location, constants: Constants) -> CallSite:
+        frame, node = call
+        is_differentiated = location.is_differentiated and node.op not in (*CUSTOM_RULES, Op.WHILE)
+        location = location._replace(
+            repeats=location.repeats * calls.repeats(node.eqn),
+            in_jvp_rule=location.in_jvp_rule or node.op == Op.CUSTOM_JVP,
+            is_differentiated=is_differentiated,
         )
-        first, bodies = len(self.sites), []
-        for body, outputs in zip(calls.bodies(eqn), of_body_outputs(eqn, after), strict=True):
-            given = [origins[i] for i in body.positions]
-            if op(eqn) == Op.SCAN:  # A carry that starts as a constant is an activation too.
-                consts, carry = versions.scan_layout(eqn)
-                given[consts : consts + carry] = [o or None for o in given[consts : consts + carry]]
-            constants = around.constants.inside(graph_of(around.jaxpr), eqn, body)
-            bodies.append(self.body(body.jaxpr, given, place, outputs, constants))
+        first = len(self.matmuls)
+        bodies = tuple(
+            self.describe(inner, location, constants.inside(frame.graph, node.eqn, body))
+            for inner, body in zip(frame.bodies.get(node, ()), calls.bodies(node.eqn), strict=True)
+        )
         # A user's rule may hold matmuls even if the function has none.
-        if op(eqn) not in CUSTOM_RULES or calls.plain_rule_name(eqn) or place.scope.settled:
-            return CallSite(tuple(bodies), None)
-        inside = dict.fromkeys(i for site in self.sites[first:] for i in site.identities)
-        place = place._replace(owner_matmuls=tuple(inside))
-        uses = functools.reduce(operator.or_, after, Use.NONE)
-        return CallSite(tuple(bodies), RuleSite(place, tuple(origins), uses))
+        if not calls.has_user_rule(node.eqn) or location.in_inner_autocast:
+            return CallSite(bodies, None)
+        primals = dict.fromkeys(x for matmul in self.matmuls[first:] for x in matmul.identities)
+        location = location._replace(primal_matmuls=tuple(primals))
+        return CallSite(bodies, RuleContext(location, self.operands_of(call), self.uses_of(call)))
 
 
-def _is_from_exponential(value: Value) -> bool:
-    """Whether a value is an `exp`, perhaps normalised, rearranged or with dropout."""
-    for _ in range(8):
-        if value.maker is None or value.maker.op == Op.EXP:
-            return value.maker is not None
-        if value.maker.op not in traits.WEIGHT_PRESERVING:
-            return False
-        value = value.maker.inputs[-1 if value.maker.op == Op.SELECT else 0]
-    return False
+def _role_in_derivative_rule(matmul: Matmul) -> Role:
+    """Returns the role of the forward matmul that a rule's matmul belongs to.
 
-
-def _read(known: dict[Any, Origin], atoms: Sequence[Any]) -> list[Origin]:
-    return [() if isinstance(v, core.Literal) else known.get(v, ()) for v in atoms]
-
-
-def origin_of(eqn: Eqn, origins: list[Origin]) -> Origin:
-    """The origin of an ordinary operation's results."""
-    main = traits.main_operands(eqn)
-    if main is None or any(origins[i] is None for i in main):
-        return None
-    return tuple(dict.fromkeys(path for i in main for path in origins[i] or ()))
+    The candidates are those with the same weight and the same dimensions, if there are any. Of
+    several roles, the one that needs the most care wins.
+    """
+    found = list(matmul.location.primal_matmuls or ())
+    found = [x for x in found if matmul.paths and matmul.paths[0] in x.names] or found
+    found = [x for x in found if x.sizes == frozenset(matmul.sizes)] or found
+    return min((x.role for x in found), key=list(Role).index)

@@ -1,147 +1,109 @@
-"""Describing one matmul or convolution."""
+"""All that is known of one matmul or convolution in a traced function."""
 
 import dataclasses
 import math
 import re
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from jmp_scaling._autocast.scopes import Scope
-from jmp_scaling._autocast.tracing import ModelPath, QuantizedPath
+import numpy as np
+from jax.core import ShapedArray
+
 from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax import matmuls, sources
+from jmp_scaling._jax.markers import AUTOCAST_SCOPE, POLICY_SCOPE
 from jmp_scaling._jax.names import RECOMPUTED_SCOPE
 from jmp_scaling._jax.types import Eqn
-
-# The paths of the inputs that a value is a rearranged or rescaled copy of. Empty for a constant,
-# and None for an activation.
-Origin: TypeAlias = tuple[str, ...] | None
+from jmp_scaling._policy import Policy, get_policy
+from jmp_scaling._roles.provenance import Provenance
+from jmp_scaling._roles.role import Role
 
 
 class Identity(NamedTuple):
-    """What a matmul can be known by. Its backward products have the same set of sizes."""
+    """What identifies a forward matmul, to a user's rules and to a custom derivative rule.
+
+    Attributes:
+        names: Its parameters' paths and its scope.
+        number: Its index among the function's matmuls. None if it exists only in a derivative rule.
+        sizes: The set of its dimensions, which its two backward matmuls share.
+    """
 
     names: tuple[str, ...]
     number: int | None
-    sizes: frozenset[Any]
+    sizes: frozenset[int]
+    role: Role
 
     def matches(self, pattern: re.Pattern[str]) -> bool:
         return pattern.pattern == f"#{self.number}" or any(map(pattern.search, self.names))
 
 
-class Enclosure(NamedTuple):
-    """What surrounds an operation.
+class Location(NamedTuple):
+    """The scopes, loops and calls around an operation.
 
     Attributes:
-        scope: Its named scopes.
+        scopes: The user's named scopes, outermost first.
+        policy: The policy of the innermost `precision_scope`.
+        in_inner_autocast: Whether another `autocast` has already chosen its precision.
         repeats: The product of the lengths of the scans around it.
-        transposed: Whether JAX made it, or a call around it, in a backward pass.
-        in_jvp_rule: Whether it belongs to a `custom_jvp` function, and so may yet be transposed.
-        is_differentiated: Whether a backward pass can go through it: not in a custom rule's
-            function, nor in a while loop.
-        in_backward_rule: Whether it belongs to the backward rule of a `custom_vjp` function.
-        owner_matmuls: In a derivative rule, the matmuls of the function that the rule belongs to.
+        transposed: Whether JAX made it, or a call around it, for a backward pass.
+        is_differentiated: False in a while loop and in a function with a custom derivative rule.
+        in_jvp_rule: Whether it is in a `custom_jvp` function or its rule, which JAX may transpose.
+        in_backward_rule: Whether it is in the backward rule of a `custom_vjp` function.
+        primal_matmuls: In a derivative rule, the matmuls of the function that has the rule.
     """
 
-    scope: Scope = Scope()
+    scopes: tuple[str, ...] = ()
+    policy: Policy | None = None
+    in_inner_autocast: bool = False
     repeats: int = 1
     transposed: bool = False
-    in_jvp_rule: bool = False
     is_differentiated: bool = True
+    in_jvp_rule: bool = False
     in_backward_rule: bool = False
-    owner_matmuls: tuple[Identity, ...] | None = None
+    primal_matmuls: tuple[Identity, ...] | None = None
 
-    def enter(self, eqn: Eqn) -> "Enclosure":
-        return self._replace(
-            scope=self.scope.enter(sources.scope_names(eqn)),
-            transposed=self.transposed or sources.is_transposed(eqn),
-        )
+    def enter(self, eqn: Eqn) -> "Location":
+        """Returns the location of an equation in a jaxpr that is at this location."""
+        new = self._replace(transposed=self.transposed or sources.is_transposed(eqn))
+        for name in sources.scope_names(eqn):
+            if name == AUTOCAST_SCOPE:
+                new = new._replace(in_inner_autocast=True)
+            elif name.startswith(POLICY_SCOPE):
+                new = new._replace(policy=get_policy(name[len(POLICY_SCOPE) : -1]))
+            else:
+                new = new._replace(scopes=(*new.scopes, name))
+        return new
 
     @property
     def backward(self) -> bool:
-        """Whether this is a backward pass proper, and not a checkpoint's second forward one."""
-        return self.transposed and RECOMPUTED_SCOPE not in self.scope.names
+        """Whether it computes gradients. A checkpoint's recomputation does not."""
+        return self.transposed and RECOMPUTED_SCOPE not in self.scopes
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """A matmul or a convolution in a traced function.
+    """A dot, a ragged dot or a convolution.
 
     Attributes:
         eqn: Its equation.
-        place: Where it stands.
-        origins: Where its two operands come from.
-        number: Its place among the matmuls of the function or the derivative rule, from 0.
-        uses: What becomes of its result.
-        averages: Whether an operand holds a softmax's weights, as in attention's second product.
+        number: Its index among the matmuls of the function or the derivative rule.
+        location: What surrounds it.
+        role: What it computes.
+        provenance: Where its two operands come from.
+        weights: The operands that may be its weight: one, both if in doubt, or none.
+        uses: What its result is used for.
     """
 
     eqn: Eqn
-    place: Enclosure
-    origins: tuple[Origin, ...]
     number: int
+    location: Location
+    role: Role
+    provenance: tuple[Provenance, ...]
+    weights: tuple[int, ...]
     uses: Use
-    averages: bool
 
     @property
-    def operands(self) -> list[Any]:
+    def operands(self) -> list[ShapedArray]:
         return [v.aval for v in self.eqn.invars[:2]]
-
-    @property
-    def written_dtype(self) -> Any:
-        """That of the wider operand."""
-        return max((aval.dtype for aval in self.operands), key=lambda dtype: dtype.itemsize)
-
-    @property
-    def scope_name(self) -> str:
-        return "/".join(self.place.scope.names)
-
-    @property
-    def paths(self) -> list[str]:
-        """The paths that feed it, with the likeliest weight first."""
-        paths = [path for origin in reversed(self.origins) for path in origin or ()]
-        return sorted(paths, key=lambda path: not isinstance(path, ModelPath))
-
-    @property
-    def weights(self) -> tuple[int, ...]:
-        """The positions of the operands that come from the function's first argument."""
-        return self._fed_by(ModelPath)
-
-    @property
-    def quantized_weights(self) -> tuple[int, ...]:
-        return self._fed_by(QuantizedPath)
-
-    def _fed_by(self, kind: type) -> tuple[int, ...]:
-        origins = enumerate(self.origins)
-        return tuple(i for i, paths in origins if any(isinstance(p, kind) for p in paths or ()))
-
-    @property
-    def has_weight(self) -> bool:
-        """Whether an operand is an input or a constant, and the other is not that same input."""
-        lhs, rhs = self.origins
-        return lhs != rhs or lhs == ()
-
-    @property
-    def names(self) -> list[str]:
-        """What rules are searched in."""
-        return [*self.paths, self.scope_name]
-
-    @property
-    def identities(self) -> list[Identity]:
-        """Its own, or in a derivative rule one for each matmul that it may stand for."""
-        names, others = tuple(self.names), self.place.owner_matmuls
-        if others is None:
-            return [Identity(names, self.number, frozenset(self.sizes))]
-        # A backward rule's inputs have no paths, so there it borrows the function's.
-        borrows = self.place.in_backward_rule
-        found = [o._replace(names=names + o.names if borrows else names) for o in others]
-        return found or [Identity(names, None, frozenset(self.sizes))]
-
-    @property
-    def likeliest(self) -> list[Identity]:
-        """Those of the matmuls that it may stand for which have its weight and sizes, if any do."""
-        found = list(self.place.owner_matmuls or self.identities)
-        found = [i for i in found if self.paths and self.paths[0] in i.names] or found
-        return [i for i in found if i.sizes == frozenset(self.sizes)] or found
 
     @property
     def sizes(self) -> matmuls.Sizes:
@@ -149,4 +111,44 @@ class Matmul:
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.sizes) * self.place.repeats
+        return 2 * math.prod(self.sizes) * self.location.repeats
+
+    @property
+    def written_dtype(self) -> np.dtype:
+        """The dtype of the wider operand, before any rewriting."""
+        return max((aval.dtype for aval in self.operands), key=lambda dtype: dtype.itemsize)
+
+    @property
+    def quantized_weights(self) -> tuple[int, ...]:
+        """The weight operands that are expanded from arrays of 8 bits or fewer."""
+        inputs = [operand.copy_of for operand in self.provenance]
+        return tuple(i for i in self.weights if any(x.is_quantized for x in inputs[i]))
+
+    @property
+    def paths(self) -> list[str]:
+        """The paths of the inputs that its operands are copies of, with the weight's first."""
+        inputs = [(i, x) for i in (1, 0) for x in self.provenance[i].copy_of if x.path]
+        # In doubt, a leaf of an early pytree argument makes the most useful name.
+        inputs.sort(key=lambda pair: math.inf if pair[1].is_whole_argument else pair[1].number)
+        inputs.sort(key=lambda pair: pair[0] not in self.weights)
+        return list(dict.fromkeys(x.path for _, x in inputs))
+
+    @property
+    def scope_name(self) -> str:
+        return "/".join(self.location.scopes)
+
+    @property
+    def names(self) -> list[str]:
+        """The strings that a user's rules are searched in."""
+        return [*self.paths, self.scope_name]
+
+    @property
+    def identities(self) -> list[Identity]:
+        """Its identity. In a derivative rule, one for each forward matmul that it may belong to."""
+        own = Identity(tuple(self.names), self.number, frozenset(self.sizes), self.role)
+        if (primals := self.location.primal_matmuls) is None:
+            return [own]
+        # The inputs of a backward rule have no paths, so its matmuls take the function's names.
+        inherits = self.location.in_backward_rule
+        found = [x._replace(names=own.names + (x.names if inherits else ())) for x in primals]
+        return found or [own._replace(number=None)]

@@ -64,7 +64,7 @@ class Alternatives:
         A matmul that a user's rule or scope covers has only one alternative.
         """
         found: dict[LoweredMatmul | None, str] = {}
-        groups = self.call.planner.groups
+        groups = self.call.planner.small
         for name, policy in self.candidates.items():
             options = dataclasses.replace(self.call.planner.options, policy=policy)
             choice = choose(matmul, options, groups)
@@ -72,11 +72,13 @@ class Alternatives:
                 # An accuracy heuristic kept it in 16 bits. Here the error is measured, so also
                 # try the narrow format, which a rule can force.
                 forced = dataclasses.replace(options, rules=((re.compile(""), policy),))
-                found[choose(matmul, forced, groups).step] = name
-            if choice.step and choice.step.recipe != recipe_of(policy):  # It fell back to 16 bits.
-                found.setdefault(choice.step, "mixed_bfloat16")
+                found[choose(matmul, forced, groups).rewrite] = name
+            if choice.rewrite and choice.rewrite.recipe != recipe_of(
+                policy
+            ):  # It fell back to 16 bits.
+                found.setdefault(choice.rewrite, "mixed_bfloat16")
             else:
-                found[choice.step] = name if choice.step else "float32"
+                found[choice.rewrite] = name if choice.rewrite else "float32"
         return [Alternative(*item) for item in found.items()]
 
     def setting(self, selection: Sequence[Alternative]) -> Setting:
@@ -90,7 +92,7 @@ class Alternatives:
 
     def _with_policy(self, name: str, selection: Sequence[Alternative]) -> Setting:
         """Returns the candidate `name`, with rules for the matmuls that it would run otherwise."""
-        matmuls, planner = self.call.survey.sites, self.call.planner
+        matmuls, planner = self.call.analysis.matmuls, self.call.planner
         options = dataclasses.replace(planner.options, policy=self.candidates[name])
         rules = {pattern.pattern: str(policy) for pattern, policy in options.rules}
         # The user's rules and scopes take precedence, so a new rule may match their matmuls too.
@@ -98,7 +100,7 @@ class Alternatives:
         differs = [
             matmul.number
             for matmul, selected in zip(matmuls, selection, strict=True)
-            if choose(matmul, options, planner.groups).step != selected.rewrite
+            if choose(matmul, options, planner.small).rewrite != selected.rewrite
         ]
         for policy in dict.fromkeys(selection[i].policy for i in differs):
             alike = {i for i, selected in enumerate(selection) if selected.policy == policy}

@@ -39,7 +39,7 @@ class ErrorMeter:
         of_outputs: bool,
         advance: Callable[[int, int], None],
     ) -> None:
-        names = [[matmul.names for matmul in passes.call.survey.sites] for passes in batches]
+        names = [[matmul.names for matmul in passes.call.analysis.matmuls] for passes in batches]
         if any(each != names[0] for each in names):
             raise ValueError("The batches run different matmuls. Tune each kind on its own.")
         self._batches, self._scale, self._of_outputs = batches, scale, of_outputs

@@ -97,7 +97,7 @@ class _Measurement(NamedTuple):
 
 
 def _tune(alternatives: Alternatives, meter: ErrorMeter, budget: float) -> Tuning:
-    matmuls, planner = alternatives.call.survey.sites, alternatives.call.planner
+    matmuls, planner = alternatives.call.analysis.matmuls, alternatives.call.planner
     if not matmuls:
         raise ValueError("The function has no matmul or convolution, so there is nothing to tune.")
     # `table`, `squares` and `costs` have a row for each matmul and an entry for each alternative.
@@ -138,7 +138,7 @@ def _tune(alternatives: Alternatives, meter: ErrorMeter, budget: float) -> Tunin
         sensitivities=tuple(map(_errors_by_format, table, squares)),
         curve=tuple(sorted((m.cost, m.error) for m in measured)),
         estimated_curve=tuple(zip(frontier.costs.tolist(), frontier.errors.tolist(), strict=True)),
-        in_loops=tuple(matmul.number for matmul in matmuls if matmul.place.repeats > 1),
+        in_loops=tuple(matmul.number for matmul in matmuls if matmul.location.repeats > 1),
     )
 
 

@@ -1,20 +1,29 @@
-"""Patterns: regions of a jaxpr that are worth running in another way than as written."""
+"""Patterns: groups of equations that run faster, or in less memory, if rewritten together."""
 
-from jmp_scaling._autocast.patterns import attention, logits, residual, softmax
+from collections.abc import Iterable
+
+from jmp_scaling._autocast import residuals
+from jmp_scaling._autocast.patterns import attention, logits, softmax
 from jmp_scaling._autocast.patterns.pattern import Context, Pattern
 from jmp_scaling._autocast.rewrites import Match, Plan
 
-# Where two find the same equation, the earlier one gets it.
-PATTERNS: tuple[Pattern, ...] = (attention.find, logits.find, softmax.find, residual.find)
+
+def _saved_sums(context: Context) -> Iterable[Match]:
+    applies = context.saves_memory and not context.options.recompute
+    return residuals.saved_sums(context.graph, context.rewrites) if applies else ()
+
+
+# If two match the same equation, the earlier one gets it.
+PATTERNS: tuple[Pattern, ...] = (attention.find, logits.find, softmax.find, _saved_sums)
 
 
 def apply(context: Context) -> Plan:
-    """The patterns' steps, and those of the matmuls and calls that no pattern has taken over."""
+    """Returns the patterns' matches, and one for each matmul and call that no pattern took."""
     plan: list[Match] = []
     taken: set[int] = set()
-    single = (Match((index,), step) for index, step in context.steps.items())
-    for placed in (*(found for find in PATTERNS for found in find(context)), *single):
-        if taken.isdisjoint(placed.indices):
-            plan.append(placed)
-            taken.update(placed.indices)
-    return tuple(sorted(plan, key=lambda placed: placed.indices))
+    single = (Match((index,), rewrite) for index, rewrite in context.rewrites.items())
+    for match in (*(found for find in PATTERNS for found in find(context)), *single):
+        if taken.isdisjoint(match.indices):
+            plan.append(match)
+            taken.update(match.indices)
+    return tuple(sorted(plan, key=lambda match: match.indices))

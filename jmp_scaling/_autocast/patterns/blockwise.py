@@ -143,10 +143,10 @@ class Blockwise(Rewrite):
         return Match(downstream.indices, self, downstream.expansions(graph, size))
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
-        graph, loop = subgraph.graph, self.loop
+        loop = self.loop
 
         def run(*args: Array) -> list[Array]:
-            known = dict(zip(graph.values(subgraph.invars), args, strict=True))
+            known = dict(zip(subgraph.inputs, args, strict=True))
             wide = {value: widen(x) for value, x in known.items() if is_narrow(x)}
 
             def block(rows: Window, keys: Window | None) -> list[Array]:
@@ -159,7 +159,7 @@ class Blockwise(Rewrite):
             spans = self.skipping.spans if self.skipping else None
             results = map_rows(block, loop.rows, self.size, list(loop.results.values()), spans)
             after = BlockEvaluator[str](known | dict(zip(loop.results, results, strict=True)), {})
-            return list(map(after.get, graph.values(subgraph.outvars)))
+            return list(map(after.get, subgraph.outputs))
 
         return without_explicit_axes(run, [v.aval.sharding for v in subgraph.outvars])(*args)
 

@@ -25,6 +25,7 @@ from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._roles.matmul import Matmul
+from jmp_scaling._roles.role import Role
 
 # For each device. Every block reads the weight and adds to its gradient, so large blocks are best.
 _ROWS_IN_A_BLOCK = 1024
@@ -56,12 +57,14 @@ def outcomes(context: Context) -> Iterator[Outcome]:
     """Yields the outcome for each output layer."""
     if context.options.logits != "blockwise":
         return
-    for index, site in context.sites.items():
-        if op(site.eqn) == Op.DOT and Use.EXPONENTIAL in site.uses and Use.MATMUL not in site.uses:
+    for index, matmul in context.matmuls.items():
+        # Contrastive losses have logits that are a product of two activations.
+        is_last = matmul.role in (Role.HEAD, Role.ACTIVATIONS) and Use.MATMUL not in matmul.uses
+        if is_last and op(matmul.eqn) == Op.DOT and Use.EXPONENTIAL in matmul.uses:
             try:
-                yield Outcome(site, _match(context, context.graph.nodes_at(index)[0]))
+                yield Outcome(matmul, _match(context, context.graph.nodes_at(index)[0]))
             except Unsupported as why:
-                yield Outcome(site, None, str(why))
+                yield Outcome(matmul, None, str(why))
 
 
 def _match(context: Context, dot: Node) -> Match:
@@ -85,7 +88,7 @@ def _match(context: Context, dot: Node) -> Match:
             rows_per_position = logits.size // columns // axis.length(logits.shape)
             size = max(_ROWS_IN_A_BLOCK * devices // rows_per_position, 1)
             size = min(size, math.ceil(len(loop.rows) / _LEAST_BLOCKS))
-            matmuls = context.steps_of(downstream.indices)
+            matmuls = context.rewrites_of(downstream.indices)
             return BlockwiseLogits(loop, axis, size, matmuls).as_match(context.graph)
     raise error or Unsupported("it has one row")
 

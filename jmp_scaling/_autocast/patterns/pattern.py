@@ -1,4 +1,4 @@
-"""What a pattern is given, and what it must give back."""
+"""The interface of a pattern: a function that finds subgraphs and gives each a rewrite."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -13,36 +13,36 @@ from jmp_scaling._roles.matmul import Matmul
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """One jaxpr whose matmuls have been chosen.
+    """What a pattern is given: one jaxpr, whose matmuls already have their precisions.
 
     Attributes:
-        survey: What it holds.
-        options: Those of `autocast`.
-        chosen: Each matmul's chosen step or None, by the index of its equation.
-        steps: The steps that will run for its matmuls and calls, likewise.
-        saves_memory: Whether we decide what its backward pass keeps.
+        analysis: Its matmuls with their roles, and its calls.
+        options: The options of `autocast`.
+        chosen: The rewrite that was chosen for each matmul, or None, by its equation's index.
+        rewrites: What will run for the matmuls and the calls, likewise. For a matmul it differs
+            from the chosen rewrite only under `diagnose`.
+        saves_memory: Whether we decide what the jaxpr's backward pass keeps.
     """
 
-    survey: Analysis
+    analysis: Analysis
     options: Options
     chosen: Mapping[int, Rewrite | None]
-    steps: Mapping[int, Rewrite]
+    rewrites: Mapping[int, Rewrite]
     saves_memory: bool
 
     @property
     def graph(self) -> Graph:
-        return graph_of(self.survey.jaxpr)
+        return graph_of(self.analysis.jaxpr)
 
     @property
-    def sites(self) -> dict[int, Matmul]:
-        """Its own matmuls, but for those that an inner autocast has settled."""
-        found = self.survey.found.items()
-        return {i: x for i, x in found if isinstance(x, Matmul) and not x.place.scope.settled}
+    def matmuls(self) -> dict[int, Matmul]:
+        """The jaxpr's own matmuls by index, except those that an inner `autocast` has handled."""
+        found = {i: x for i, x in self.analysis.found.items() if isinstance(x, Matmul)}
+        return {i: x for i, x in found.items() if not x.location.in_inner_autocast}
 
-    def steps_of(self, indices: Iterable[int]) -> tuple[tuple[int, Rewrite], ...]:
-        return tuple((index, self.steps[index]) for index in indices if index in self.steps)
+    def rewrites_of(self, indices: Iterable[int]) -> tuple[tuple[int, Rewrite], ...]:
+        return tuple((i, self.rewrites[i]) for i in indices if i in self.rewrites)
 
 
-# Finds regions and gives a step for each. No result of a region may be read before its last
-# equation.
+# No result of a match may be read before the match's last equation.
 Pattern: TypeAlias = Callable[[Context], Iterable[Match]]

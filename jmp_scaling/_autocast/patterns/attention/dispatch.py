@@ -18,6 +18,7 @@ from jmp_scaling._ops import attention_kernels
 from jmp_scaling._ops.attention_kernels import AttentionKernel
 from jmp_scaling._ops.fused_attention import cannot_fuse
 from jmp_scaling._roles.matmul import Matmul
+from jmp_scaling._roles.role import Role
 
 
 class Outcome(NamedTuple):
@@ -44,18 +45,14 @@ def find(context: Context) -> Iterator[Match]:
     if context.options.attention == "plain":
         return
     kernels = [kernel for kernel in attention_kernels.KERNELS if kernel.is_installed()]
-    for matmul, attention, match, reason in outcomes(context, kernels):
+    for matmul, _, match, reason in outcomes(context, kernels):
+        is_certain = matmul.role == Role.SCORES or matmul.sizes.batch != 1
         if match:
             yield match
-        elif context.options.attention == "fused" and _is_surely_attention(matmul, attention):
+        elif context.options.attention == "fused" and is_certain:
             missing = [k.name for k in attention_kernels.KERNELS if k not in kernels]
             reason = "; ".join([reason, *(f"{name} is not installed" for name in missing)])
             raise cannot_fuse(reason, sources.source_line(matmul.eqn))
-
-
-def _is_surely_attention(site: Matmul, attention: Attention) -> bool:
-    """Whether it has a batch axis or a softmax, unlike an MLP whose activation uses `exp`."""
-    return site.sizes.batch != 1 or bool(attention.softmaxes)
 
 
 def outcomes(context: Context, kernels: list[AttentionKernel]) -> Iterator[Outcome]:

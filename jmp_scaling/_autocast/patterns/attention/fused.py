@@ -33,7 +33,7 @@ from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 
 def match(context: Context, attention: Attention, kernels: list[AttentionKernel]) -> Match:
     """Returns the match that runs an attention in one of `kernels`, or raises `Unsupported`."""
-    constants, mode = context.survey.constants, context.options.attention
+    constants, mode = context.analysis.constants, context.options.attention
     dots = [context.chosen[node.index] for node in (attention.first, attention.second)]
     dtypes = {dot.recipe.result if isinstance(dot, HalfMatmul) else None for dot in dots}
     if len(dtypes) > 1 or (dtype := dtypes.pop()) is None:
@@ -135,7 +135,7 @@ class Fused(Rewrite):
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
         spec, found, layout = self.attention.spec, self.found, self.layout
-        inputs, result = subgraph.graph.values(subgraph.invars), found.second.outputs[0]
+        inputs, result = subgraph.inputs, found.second.outputs[0]
 
         def source_for(args: Sequence[Array]) -> MaskSource:
             return MaskSource(found, layout, dict(zip(inputs, args, strict=True)))

@@ -35,8 +35,8 @@ def match(context: Context, attention: Attention) -> Match:
     loop, skipping = RowLoop.of(attention.downstream, attention.rows), None
     if loop.rows == range(rows) and list(loop.results) == attention.second.outputs:
         with contextlib.suppress(Unsupported):
-            skipping = _key_skipping(attention, context.survey.constants)
-    matmuls = context.steps_of(attention.downstream.indices)
+            skipping = _key_skipping(attention, context.analysis.constants)
+    matmuls = context.rewrites_of(attention.downstream.indices)
     rewrite = BlockwiseAttention(loop, attention.rows, ATTENTION_BLOCK, matmuls, skipping)
     return rewrite.as_match(context.graph)
 

@@ -24,8 +24,9 @@ from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Graph, Node, Value
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.uses import Use
-from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.names import Op
 from jmp_scaling._roles.matmul import Matmul
+from jmp_scaling._roles.role import Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,19 +153,18 @@ class Attention:
 
 def attentions(context: Context) -> Iterator[tuple[Matmul, Attention]]:
     """Yields each attention in a jaxpr, with its first matmul."""
-    graph, sites = context.graph, context.sites
-    for index, site in sites.items():
-        is_exponential = Use.EXPONENTIAL in site.uses
-        may_be = is_exponential or not site.has_weight or site.sizes.batch != 1
-        if op(site.eqn) != Op.DOT or Use.MATMUL not in site.uses or not may_be:
+    graph, matmuls = context.graph, context.matmuls
+    for index, matmul in matmuls.items():
+        is_softmax = matmul.role == Role.SCORES
+        may_be_other = Use.MATMUL in matmul.uses and (not matmul.weights or matmul.sizes.batch != 1)
+        first = graph.nodes_at(index)[0]
+        if not (is_softmax or may_be_other) or first.op != Op.DOT or not has_static_shape(first):
             continue
-        if not has_static_shape(first := graph.nodes_at(index)[0]):
-            continue
-        if (found := Attention.at(graph, first)) and found.second.index in sites:
+        if (found := Attention.at(graph, first)) and found.second.index in matmuls:
             _, keys, values = found.operands
-            # Without an `exp`, only keys and values of one shape tell an attention from an MLP.
-            if is_exponential or values.shape == keys.shape:
-                yield site, found
+            # Without a softmax, only keys and values of one shape tell an attention from an MLP.
+            if is_softmax or values.shape == keys.shape:
+                yield matmul, found
 
 
 def _sums_over_keys(node: Node, key_axes: dict[Value, SubAxis], downstream: Downstream) -> bool:

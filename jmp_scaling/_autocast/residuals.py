@@ -1,0 +1,114 @@
+"""What the backward pass keeps. This module alone decides that.
+
+Left alone, JAX would keep the float32 values between the matmuls. So each run of equations that has
+a rewrite in it goes under a checkpoint, which saves the matmuls' narrow operands and results and
+recomputes the cheap work between them. An operation can override that for one value: `mark(x,
+SAVED)` saves it, and `recomputed_cast` does not. `_graph/remat.py` is the mechanism.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+
+from jax import Array
+from jax.core import ShapedArray
+
+from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._graph.graph import Graph, Node, Value
+from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.markers import RECOMPUTED_CAST, SAVED, mark
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.types import Eqn, Params
+from jmp_scaling._jax.versions import opened
+
+# `lt` is missing on purpose: it ends a Bernoulli draw, and a dropout mask is smaller than the
+# random bits that it is made from.
+CHEAP = frozenset(
+    """
+    abs add add_any and broadcast_in_dim clamp concatenate convert_element_type copy cos
+    custom_jvp_call div dynamic_slice eq erf erfc exp exp2 expm1 gather ge gt integer_pow iota
+    is_finite le log log1p logistic max min mul ne neg not one_minus_square or pad pow pvary
+    reshape reshard rev rsqrt select_n sharding_constraint sign sin slice split sqrt
+    square squeeze stack stop_gradient sub tanh tile transpose unstack
+    """.split()
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class SavePolicy:
+    """Says whether to save a primitive's results for the backward pass, or to recompute them.
+
+    Attributes:
+        recompute: Whether the matmuls' narrow operands are recomputed too.
+    """
+
+    recompute: bool
+
+    def __call__(self, name: str, operands: Sequence[ShapedArray], params: Params) -> bool:
+        if name == Op.REDUCE_SUM:
+            # XLA fuses a sum along rows, as in LayerNorm, into the kernel that uses it. Any other
+            # sum, as in BatchNorm, would need another pass over memory.
+            return tuple(params["axes"]) != (operands[0].ndim - 1,)
+        if name == Op.CHECKPOINT_NAME:  # The FP8 dot names its operands.
+            return not self.recompute
+        if name == Op.CONVERT:
+            is_narrowing = params["new_dtype"].itemsize < min(operands[0].dtype.itemsize, 4)
+            return is_narrowing and not self.recompute
+        return name not in CHEAP and name != RECOMPUTED_CAST
+
+
+def applies_inside(call: Eqn) -> bool:
+    """Whether we decide what the bodies of a call save.
+
+    In a checkpoint or a custom rule the user has decided. A while loop has no backward pass.
+    """
+    return op(call) not in (Op.CHECKPOINT, Op.WHILE) and not calls.has_user_rule(call)
+
+
+def can_checkpoint(eqn: Eqn) -> bool:
+    """Whether our checkpoint around an equation would change nothing but what is saved.
+
+    Effects must happen once, and a user's checkpoints, names and derivative rules already say what
+    to save. Loops and branches get checkpoints inside their bodies instead.
+    """
+    if eqn.effects or op(eqn) in (Op.CHECKPOINT_NAME, Op.CUSTOM_VJP_TANGENT):
+        return False
+    if traits.has_partial_sums(eqn):
+        return False
+    if op(eqn) == Op.JIT or calls.plain_rule_name(eqn):
+        return all(map(can_checkpoint, opened(calls.bodies(eqn)[0].jaxpr).eqns))
+    return not calls.inner_jaxprs(eqn) or op(eqn).startswith(("scatter", "reduce"))
+
+
+def saved_sums(graph: Graph, rewritten: Collection[int]) -> Iterator[Match]:
+    """Saves every second sum of a residual stream. `rewritten` are the indices of the matmuls.
+
+    Otherwise the backward pass would add up the stream again from its start. That moves more bytes,
+    and makes each layer's kernels differ from the previous layer's, so that XLA compiles them all.
+    """
+    last_matmul = -1
+    recomputed: dict[Value, int] = {}
+    for node in graph.nodes:
+        if node.index in rewritten:
+            last_matmul = node.index
+        elif _is_float32_sum(node):
+            if any(recomputed.get(x, node.index) < last_matmul for x in node.inputs):
+                yield Match((node.index,), _SavedSum())
+            else:
+                recomputed[node.outputs[0]] = node.index
+
+
+def _is_float32_sum(node: Node) -> bool:
+    if node.op != Op.ADD or node.inside or traits.has_partial_sums(node.eqn):
+        return False
+    a, b = node.inputs
+    return a.shape == b.shape and a.aval.dtype == FLOAT32
+
+
+@dataclasses.dataclass(frozen=True)
+class _SavedSum(Rewrite):
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        return [mark(subgraph.as_written(args)[0], SAVED)]
+
+    def describe(self) -> str:
+        return "a residual sum is kept"

@@ -1,0 +1,184 @@
+"""Dataflow analysis over a whole program, through its calls, branches and loops.
+
+An analysis gives each value a *fact*, such as "this reaches a softmax". It says only how facts
+cross one primitive, and how two facts combine. This engine carries them into and out of bodies, and
+repeats a loop's body until they stop changing. This finds what depends on the first input:
+
+    tainted = Flow(False, operator.or_, lambda frame, node, xs: [any(xs)] * len(node.outputs))
+    facts = forward(tainted, Frame(jaxpr), [True, False, False])
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
+
+from jmp_scaling._graph.graph import Node, Value, graph_of
+from jmp_scaling._jax import calls, versions
+from jmp_scaling._jax.names import ACTIVATION_FUNCTIONS, Op
+from jmp_scaling._jax.types import Jaxpr
+
+Fact = TypeVar("Fact")
+
+
+class Frame:
+    """One call of a jaxpr. A layer that is called twice has one graph, and two frames.
+
+    Attributes:
+        inputs: The values that a caller passes. The graph's constants are not among them.
+        bodies: For each call, loop or branch in the graph, the frames of its bodies. An activation
+            function such as `relu` counts as a primitive.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.jaxpr, self.graph = jaxpr, graph_of(jaxpr)
+        self.inputs = self.graph.values(versions.opened(jaxpr).invars)
+        self.bodies = {
+            node: [Frame(body.jaxpr) for body in bodies]
+            for node in self.graph.nodes
+            if (bodies := calls.bodies(node.eqn))
+            and calls.plain_rule_name(node.eqn) not in ACTIVATION_FUNCTIONS
+        }
+
+    def primitives(self) -> Iterator["Call"]:
+        """Yields the nodes that have no body, at any depth and in program order."""
+        for node in self.graph.nodes:
+            if node not in self.bodies:
+                yield Call(self, node)
+            for body in self.bodies.get(node, ()):
+                yield from body.primitives()
+
+
+class Call(NamedTuple):
+    """A node in one particular frame."""
+
+    frame: Frame
+    node: Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow(Generic[Fact]):
+    """An analysis.
+
+    Attributes:
+        empty: The fact of a value about which nothing is known yet.
+        join: Combines two facts. It must be able to grow a fact only a finite number of times.
+        transfer: Going forward, maps the facts of a primitive's operands to those of its results.
+            Going backward, the reverse.
+        predicate: Going backward, the fact for the condition of a branch or a loop whose results
+            have any fact.
+    """
+
+    empty: Fact
+    join: Callable[[Fact, Fact], Fact]
+    transfer: Callable[[Frame, Node, list[Fact]], Sequence[Fact]]
+    predicate: Fact | None = None
+
+
+_Slot: TypeAlias = tuple[Frame, Value]
+_Edges: TypeAlias = list[tuple[_Slot, _Slot]]  # From where a value is made to where it is read.
+
+
+class Facts(Generic[Fact]):
+    """The result of an analysis."""
+
+    def __init__(self, flow: Flow[Fact], is_backward: bool) -> None:
+        self._flow, self._is_backward = flow, is_backward
+        self._known = collections.defaultdict[Frame, dict[Value, Fact]](dict)
+
+    def of(self, frame: Frame, values: Iterable[Value]) -> list[Fact]:
+        """Returns the facts of some of a frame's values."""
+        known = self._known[frame]
+        return [known.get(value, self._flow.empty) for value in values]
+
+    def _add(self, frame: Frame, values: Iterable[Value], facts: Iterable[Fact]) -> bool:
+        """Joins new facts into the known ones, and returns whether any changed."""
+        known, changed = self._known[frame], False
+        for value, fact in zip(values, facts, strict=True):
+            old = known.get(value, self._flow.empty)
+            known[value] = self._flow.join(old, fact)
+            changed |= known[value] != old
+        return changed
+
+    def _visit(self, frame: Frame) -> None:
+        for node in frame.graph.nodes[:: -1 if self._is_backward else 1]:
+            if node in frame.bodies:
+                self._visit_bodies(frame, node)
+                continue
+            source, target = (node.inputs, node.outputs)[:: -1 if self._is_backward else 1]
+            self._add(frame, target, self._flow.transfer(frame, node, self.of(frame, source)))
+
+    def _visit_bodies(self, frame: Frame, node: Node) -> None:
+        entries, carries, exits = _edges(frame, node)
+        self._cross(exits if self._is_backward else entries)
+        if self._flow.predicate is not None and (condition := _condition(frame, node)):
+            results = functools.reduce(
+                self._flow.join, self.of(frame, node.outputs), self._flow.empty
+            )
+            if results != self._flow.empty:
+                self._add(condition[0], [condition[1]], [self._flow.predicate])
+        changed = True
+        while changed:
+            for body in frame.bodies[node]:
+                self._visit(body)
+            changed = self._cross(carries)
+        self._cross(entries if self._is_backward else exits)
+
+    def _cross(self, edges: _Edges) -> bool:
+        """Carries facts along edges, and returns whether any changed."""
+        changed = False
+        for edge in edges:
+            (frame, value), (other_frame, other) = edge[::-1] if self._is_backward else edge
+            changed |= self._add(other_frame, [other], self.of(frame, [value]))
+        return changed
+
+
+def forward(flow: Flow[Fact], frame: Frame, inputs: Sequence[Fact] = ()) -> Facts[Fact]:
+    """Runs an analysis from facts about the graph's last `len(inputs)` inputs."""
+    facts = Facts(flow, is_backward=False)
+    facts._add(frame, frame.graph.inputs[len(frame.graph.inputs) - len(inputs) :], inputs)
+    facts._visit(frame)
+    return facts
+
+
+def backward(flow: Flow[Fact], frame: Frame, outputs: Sequence[Fact]) -> Facts[Fact]:
+    """Runs an analysis from facts about the graph's outputs."""
+    facts = Facts(flow, is_backward=True)
+    facts._add(frame, frame.graph.outputs, outputs)
+    facts._visit(frame)
+    return facts
+
+
+def _edges(frame: Frame, node: Node) -> tuple[_Edges, _Edges, _Edges]:
+    """Returns the edges into a call's bodies, from one iteration to the next, and out again."""
+    bodies = frame.bodies[node]
+    entries: _Edges = [
+        ((frame, node.inputs[position]), (inner, value))
+        for inner, body in zip(bodies, calls.bodies(node.eqn), strict=True)
+        for value, position in zip(inner.inputs, body.positions, strict=True)
+    ]
+    exits: _Edges = [
+        ((inner, value), (frame, result))
+        for inner in (bodies[1:] if node.op == Op.WHILE else bodies)  # Not the loop's condition.
+        for value, result in zip(inner.graph.outputs, node.outputs, strict=True)
+    ]
+    if node.op == Op.WHILE:  # It may run no iteration.
+        pairs = zip(node.inputs[::-1], node.outputs[::-1], strict=False)
+        exits += [((frame, value), (frame, result)) for value, result in pairs]
+    carries: _Edges = []
+    for inner in bodies if node.op in (Op.SCAN, Op.WHILE) else ():
+        start, count = len(inner.inputs) - len(node.outputs), len(node.outputs)
+        if node.op == Op.SCAN:
+            start, count = versions.scan_layout(node.eqn)
+        pairs = zip(bodies[-1].graph.outputs, inner.inputs[start : start + count], strict=False)
+        carries += [((bodies[-1], result), (inner, value)) for result, value in pairs]
+    return entries, carries, exits
+
+
+def _condition(frame: Frame, node: Node) -> _Slot | None:
+    """Returns the value that selects a branch, or that ends a while loop."""
+    if node.op == Op.WHILE:
+        test = frame.bodies[node][0]
+        return test, test.graph.outputs[0]
+    return (frame, node.inputs[0]) if node.op == Op.COND else None

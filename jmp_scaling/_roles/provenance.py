@@ -1,0 +1,132 @@
+"""Where each value comes from, and so which operand of a matmul is its weight.
+
+This is the package's one definition of a weight. It does not depend on the order of a function's
+arguments, on what the function closes over, or on the number of rows. In `tanh(x @ w1) @ w2`:
+
+- `w2` is the second matmul's weight, because it is an input and the other operand is computed.
+- The first matmul has two inputs, and the graph does not show which is the weight. Both are
+  candidates, unless a train step has said which inputs are parameters.
+"""
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jmp_scaling._graph import dataflow
+from jmp_scaling._graph.dataflow import Facts, Flow, Frame
+from jmp_scaling._graph.graph import Node
+from jmp_scaling._jax import matmuls, traits
+from jmp_scaling._jax.names import Op
+
+
+class Input(NamedTuple):
+    """An array that a function is given, or that it closes over.
+
+    Attributes:
+        number: Its index among the jaxpr's constants and inputs.
+        path: Its name for rules, such as "layers/0/kernel". Empty if it has none.
+        is_whole_argument: Whether it is an argument by itself, and so has that argument's name.
+        is_parameter: Whether it is known to be a parameter. False may mean unknown.
+        is_matrix: Whether it has two or more axes longer than 1.
+        is_quantized: Whether it is stored in 8 bits or fewer.
+    """
+
+    number: int
+    path: str
+    is_whole_argument: bool
+    is_parameter: bool
+    is_matrix: bool
+    is_quantized: bool
+
+
+class Kind(enum.IntEnum):
+    """How far a value is from the inputs. Where two paths meet, the greater kind holds."""
+
+    COPY = 0  # A constant, or inputs that are rearranged, rescaled or combined element by element.
+    PRODUCT = 1  # A dot of two copies, perhaps rearranged or rescaled, like LoRA's `a @ b`.
+    ACTIVATION = 2
+
+
+class Provenance(NamedTuple):
+    """Where a value comes from.
+
+    Attributes:
+        kind: How it is computed.
+        inputs: The inputs that it is a copy or a product of. Empty for an activation.
+        reads_parameters: Whether it depends on an input that is known to be a parameter.
+        reads_others: Whether it depends on any other input.
+    """
+
+    kind: Kind = Kind.COPY
+    inputs: frozenset[Input] = frozenset()
+    reads_parameters: bool = False
+    reads_others: bool = False
+
+    @classmethod
+    def of_input(cls, source: Input) -> "Provenance":
+        return cls(Kind.COPY, frozenset({source}), source.is_parameter, not source.is_parameter)
+
+    def join(self, other: "Provenance") -> "Provenance":
+        kind = max(self.kind, other.kind)
+        return Provenance(
+            kind,
+            frozenset() if kind == Kind.ACTIVATION else self.inputs | other.inputs,
+            self.reads_parameters or other.reads_parameters,
+            self.reads_others or other.reads_others,
+        )
+
+    @property
+    def copy_of(self) -> list[Input]:
+        """The inputs that the value is a copy of, in order."""
+        return sorted(self.inputs) if self.kind == Kind.COPY else []
+
+
+def find_provenance(frame: Frame, inputs: Sequence[Provenance]) -> Facts[Provenance]:
+    """Finds the provenance of every value, from that of the jaxpr's constants and inputs."""
+    return dataflow.forward(Flow(Provenance(), Provenance.join, _transfer), frame, inputs)
+
+
+def weight_operands(node: Node, lhs: Provenance, rhs: Provenance) -> tuple[int, ...]:
+    """Returns the operands of a matmul that may be its weight: one, both if in doubt, or none."""
+    ranks = _rank_as_weight(lhs), _rank_as_weight(rhs)
+    if ranks[0] != ranks[1]:
+        return (ranks.index(max(ranks)),)
+    is_gram_matrix = bool(lhs.inputs) and lhs.inputs == rhs.inputs
+    if lhs.kind != Kind.COPY or is_gram_matrix:
+        return ()
+    return (0, 1) if node.op == Op.DOT else (1,)  # The other primitives take the kernel second.
+
+
+def _rank_as_weight(value: Provenance) -> int:
+    """Ranks, from high to low: a parameter, a function of parameters, an input, an activation."""
+    if value.kind == Kind.COPY:
+        return 3 if any(source.is_parameter for source in value.inputs) else 1
+    return 2 if value.reads_parameters and not value.reads_others else 0
+
+
+def _transfer(_: Frame, node: Node, operands: list[Provenance]) -> list[Provenance]:
+    everything = functools.reduce(Provenance.join, operands, Provenance())
+    kind, inputs = _result_of(node, operands)
+    return [everything._replace(kind=kind, inputs=inputs)] * len(node.outputs)
+
+
+def _result_of(node: Node, operands: list[Provenance]) -> tuple[Kind, frozenset[Input]]:
+    activation = Kind.ACTIVATION, frozenset[Input]()
+    if node.op == Op.DOT and operands[0].kind == operands[1].kind == Kind.COPY:
+        return Kind.PRODUCT, operands[0].inputs | operands[1].inputs
+    if node.op == Op.CUSTOM_VJP_TANGENT or matmuls.may_hold_matmul(node.eqn):
+        return activation
+    if (positions := traits.main_operands(node.eqn)) is None:
+        return activation
+    main = [operands[i] for i in positions]
+    joined = functools.reduce(Provenance.join, main, Provenance())
+    if joined.kind != Kind.PRODUCT:
+        return joined.kind, joined.inputs
+    if node.op in (Op.ADD, Op.SUBTRACT) and len(main) == 2:
+        # `w + a @ b` is still a weight. `x + x @ w` and `bias + x @ w` are not.
+        base, update = sorted(main, key=lambda operand: operand.kind)
+        if any(x.is_matrix for x in base.copy_of) and base.inputs.isdisjoint(update.inputs):
+            return Kind.COPY, base.inputs
+    is_linear = node.op in traits.REARRANGEMENTS or node.op in traits.RESCALINGS
+    return (Kind.PRODUCT, joined.inputs) if is_linear and len(main) == 1 else activation

@@ -1,0 +1,48 @@
+"""Recognising the additions that make up a residual stream: `x + f(x)`, where `f` has a matmul."""
+
+from jmp_scaling._graph.graph import Graph, Node, Value
+from jmp_scaling._jax import matmuls, traits
+from jmp_scaling._jax.names import Op
+
+
+def residual_adds(graph: Graph) -> frozenset[Node]:
+    """Returns the graph's additions to a residual stream."""
+    if residual_adds not in graph.analyses:
+        found: set[Node] = set()
+        for node in graph.nodes:
+            if node.op != Op.ADD or node.inputs[0].shape != node.inputs[1].shape:
+                continue
+            for stream, branch in (node.inputs, node.inputs[::-1]):
+                stream = _unscaled(stream)
+                # The first test covers `x + f(x) + g(x)`.
+                if stream.maker in found or _feeds_through_a_matmul(stream, branch):
+                    found.add(node)
+        graph.analyses[residual_adds] = frozenset(found)
+    return graph.analyses[residual_adds]
+
+
+def _unscaled(value: Value) -> Value:
+    """Returns `x` for `x * 0.5`, and for a cast or a reshape of `x` that nothing else reads."""
+    while len(value.users) == 1 and (node := value.maker):
+        is_linear = node.op in traits.REARRANGEMENTS or node.op in traits.RESCALINGS
+        main = traits.main_operands(node.eqn) if is_linear else None
+        if not main or len(main) > 1:
+            break
+        value = node.inputs[main[0]]
+    return value
+
+
+def _feeds_through_a_matmul(source: Value, result: Value) -> bool:
+    """Whether there is a path from `source` to `result` with a matmul on it."""
+    if len(source.users) < 2:  # One user is the addition.
+        return False
+    earliest, seen, pending = source.users[0].position, set(), [(result, False)]
+    while pending:
+        value, has_matmul = state = pending.pop()
+        if value is source and has_matmul:
+            return True
+        if state not in seen and (node := value.maker) and node.position >= earliest:
+            seen.add(state)
+            has_matmul = has_matmul or matmuls.may_hold_matmul(node.eqn)
+            pending += [(x, has_matmul) for x in node.inputs]
+    return False
