@@ -191,3 +191,34 @@ def test_a_model_that_casts_to_bfloat16_is_told_the_same_reason():
 def test_tune_may_lower_them(dense):
     tune = js.tune(block(dense=dense), ["mixed_nvfp4"], max_error=10, by="outputs", progress=False)
     assert {row.dtype for row in tune(PARAMS, X).matmuls if row.paths} == {"nvfp4"}
+
+
+def test_one_head_over_keys_and_values_that_are_inputs():
+    def model(p, x, memory):
+        weights = jax.nn.softmax(jnp.tanh(x @ p["up"]) @ p["query"] @ memory.T)
+        return weights @ memory @ p["out"]
+
+    rows = js.explain(model, "mixed_nvfp4")(PARAMS, X[0], X[1]).rows
+    assert [row.dtype for row in rows] == ["nvfp4", *["bfloat16"] * 4]
+
+
+def test_keys_and_values_from_an_earlier_iteration():
+    def model(p, x):
+        def attend_to_the_last_chunk(memory, x):
+            y = jax.nn.softmax(x @ p["query"] @ memory[0].T) @ memory[1] @ p["out"]
+            return (x @ p["key"], x @ p["value"]), jnp.tanh(y @ p["up"])
+
+        return lax.scan(attend_to_the_last_chunk, (0 * x[0], 0 * x[0]), x)[1]
+
+    assert spared(model) == PROJECTIONS
+
+
+def test_without_a_value_or_an_output_projection_the_mlp_is_lowered():
+    def model(p, x):
+        for _ in range(2):
+            normed = jax.nn.standardize(x)
+            x += jax.nn.softmax((normed @ p["query"]) @ (normed @ p["key"]).mT) @ normed
+            x += jnp.tanh(jax.nn.standardize(x) @ p["up"]) @ p["down"]
+        return x
+
+    assert spared(model) == {"query", "key"}
