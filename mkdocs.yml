@@ -5,6 +5,7 @@ nav:
   - train-step.md
   - fine-tuning.md
   - autocast.md
+  - roles.md
   - delicate.md
   - attention.md
   - formats.md

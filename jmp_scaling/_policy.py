@@ -48,7 +48,7 @@ class Fp8Recipe:
     Attributes:
         scaling: "tensor" gives each operand one scale. "row" gives one to each of its rows along
             the contraction, which copes better with outliers and costs more memory traffic.
-        min_dim: A matmul with fewer rows, columns or contracted elements stays in bfloat16.
+        min_dim: A matmul stays in bfloat16 if its weight has a smaller dimension than this.
     """
 
     scaling: Literal["tensor", "row"] = "tensor"

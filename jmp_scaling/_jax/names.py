@@ -39,7 +39,6 @@ class Op(enum.StrEnum):
     EXP = "exp"
     AND = "and"
     OR = "or"
-    NOT = "not"
     EQUAL = "eq"
     NOT_EQUAL = "ne"
     CONVERT = "convert_element_type"

@@ -28,7 +28,7 @@ from jmp_scaling._jax.types import FlatFunction
 Split: TypeAlias = Mapping[str, Axes]  # The mesh axes that each letter is split along.
 
 
-def objection(target: Target, first_size: int) -> str | None:
+def why_unsupported(target: Target, first_size: int) -> str | None:
     """Returns why `on_shards` cannot serve a target. `first_size` is that of its first letter."""
     if not target.partitioned:
         return None

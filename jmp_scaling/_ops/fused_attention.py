@@ -60,7 +60,7 @@ class FusedAttention:
         def veto(kernel: AttentionKernel) -> NoKernel | None:
             if self.blockwise and not kernel.takes_linear_memory(self.spec):
                 return NoKernel(f"{kernel.name} would need the mask whole on this device")
-            if why := shards.objection(target, self.spec.keys[0]):
+            if why := shards.why_unsupported(target, self.spec.keys[0]):
                 reason = f"the {kernel.name} kernel cannot be split over devices: {why}"
                 return NoKernel(reason, unexpected=True)
             is_offline = target.device is not None and not target.is_live
