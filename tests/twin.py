@@ -1,4 +1,4 @@
-"""cuDNN's attention on any device: JAX's "xla" implementation, given cuDNN's habits.
+"""cuDNN's attention on any device: JAX's "xla" implementation, with cuDNN's quirks.
 
 Like the kernel, it refuses odd lengths and odd heads, turns a boolean mask into a finite bias,
 computes its gradients from the forward pass's result and logsumexp, and leaves rubbish in the
@@ -12,13 +12,13 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._ops.attention_kernels import Cudnn
+from jmp_scaling._ops.kernels.cudnn import Cudnn
 
 
 @dataclasses.dataclass(frozen=True)
 class Twin(Cudnn):
     name = "twin"
-    forms: ClassVar[list] = []
+    forms: ClassVar[list] = []  # The spec of every forward call.
 
     def on(self, target):
         return self if target.is_live else None
@@ -26,9 +26,9 @@ class Twin(Cudnn):
     def is_installed(self):
         return True
 
-    def forward(self, form, moving, *arrays):
-        self.forms.append(form)
-        return super().forward(form, moving, *arrays)
+    def forward(self, spec, argnums, *arrays):
+        self.forms.append(spec)
+        return super().forward(spec, argnums, *arrays)
 
     def dot_product_attention(self, q, k, v, *, bias, mask, key_value_seq_lengths, **options):
         assert q.shape[1] % 2 == k.shape[1] % 2 == q.shape[3] % 8 == 0
@@ -65,11 +65,11 @@ def _forward(options, q, *others):
 
 
 def _backward(options, residuals, cotangent):
-    kept_out, kept_logsumexp, *arrays, lengths = residuals
+    saved_out, saved_logsumexp, *arrays, lengths = residuals
     (out, logsumexp), pullback = jax.vjp(lambda *xs: _in_float32(options, *xs, lengths), *arrays)
-    # A kernel would be wrong wherever what was kept is wrong. Here that gives NaN.
-    is_right = jnp.isclose(kept_out.astype(out.dtype), out, 0.01, 1e-6).all(3)
-    is_right &= jnp.isclose(kept_logsumexp, logsumexp, 1e-4, 1e-4).swapaxes(1, 2)
+    # A kernel would be wrong wherever what was saved is wrong. Here that gives NaN.
+    is_right = jnp.isclose(saved_out.astype(out.dtype), out, 0.01, 1e-6).all(3)
+    is_right &= jnp.isclose(saved_logsumexp, logsumexp, 1e-4, 1e-4).swapaxes(1, 2)
     cotangent = jnp.where(is_right[..., None] | (cotangent == 0), cotangent, jnp.nan)
     dq, dk, dv, dbias = pullback((cotangent.astype(jnp.float32), jnp.zeros_like(logsumexp)))
     if lengths is not None:

@@ -1,39 +1,23 @@
+"""What only FP8 does. `test_scaled_dot.py` has what it shares with the other recipes."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 
 import jmp_scaling as js
+from tests import emulation
 from tests.constructs import CONSTRUCTS, W, X, layer
-from tests.helpers import (
-    bits,
-    error,
-    matmul_dtypes,
-    matmuls,
-    mlp_batch,
-    mlp_loss,
-    mlp_params,
-    normal,
-    poisoned,
-)
+from tests.helpers import error, matmul_dtypes, matmuls
+from tests.ops.narrow import BFLOAT16_STEP, DENSE, POLICIES, cast, cotangent, dense, pullback
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
-TOLERANCE = 0.12  # Three mantissa bits in the operands and two in the cotangent give about 0.06.
 
 
-@pytest.fixture(params=["tensor", "row"])
+@pytest.fixture(params=["fp8 tensor", "fp8 row"])
 def policy(request):
-    return f"c=bf16,fp8={request.param}:1"
-
-
-def pullback(fn):
-    def both(a, b):
-        out, back = jax.vjp(fn, a, b)
-        return out, *back(normal(9, *out.shape))
-
-    return both
+    return POLICIES[request.param]
 
 
 def test_a_dense_layer_is_three_fp8_dots(policy):
@@ -41,110 +25,21 @@ def test_a_dense_layer_is_three_fp8_dots(policy):
     assert matmuls(fn, X, W) == [(E4M3, E4M3), (E5M2, E4M3), (E5M2, E4M3)]
 
 
-def test_the_result_is_the_product_of_the_quantized_operands(run, policy):
-    axes = (1, 0) if "row" in policy else (None, None)
-    x, w = (
-        np.float64(js.dequantize(js.quantize(a, E4M3, axis)))
-        for a, axis in zip((X, W), axes, strict=True)
-    )
-    np.testing.assert_allclose(run(js.autocast(jnp.matmul, policy))(X, W), x @ w, rtol=2**-8)
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "mk,kn->mn",
-        "km,nk->mn",
-        "abk,kn->abn",
-        "ajk,knj->an",
-        "bmk,nkb->bmn",
-        "mbak,abkn->abmn",
-        "k,kn->n",
-    ],
-)
-def test_any_layout(run, policy, layout):
-    sizes = dict(m=8, k=16, n=12, a=3, b=5, j=4)
-    args = [
-        normal(i, *map(sizes.get, axes)) for i, axes in enumerate(layout.split("->")[0].split(","))
-    ]
-    fn = lambda a, b: jnp.einsum(layout, a, b)
-    cast = pullback(js.autocast(fn, "float32", rules={"": policy}))
-    assert matmul_dtypes(cast, *args) == {E4M3, E5M2}
-    for ours, exact in zip(run(cast)(*args), pullback(fn)(*args), strict=True):
-        assert ours.shape == exact.shape and error(ours, exact) < TOLERANCE
-
-
-@pytest.mark.parametrize("name", CONSTRUCTS)
-def test_constructs(policy, name):
-    fn = CONSTRUCTS[name](layer)
-    cast = pullback(js.autocast(fn, policy))
-    assert (E4M3 in matmul_dtypes(cast, W, X)) == (name != "custom_jvp")
-    assert error(jax.jit(cast)(W, X), pullback(fn)(W, X)) < TOLERANCE
-
-
-@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])
-@pytest.mark.parametrize(
-    "wrap",
-    [lambda f, axes: pullback(jax.vmap(f, axes)), lambda f, axes: jax.vmap(pullback(f), axes)],
-)
-def test_vmap(policy, in_axes, wrap):
-    args = [
-        x if axis is None else jnp.stack([x, -x / 2])
-        for x, axis in zip((W, X), in_axes, strict=True)
-    ]
-    cast = wrap(js.autocast(layer, policy), in_axes)
-    assert matmul_dtypes(cast, *args) == {E4M3, E5M2}
-    assert error(jax.jit(cast)(*args), wrap(layer, in_axes)(*args)) < TOLERANCE
-
-
-@pytest.mark.parametrize("mode", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_sharding_changes_only_rounding(policy, mode):
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (mode,) * 2, devices=jax.devices("cpu"))
-    grad = jax.jit(jax.grad(js.autocast(lambda w, x: jnp.sin(x @ w).sum(), policy), (0, 1)))
-    expected = grad(W, X)
-    with jax.set_mesh(mesh):
-        assert (
-            error(grad(*jax.device_put((W, X), (jax.P(None, "b"), jax.P("a")))), expected) < 2**-7
-        )
-
-
 def test_the_backward_pass_keeps_fp8(policy):
-    _, back = jax.vjp(js.autocast(jnp.matmul, policy), X, W)
+    _, back = jax.eval_shape(lambda: jax.vjp(js.autocast(jnp.matmul, policy), X, W))
     assert [x.dtype.name for x in jax.tree.leaves(back) if x.size >= X.size] == [E4M3] * 2
 
 
-@pytest.mark.parametrize("size", [448.0, 1e-15, 1e15])
-def test_extreme_operands(run, policy, size):
-    x = jnp.full((8, 512), size).at[0].set(0)
-    fn = pullback(lambda a, b: a @ b.T)
-    ours = run(pullback(js.autocast(lambda a, b: a @ b.T, policy)))(x, x)
-    assert not ours[0][0].any()
-    assert all(error(a, b) < TOLERANCE for a, b in zip(ours, fn(x, x), strict=True))
-
-
-@pytest.mark.parametrize("bad", [jnp.inf, jnp.nan])
-def test_non_finite_operands_and_cotangents_skip_the_step(policy, bad):
-    init, step = js.make_train_step(mlp_loss, optax.sgd(0.1), policy)
-    batch = mlp_batch()
-    for name in "xy":
-        state, metrics = step(init(mlp_params()), {**batch, name: batch[name].at[0, 0].set(bad)})
-        assert not metrics.applied and bits(state.params) == bits(mlp_params())
-    assert (
-        step(state, batch)[1].applied and not step(init(mlp_params()), poisoned(batch))[1].applied
-    )
-
-
-def test_forward_mode_uses_bfloat16_tangents(run, policy):
-    jvp = lambda f: lambda w: jax.jvp(lambda w: f(w, X), (w,), (w.T,))[1]
-    cast = jvp(js.autocast(layer, policy))
-    assert error(run(cast)(W), jvp(layer)(W)) < TOLERANCE
-    jacobians = [jax.jacfwd(f)(W, X) for f in (js.autocast(layer, policy), layer)]
-    assert error(*jacobians) < TOLERANCE
-
-
-def test_second_derivatives_are_refused(policy):
-    with pytest.raises(TypeError, match="first derivatives only.*precision_scope"):
-        jax.hessian(js.autocast(lambda w: layer(w, X).sum(), policy))(W)
+@pytest.mark.parametrize("name", ["fp8 tensor", "fp8 row"])
+def test_extreme_operands(name):
+    both = jax.jit(pullback(cast(dense, name)))
+    for size in [448.0, 1e-15, 1e15]:
+        x, w = np.array(X) * np.float32(size), np.array(W) * np.float32(size)
+        x[0] = 0
+        y, dw, dx = both(w, x)
+        assert not np.asarray(y)[0].any()
+        expected = emulation.products(name, DENSE, x, w, cotangent(*y.shape))
+        assert max(map(error, (y, dx, dw), expected)) < BFLOAT16_STEP
 
 
 def test_a_backward_pass_inside_autocast_has_e5m2_cotangents(policy):
@@ -197,24 +92,25 @@ def test_a_hand_written_backward_rule_is_bfloat16(policy):
     ]
 
 
-def test_the_linearised_function_can_be_differentiated(policy):
-    jacobians = [
-        jax.jacfwd(jax.linearize(lambda w, f=f: f(w, X), W)[1])(W)
-        for f in (js.autocast(layer, policy), layer)
-    ]
-    assert error(*jacobians) < TOLERANCE
+@pytest.mark.parametrize("name", ["fp8 tensor", "fp8 row"])
+def test_the_linearised_function_can_be_differentiated(name):
+    fn = lambda w: cast(dense, name)(w, X)
+    jacobians = jax.jit(lambda w: (jax.jacfwd(jax.linearize(fn, w)[1])(w), jax.jacfwd(fn)(w)))(W)
+    expected = np.einsum("mk,nj->mnkj", emulation.rounded(X, name, 1), np.eye(8))
+    assert max(error(jacobian, expected) for jacobian in jacobians) < 1e-6
 
 
-@pytest.mark.parametrize("spec", [jax.P(None, "d"), jax.P(reduced={"d"})])
-def test_operands_sharded_unlike_the_result(policy, spec):
-    loss = lambda w, x: jnp.sin(
-        jnp.dot(x, jax.sharding.reshard(w, spec), out_sharding=jax.P("d"))
-    ).sum()
-    expected = jax.grad(lambda w: jnp.sin(X @ w).sum())(W)
-    with jax.set_mesh(
-        jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
-    ):
-        grad = jax.jit(jax.grad(js.autocast(loss, policy)))(
-            *jax.device_put((W, X), (jax.P(), jax.P("d")))
-        )
-    assert error(grad, expected) < TOLERANCE
+@pytest.mark.parametrize("name", ["fp8 tensor", "fp8 row"])
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_operands_sharded_unlike_the_result(name, is_reduced):
+    spec, g = jax.P(reduced={"d"}) if is_reduced else jax.P(None, "d"), cotangent(4, 8)
+    loss = lambda w, x: (jnp.dot(x, jax.reshard(w, spec), out_sharding=jax.P("d")) * g).sum()
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), explicit, devices=jax.devices("cpu"))):
+        grad = jax.jit(jax.grad(js.autocast(loss, POLICIES[name])))
+        args = jax.device_put((W, X), (jax.P(), jax.P("d")))
+        ours, dtypes = grad(*args), matmul_dtypes(grad, *args)
+    assert ("bfloat16" if is_reduced else E4M3) in dtypes  # FP8 cannot take a reduced operand.
+    in_fp8 = emulation.products(name, DENSE, X, W, g)[2]
+    # Each device's partial sum is rounded to bfloat16, and so is their total.
+    assert error(ours, emulation.bfloat16(X).T @ g if is_reduced else in_fp8) < 2 * BFLOAT16_STEP

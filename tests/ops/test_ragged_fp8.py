@@ -1,65 +1,75 @@
+"""The ragged dot of a mixture of experts in FP8, against the float64 emulation."""
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
 import jmp_scaling as js
+from tests import emulation
 from tests.helpers import error, matmuls, normal
+from tests.ops.narrow import BFLOAT16_STEP, POLICIES, cotangent, pullback
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 SIZES = np.int32([30, 0, 25, 5])  # Four rows belong to no expert.
-W, X = normal(0, 4, 64, 80), normal(1, 64, 64)
-G = normal(2, 64, 80).astype(jnp.bfloat16).astype(jnp.float32)
-scalings = pytest.mark.parametrize("policy", ["mixed_float8", "c=bf16,fp8=row"])
+OWNERS = np.eye(5)[np.repeat(np.arange(5), [*SIZES, 4]), :4]  # One-hot, by row and expert.
+W, X, G = np.asarray(normal(0, 4, 64, 80)), np.asarray(normal(1, 64, 64)), cotangent(64, 80)
+scalings = pytest.mark.parametrize("name", ["fp8 tensor", "fp8 row"])
 
 
 def experts(w, x):
     return lax.ragged_dot(x, w, SIZES)
 
 
-def products(fn, w=W):
-    out, back = jax.vjp(fn, w, X)
-    return out, *back(G)
+def by_experts(x, w):
+    return np.einsum("me,emn->mn", OWNERS, np.float64(x) @ w)
 
 
-def test_each_product_matches_float64(run):
-    dtypes = (W, E4M3), (X, E4M3), (G, E5M2)
-    w, x, g = (np.float64(js.dequantize(js.quantize(a, dtype))) for a, dtype in dtypes)
-    owner = np.zeros((64, 4))
-    owner[np.arange(60), np.repeat(np.arange(4), SIZES)] = 1
-    expected = (
-        np.einsum("me,mk,ekn->mn", owner, x, w),
-        np.einsum("me,mk,mn->ekn", owner, x, g),
-        np.einsum("me,mn,ekn->mk", owner, g, w),
-    )
-    ours = run(lambda: products(js.autocast(experts, "mixed_float8")))()
-    assert max(map(error, ours, expected)) < 2**-8
+def emulated(name):
+    """Returns the result and both gradients. The experts share each column's scale."""
+    w, x = emulation.rounded(W, name, (0, 1)), emulation.rounded(X, name, 1)
+
+    def rounded_cotangent(scale, axis):
+        return emulation.rounded(G * scale, name, axis, is_cotangent=True) / scale
+
+    for_w = rounded_cotangent(emulation.scales(np.float64(X), name, 1), 0)
+    for_x = rounded_cotangent(emulation.scales(np.float64(W), name, (0, 1))[0], 1)
+    return by_experts(x, w), (OWNERS.T[:, None] * x.T) @ for_w, by_experts(for_x, w.mT)
+
+
+@pytest.mark.parametrize(
+    "name, wrap", [("fp8 tensor", lambda fn: fn), ("fp8 tensor", jax.jit), ("fp8 row", jax.jit)]
+)
+def test_each_product_is_fp8_and_matches_float64(name, wrap):
+    both = pullback(js.autocast(experts, POLICIES[name]))
+    assert matmuls(both, W, X) == [(E4M3, E4M3), (E5M2, E4M3), (E5M2, E4M3)]
+    ours = wrap(both)(W, X)
+    assert max(map(error, ours, emulated(name))) < BFLOAT16_STEP
+    assert not np.asarray(ours[1])[1].any()  # The idle expert's gradient.
 
 
 @scalings
-def test_all_three_are_fp8_and_an_idle_expert_gets_a_zero_gradient(policy):
-    cast = lambda: products(js.autocast(experts, policy))
-    assert matmuls(cast) == [(E4M3, E4M3), (E5M2, E4M3), (E5M2, E4M3)]
-    assert max(map(error, cast(), products(experts))) < 0.08
-    assert not jax.jit(cast)()[1][1].any()
-
-
-@scalings
-def test_transposed_experts_and_forward_mode(policy):
+def test_transposed_experts_and_forward_mode(name):
     numbers = lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
-    fn, w = lambda w, x: lax.ragged_dot_general(x, w, SIZES, numbers), W.mT
-    both = lambda f: [*products(f, w), jax.jvp(f, (w, X), (w[::-1], X.T))[1]]
-    assert max(map(error, both(js.autocast(fn, policy)), both(fn))) < 0.08
+    fn = js.autocast(lambda w, x: lax.ragged_dot_general(x, w, SIZES, numbers), POLICIES[name])
+    dw, dx = cotangent(4, 80, 64), cotangent(64, 64)
+    ours = jax.jit(lambda *xs: (*pullback(fn)(*xs), jax.jvp(fn, xs, (dw, dx))[1]))(W.mT, X)
+    y, w_gradient, x_gradient = emulated(name)
+    tangent = by_experts(emulation.rounded(X, name, 1), dw.mT)
+    tangent += by_experts(dx, emulation.rounded(W, name, (0, 1)))
+    assert max(map(error, ours, (y, w_gradient.mT, x_gradient, tangent))) < BFLOAT16_STEP
 
 
 @scalings
-def test_diagnose(policy):
-    report = js.diagnose(lambda w, x: (experts(w, x) * G).sum(), policy)(W, X)
+def test_diagnose(name):
+    report = js.diagnose(lambda w, x: (experts(w, x) * G).sum(), POLICIES[name])(W, X)
+    expected = error(emulated(name)[1], (OWNERS.T[:, None] * X.T) @ G)
     assert report.matmuls[0].info.dtype == E4M3
+    assert report.gradient_error == pytest.approx(expected, rel=0.01)
     assert report.cause is None
 
 
-def test_a_rule_that_cannot_be_followed_says_so():
+def test_a_rule_that_cannot_be_followed_says_so_and_gives_bfloat16():
+    fn = js.autocast(experts, "mixed_bfloat16", rules={"w": "mixed_mxfp8"})
     with pytest.warns(UserWarning, match=r"rule 'w' cannot be followed.*not mxfp8: a ragged dot"):
-        js.autocast(experts, "mixed_bfloat16", rules={"w": "mixed_mxfp8"})(W, X)
+        assert matmuls(fn, W, X) == [("bfloat16", "bfloat16")]
