@@ -138,7 +138,7 @@ def _why_not_scalable(matmul: Matmul, recipe: Recipe) -> str | None:
 def _why_no_gain(matmul: Matmul, recipe: Recipe) -> str | None:
     """Returns why 8 or 4 bits would not make a matmul faster. A rule can still ask for them."""
     sizes, weights = matmul.sizes, matmul.weights
-    if sizes.batch != 1:
+    if matmuls.has_batch_axes(matmul.eqn):
         return "a batched product"
     # Only the weight's dimensions count, so that a token gets the same format in any batch.
     dimensions = sizes.of_operand(weights[0]) if len(weights) == 1 else [sizes.contracted]
@@ -158,6 +158,6 @@ def _why_sensitive(matmul: Matmul, recipe: Recipe) -> str | None:
         Role.AVERAGE: "part of an attention",
         Role.WEIGHT_FACTORS: "computes a weight",
     }
-    if recipe.spares_attention:
+    if recipe.skips_attention_projections:
         reasons[Role.PROJECTION] = "an attention's projection"
     return reasons.get(matmul.role)

@@ -56,7 +56,12 @@ class _Segment(NamedTuple):
             known = dict(zip(self.invars, args, strict=True))
             return evaluate.run(self.tasks, known, self.outvars, _Task.run)
 
-        shapes = {s for part, rewrite in self.tasks if rewrite for s in rewrite.shared_shapes(part)}
+        shapes = {
+            s
+            for part, rewrite in self.tasks
+            if rewrite
+            for s in rewrite.shapes_shared_with_backward(part)
+        }
         return checkpoint(autocast, args, saves, shapes)
 
 

@@ -35,7 +35,7 @@ class LoweredMatmul(Rewrite):
         """The policy's recipe if the weight is known, or else a variant safe for either operand."""
         return self.recipe if len(self.weights) == 1 else self.recipe.for_either_operand()
 
-    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
+    def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         # If both passes share the narrow copy of a sharded weight, it is gathered only once. A
         # weight stored in another narrow dtype is cast again instead, or it would be in memory
         # twice. This only affects speed, so in doubt assume that the weight is on the right.
@@ -51,21 +51,23 @@ class HalfMatmul(LoweredMatmul):
         wide_result: Whether the product is written in float32, without rounding to 16 bits.
         wide_gradients: The operands whose gradients are written in float32.
         in_jvp_rule: Whether it is in a `custom_jvp` function, where an operand may be a tangent.
-        expanded: The operands that are dequantized weights. The backward pass dequantizes them
+        dequantized: The operands that are dequantized weights. The backward pass dequantizes them
             again, because saving them would keep a 16-bit copy of every layer.
     """
 
     wide_result: bool
     wide_gradients: tuple[int, ...]
     in_jvp_rule: bool
-    expanded: tuple[int, ...]
+    dequantized: tuple[int, ...]
 
-    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
-        return [] if self.expanded else super().shared_shapes(subgraph)
+    def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
+        return [] if self.dequantized else super().shapes_shared_with_backward(subgraph)
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         dtype = self.recipe.result
-        args = [recomputed_cast(x, dtype) if i in self.expanded else x for i, x in enumerate(args)]
+        args = [
+            recomputed_cast(x, dtype) if i in self.dequantized else x for i, x in enumerate(args)
+        ]
         product = matmuls.Product.of(subgraph.eqn)
         dot = HalfDot(product, dtype, self.wide_result, self.wide_gradients)
         if traits.has_partial_sums(subgraph.eqn):
@@ -90,9 +92,9 @@ class ScaledMatmul(LoweredMatmul):
     accumulates: bool
     wide_gradients: tuple[int, ...]
 
-    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
+    def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         # In the other recipes, the two passes quantize a weight along different axes.
-        return super().shared_shapes(subgraph) if self.recipe.is_fp8 else []
+        return super().shapes_shared_with_backward(subgraph) if self.recipe.is_fp8 else []
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         eqn, recipe = subgraph.eqn, self.effective_recipe

@@ -77,8 +77,11 @@ class Rewrite(abc.ABC):
         """Whether our checkpoint may go around it. That would override any checkpoint inside."""
         return True
 
-    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
-        """Returns the shapes of the narrow values that XLA must see as the same in both passes."""
+    def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
+        """Returns the shapes of the narrow values, such as weights, that both passes must share.
+
+        Other saved values go behind an optimization barrier, which hides from XLA what they are.
+        """
         return []
 
     def describe(self) -> str | None:

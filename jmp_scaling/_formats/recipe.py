@@ -27,7 +27,7 @@ class Recipe:
         weight_gradient: The formats of `y`'s cotangent and `x`, whose product is `w`'s gradient.
         result: The dtype that a product is rounded to.
         min_dim: By default, a matmul with a smaller dimension does not get this recipe.
-        spares_attention: Whether, by default, an attention's projections do not get this recipe.
+        skips_attention_projections: Whether those stay in bfloat16 by default.
     """
 
     forward: Operands
@@ -35,7 +35,7 @@ class Recipe:
     weight_gradient: Operands
     result: np.dtype
     min_dim: int = 0
-    spares_attention: bool = False
+    skips_attention_projections: bool = False
 
     @property
     def name(self) -> str:
@@ -90,14 +90,14 @@ def _nvfp4_recipe() -> Recipe:
     Training in four bits needs square blocks for weights, stochastic rounding for unbiased
     gradients, and a Hadamard rotation that spreads outliers in the weight's gradient.
     """
-    like = functools.partial(dataclasses.replace, NAMED_FORMATS["nvfp4"])
+    nvfp4_with = functools.partial(dataclasses.replace, NAMED_FORMATS["nvfp4"])
     return Recipe(
-        Operands(like(), like(square=True)),
-        Operands(like(stochastic=True), like(square=True)),
-        Operands(like(stochastic=True, rotated=True), like(rotated=True)),
+        Operands(nvfp4_with(), nvfp4_with(square=True)),
+        Operands(nvfp4_with(stochastic=True), nvfp4_with(square=True)),
+        Operands(nvfp4_with(stochastic=True, rotated=True), nvfp4_with(rotated=True)),
         BFLOAT16,
         MIN_DIM,
-        spares_attention=True,  # Projections cause over half of the quality lost to four bits.
+        skips_attention_projections=True,  # They cause over half of the loss in quality.
     )
 
 

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jmp_scaling._base.tree import PyTree, replaced, split
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._jax import calls, versions
-from jmp_scaling._jax.evaluate import evaluate, inputs_of, run, variables
+from jmp_scaling._jax.evaluate import evaluate, inputs_of, run_equations, variables
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.trace import trace
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Params, Shape
@@ -84,8 +84,7 @@ def _as_jax_policy(saves: Policy) -> Callable[..., bool]:
 
 
 def _by_checkpoint(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
-    """Calls `fn` in such a way that all of it, and not only its linear part, is in the backward
-    pass."""
+    """Calls `fn` so that all of it runs in the backward pass, and not only its linear part."""
     arrays, rebuild = split(args, lambda x: isinstance(x, jax.core.Tracer))
     return jax.checkpoint(lambda xs: fn(*rebuild(xs)), prevent_cse=False)(arrays)
 
@@ -114,10 +113,10 @@ def _linearize(saves: Policy, fn: FlatFunction, *primals: Array) -> PyTree:
 
     def recomputing(saved: list[Array], *tangents: Array) -> Sequence[Array]:
         known = dict(zip(needed, saved, strict=True))
-        return rebuild_linear(run(recomputed, known, residuals, calls.bind))(*tangents)
+        return rebuild_linear(run_equations(recomputed, known, residuals))(*tangents)
 
     outputs, rebuild_results = split(results, lambda x: isinstance(x, core.Var | core.Literal))
-    values = run(body.eqns, inputs_of(flat, args), [*outputs, *needed], _inline_jit)
+    values = run_equations(body.eqns, inputs_of(flat, args), [*outputs, *needed])
     saved = values[len(outputs) :]
     return rebuild_results(values[: len(outputs)]), jax.tree_util.Partial(recomputing, saved)
 

@@ -52,14 +52,24 @@ def run(
 def evaluate(
     jaxpr: Jaxpr, args: Sequence[Any], apply: Callable[[Eqn, list[Any]], Sequence[Any]] = calls.bind
 ) -> list[Any]:
-    """Evaluates a jaxpr with `apply(eqn, operands)`, keeping each equation's source and scopes."""
+    """Evaluates a jaxpr with `apply(eqn, operands)` for each equation."""
+    body = opened(jaxpr)
+    return run_equations(body.eqns, inputs_of(jaxpr, args), body.outvars, apply)
+
+
+def run_equations(
+    eqns: Sequence[Eqn],
+    inputs: Mapping[Atom, Any],
+    outputs: Sequence[Atom],
+    apply: Callable[[Eqn, list[Any]], Sequence[Any]] = calls.bind,
+) -> list[Any]:
+    """Like `run`, but keeps each equation's source line, scopes and mesh."""
 
     def apply_in_context(eqn: Eqn, operands: list[V]) -> Sequence[V]:
         with sources.context_of(eqn):
             return apply(eqn, operands)
 
-    body = opened(jaxpr)
-    return run(body.eqns, inputs_of(jaxpr, args), body.outvars, apply_in_context)
+    return run(eqns, inputs, outputs, apply_in_context)
 
 
 def inputs_of(jaxpr: Jaxpr, args: Sequence[V]) -> dict[Atom, V]:

@@ -40,7 +40,7 @@ def is_matmul(eqn: Eqn) -> bool:
 
 
 def has_batch_axes(dot: Eqn) -> bool:
-    return bool(dimension_numbers(dot)[1][0])
+    return op(dot) != Op.CONVOLUTION and bool(dimension_numbers(dot)[1][0])
 
 
 def dimension_numbers(eqn: Eqn) -> lax.DotDimensionNumbers:

@@ -20,7 +20,7 @@ def inner_state(opt_state: optax.OptState) -> optax.OptState:
         [0. 0.]
     """
 
-    def inside(node: optax.OptState) -> optax.OptState:
+    def unwrap(node: optax.OptState) -> optax.OptState:
         return inner_state(unpacked(node) if isinstance(node, QuantizedState) else node.inner_state)
 
-    return map_nodes(inside, opt_state, (LossScalingState, QuantizedState, *WEIGHT_STATES))
+    return map_nodes(unwrap, opt_state, (LossScalingState, QuantizedState, *WEIGHT_STATES))

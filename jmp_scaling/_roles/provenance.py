@@ -114,7 +114,9 @@ def _transfer(_: Frame, node: Node, operands: list[Provenance]) -> list[Provenan
 def _result_of(node: Node, operands: list[Provenance]) -> tuple[Kind, frozenset[Input]]:
     activation = Kind.ACTIVATION, frozenset[Input]()
     if node.op == Op.DOT and operands[0].kind == operands[1].kind == Kind.COPY:
-        return Kind.PRODUCT, operands[0].inputs | operands[1].inputs
+        sizes = matmuls.sizes(node.eqn)
+        if 1 not in (sizes.rows, sizes.columns):  # Or one token and a bias would look like LoRA.
+            return Kind.PRODUCT, operands[0].inputs | operands[1].inputs
     if node.op == Op.CUSTOM_VJP_TANGENT or matmuls.may_hold_matmul(node.eqn):
         return activation
     if (positions := traits.main_operands(node.eqn)) is None:
@@ -122,11 +124,17 @@ def _result_of(node: Node, operands: list[Provenance]) -> tuple[Kind, frozenset[
     main = [operands[i] for i in positions]
     joined = functools.reduce(Provenance.join, main, Provenance())
     if joined.kind != Kind.PRODUCT:
-        return joined.kind, joined.inputs
+        # An activation may scale, mask or index a matrix. With a vector or an `iota` it makes a new
+        # activation, even if it has so few rows that it is the smaller operand.
+        is_matrix = all(sum(n != 1 for n in node.inputs[i].shape) > 1 for i in positions)
+        is_copy = (is_matrix and joined.inputs) or all(x.kind == Kind.COPY for x in operands)
+        return (joined.kind, joined.inputs) if is_copy else activation
     if node.op in (Op.ADD, Op.SUBTRACT) and len(main) == 2:
         # `w + a @ b` is still a weight. `x + x @ w` and `bias + x @ w` are not.
         base, update = sorted(main, key=lambda operand: operand.kind)
-        if any(x.is_matrix for x in base.copy_of) and base.inputs.isdisjoint(update.inputs):
+        reads_data = update.reads_parameters and update.reads_others
+        is_matrix = any(x.is_matrix for x in base.copy_of)
+        if is_matrix and base.inputs.isdisjoint(update.inputs) and not reads_data:
             return Kind.COPY, base.inputs
     is_linear = node.op in traits.REARRANGEMENTS or node.op in traits.RESCALINGS
     return (Kind.PRODUCT, joined.inputs) if is_linear and len(main) == 1 else activation

@@ -21,12 +21,12 @@ class Frontier:
         errors: Each selection's estimated error.
     """
 
-    def __init__(self, costs: Sequence[np.ndarray], squares: Sequence[np.ndarray]) -> None:
+    def __init__(self, costs: Sequence[np.ndarray], squared_errors: Sequence[np.ndarray]) -> None:
         """Takes, for each matmul, the cost and the squared error of each of its alternatives."""
         cost, square = np.zeros(1), np.zeros(1)
         # For each matmul and each point: the point that it extends, and the alternative it adds.
         self._parents: list[tuple[np.ndarray, np.ndarray]] = []
-        for more_cost, more_square in zip(costs, squares, strict=True):
+        for more_cost, more_square in zip(costs, squared_errors, strict=True):
             cost = np.add.outer(cost, more_cost).ravel()
             square = np.add.outer(square, more_square).ravel()
             kept = _undominated(cost, square)

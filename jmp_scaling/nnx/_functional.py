@@ -23,7 +23,7 @@ class _AssignsToFrozen(Exception):
     """Raised with the paths of frozen parameters that the loss function assigns to."""
 
 
-def as_function(
+def call_with_pure_loss(
     use: Callable[..., T],
     loss_fn: Callable[..., PyTree],
     objects: tuple[PyTree, ...],

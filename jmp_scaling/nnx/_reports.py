@@ -14,7 +14,7 @@ from jmp_scaling._policy import PolicyLike
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._tuning.report import Tuning
 from jmp_scaling._tuning.tune import tune as _tune
-from jmp_scaling.nnx._functional import as_function
+from jmp_scaling.nnx._functional import call_with_pure_loss
 from jmp_scaling.nnx._graph import take_objects
 
 
@@ -85,6 +85,6 @@ def _for_nnx(
             measure = core(without_state, trainable=frozen.treedef.unflatten(flags))
             return measure(frozen.merged(weights), model_state, *args, **kwargs)
 
-        return as_function(run, loss_alone, (model, *others), wrt, has_aux=False)
+        return call_with_pure_loss(run, loss_alone, (model, *others), wrt, has_aux=False)
 
     return report

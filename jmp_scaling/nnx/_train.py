@@ -26,7 +26,7 @@ from jmp_scaling._train.batch import Call
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.scale_check import ScaleCheck
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
-from jmp_scaling.nnx._functional import as_function, frozen_variables, temporary_values
+from jmp_scaling.nnx._functional import call_with_pure_loss, frozen_variables, temporary_values
 from jmp_scaling.nnx._graph import boxed, put_objects, take_objects, unboxed
 
 
@@ -84,7 +84,7 @@ def make_train_step(
             state = TrainState(optimizer.step[...], weights, opt_state, model_state)
             return trainer.step(pure, tx, state, frozen, *unwrap(call))
 
-        state, metrics = as_function(step, loss_fn, objects, optimizer.wrt, given.has_aux)
+        state, metrics = call_with_pure_loss(step, loss_fn, objects, optimizer.wrt, given.has_aux)
         nnx.update(model, boxed(state.params, nnx.state(model, optimizer.wrt)))
         nnx.update(objects, state.model_state[0].streams, state.model_state[1])
         nnx.update(optimizer.opt_state, nnx.state(state.opt_state))

@@ -63,3 +63,13 @@ def test_recomputing_repeats_no_matmul_and_changes_no_derivative(remat, model):
     assert all(
         1e-5 < error(*pair) < 5e-3 for pair in zip(*map(derivatives, (cast, loss)), strict=True)
     )
+
+
+def test_recomputation_keeps_each_equations_mesh(remat, twin):
+    loss = lambda w, x: (jax.nn.softmax(x @ x.mT) @ (x @ w)).mean()
+    x = normal(2, 2, 256, 64, scale=0.3)
+    expected, explicit = jax.grad(loss)(W, x), (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), explicit, devices=jax.devices("cpu")[:2])):
+        args = jax.device_put((W, x), (jax.P(), jax.P("d")))
+        assert error(jax.jit(jax.grad(js.autocast(loss, "mixed_float16")))(*args), expected) < 5e-3
+    assert twin

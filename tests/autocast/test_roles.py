@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen
 from jax import lax
 
 import jmp_scaling as js
@@ -227,3 +228,32 @@ def test_a_policy_that_reaches_no_matmul_warns():
     convnet = lambda kernel, x: lax.conv(x, kernel, (1,), "SAME")
     with pytest.warns(UserWarning, match="a convolution.*none runs in 8 or 4 bits.*mixed_bfloat16"):
         assert matmul_dtypes(js.autocast(convnet, FP8), kernel, image) == {"bfloat16"}
+
+
+def flax_attention(tokens):
+    module, x = linen.MultiHeadDotProductAttention(2), jnp.ones((1, tokens, 128))
+    return module.apply, jax.eval_shape(module.init, jax.random.key(0), x), x
+
+
+def dispatch_to_experts(tokens):
+    def model(w, x):
+        x = jnp.tanh(x @ w)
+        slots = jax.nn.one_hot((x @ w).argmax(-1), 128)
+        return jnp.einsum("te,td->ed", slots, x), (x.sum(1, keepdims=True) * w[0]) @ w
+
+    return model, W, jnp.ones((tokens, 128))
+
+
+def gather_experts(tokens):
+    model = lambda w, x: jnp.einsum("td,tdf->tf", jnp.tanh(x @ w[0]), w[x.argmax(1)])
+    return model, jnp.stack([W, W]), jnp.ones((tokens, 128))
+
+
+@pytest.mark.parametrize("make", [flax_attention, dispatch_to_experts, gather_experts])
+@pytest.mark.parametrize("widen_params", [False, True])
+def test_one_token_gets_the_roles_and_the_formats_of_many(make, widen_params):
+    def in_format(fn, *args):
+        rows = js.explain(fn, FP8, widen_params=widen_params)(*args).rows
+        return [(row.role, row.dtype == E4M3) for row in rows]
+
+    assert in_format(*make(1)) == in_format(*make(4)) == in_format(*make(300))

@@ -51,6 +51,7 @@ class BlockScaledKernel(DotKernel):
         # The kernel takes matrices, or stacks of matrices, with their blocks along the last axis.
         (lhs, rhs, out), (batch, summed) = spec.axes, spec.axes.batch_and_summed()
         sizes = dict(zip(lhs.labels + rhs.labels, spec.shapes[0] + spec.shapes[1], strict=True))
+        # The axis that has the blocks, and so fewer scales than elements, goes last.
         summed.sort(key=lambda label: spec.shapes[2][lhs.labels.index(label)] != sizes[label])
         rows, columns = ([i for i in x.labels if i not in batch + summed] for x in (lhs, rhs))
 

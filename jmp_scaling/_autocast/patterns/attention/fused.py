@@ -174,7 +174,7 @@ class Fused(Rewrite):
         # In `shard_map`, a derivative rule needs its arguments to vary along the same mesh axes.
         return self.masking.attend(self.attention, *varying_alike(*arrays))
 
-    def shared_shapes(self, subgraph: Subgraph) -> list[Shape]:
+    def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         # This lets XLA merge the kernel call that the backward pass repeats with the original.
         spec = self.attention.spec
         return [x.shape for x in (*spec.arguments[:3], spec.result)]

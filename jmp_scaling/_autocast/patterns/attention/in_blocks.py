@@ -42,23 +42,16 @@ def match(context: Context, attention: Attention) -> Match:
 
 
 def _key_skipping(attention: Attention, constants: Constants) -> KeySkipping | None:
-    """Returns the keys that each block needs, or None if no block can safely skip any.
+    """Returns the range of keys that each block of queries needs, or None if all need every key.
 
-    A key can be skipped if its weight is 0 and it has no effect on the other keys' weights.
+    Under a causal mask, for example, the first block needs only the first `ATTENTION_BLOCK` keys.
     """
-    softmax, nodes = attention.softmax(), attention.downstream.nodes
-    key_axes, (rows, keys) = attention.axes[attention.keys], attention.lengths
-    for node in nodes[1:]:
-        if node in softmax.nodes or node is attention.second:
-            continue
-        if any(x not in key_axes or key_axes[x].shift for x in node.outputs):
-            return None
-        is_after_softmax = node.position > softmax.nodes[0].position
-        if is_after_softmax and not _preserves_zero(node, attention, constants):
-            return None
+    softmax, (rows, keys) = attention.softmax(), attention.lengths
     mods = ScoreMods.of(attention, constants)
-    if mods.is_clamped:
+    if mods.is_clamped or not _masked_keys_have_no_effect(attention, constants):
         return None
+
+    # Evaluate the masks that are known while tracing.
     splitter = Splitter(attention, constants, follows_aliases=True)
     parts = [splitter.split([term]) for term in mods.terms]
     fixed = _fixed_terms(parts, attention, constants)
@@ -68,11 +61,34 @@ def _key_skipping(attention: Attention, constants: Constants) -> KeySkipping | N
     spans = tuple((int(mask.first[block].min()), int(mask.end[block].max())) for block in blocks)
     if set(spans) == {(0, keys)}:
         return None
-    is_only_a_band = mask.band is not None and len(fixed) == sum(map(len, parts))
+
+    # Another mask, such as padding, may hide all the keys that a query has left. With a finite fill
+    # value that query averages over every key, so the block must check for it at run time.
+    nodes = attention.downstream.nodes
     unparsed = nodes[: nodes.index(mods.stop) + 1] if mods.stop else ()
-    may_hide_a_mask = any(node.op in (Op.SELECT, Op.ADD, Op.SUBTRACT) for node in unparsed)
-    may_be_empty = (not is_only_a_band or may_hide_a_mask) and mask.fill > -math.inf
-    return KeySkipping(spans, mask.fill, may_be_empty, softmax.scores, key_axes)
+    has_other_masks = (
+        mask.band is None
+        or len(fixed) < sum(map(len, parts))
+        or any(node.op in (Op.SELECT, Op.ADD, Op.SUBTRACT) for node in unparsed)
+    )
+    row_may_be_fully_masked = has_other_masks and mask.fill > -math.inf
+    key_axes = attention.axes[attention.keys]
+    return KeySkipping(spans, mask.fill, row_may_be_fully_masked, softmax.scores, key_axes)
+
+
+def _masked_keys_have_no_effect(attention: Attention, constants: Constants) -> bool:
+    """Whether only the softmax mixes keys, and a weight of 0 is still 0 at the second dot."""
+    softmax, key_axes = attention.softmax(), attention.axes[attention.keys]
+    for node in attention.downstream.nodes[1:]:
+        if node in softmax.nodes or node is attention.second:
+            continue
+        # The node loses the key axis, or slices it so that the keys' indices shift.
+        if any(x not in key_axes or key_axes[x].shift for x in node.outputs):
+            return False
+        is_after_softmax = node.position > softmax.nodes[0].position
+        if is_after_softmax and not _preserves_zero(node, attention, constants):
+            return False
+    return True
 
 
 def _fixed_terms(parts: list[list[Term]], attention: Attention, constants: Constants) -> list[Term]:
@@ -82,7 +98,7 @@ def _fixed_terms(parts: list[list[Term]], attention: Attention, constants: Const
         new = [term for term in terms if is_fixed_matrix(term, attention, constants)]
         biases = (term for term in terms if term.visible is None and term not in new)
         if any(attention.rows in bias.varying(constants) for bias in biases):
-            # A bias for each query could cancel any added mask, and any mask applied before it.
+            # A bias of +1e9 would cancel an added mask, or any mask that is applied before it.
             return [term for term in fixed if not term.is_added]
         fixed += new
     return fixed

@@ -182,9 +182,12 @@ class Splitter(NamedTuple):
             visible = term.visible != (node.op == Op.EQUAL)
             return [term._replace(visible=visible).from_operand(node, 0)]
         found = self._as_function_of_booleans(term)
-        if found is None or bool(found[1]) == bool(found[2]):
+        if found is None:
             return None
-        return [found[0]._replace(visible=bool(found[2]) == term.visible)]
+        booleans, if_false, if_true = found
+        if bool(if_false) == bool(if_true):
+            return None
+        return [booleans._replace(visible=bool(if_true) == term.visible)]
 
     def _split_bias(self, term: Term, node: Node) -> list[Term | None] | None:
         """Returns the pieces of a bias that `node` computes, or None if it does not split."""
