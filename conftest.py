@@ -2,14 +2,16 @@
 
 import gc
 import os
+import random
 import re
-import zlib
+import tempfile
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 from hypothesis import settings
+from jax.experimental.compilation_cache import compilation_cache
 
 import jmp_scaling
 from jmp_scaling._ops import kernel_check
@@ -18,29 +20,48 @@ from jmp_scaling._ops import kernel_check
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # A CPU's `jit` would drop roundings to 16 bits that an accelerator makes, and so hide faults.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false"
+if jax.__version_info__ < (0, 11):  # Its older code generator compiles faster.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000, 20, 20)  # Tracing makes so many objects that the default costs a tenth.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
+SHARES = 4
+
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse-gpu", action="store_true", help="see tests/rehearsal.py")
     parser.addoption("--skip-missing", action="store_true", help="skip what lacks a package")
-    parser.addoption("--half", type=int, choices=[0, 1], help="run one fixed half of the tests")
+    parser.addoption("--share", metavar="SEED", help=f"run 1 in {SHARES} tests, picked by SEED")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_chosen(item):
         # The tests of JAX's names are quick, and are the first to tell versions apart.
-        return item.path.parent.name == "jaxpr" or zlib.crc32(item.nodeid.encode()) % 2 == half
+        return (
+            item.path.parent.name == "jaxpr"
+            or random.Random(seed + item.nodeid).randrange(SHARES) == 0
+        )
 
-    if (half := config.getoption("--half")) is not None:
+    if (seed := config.getoption("--share")) is not None:
         config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
         items[:] = filter(is_chosen, items)
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "optimized: runs long enough to repay LLVM's optimizations")
+    for harmless in (
+        # One worker read an entry while another was writing it. JAX then compiles the program.
+        "Error reading persistent compilation cache entry",
+        # Such programs must miss the cache, because tests watch XLA partition them.
+        "This program has a kernel on an Auto mesh",
+    ):
+        config.addinivalue_line("filterwarnings", f"ignore:{harmless}")
+    if not hasattr(config, "workerinput"):  # The workers of xdist inherit the variable.
+        folder = tempfile.TemporaryDirectory(prefix="jax-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["TEST_COMPILATION_CACHE"] = folder.name
     if config.getoption("--rehearse-gpu"):
         from tests import rehearsal
 
@@ -63,6 +84,30 @@ def pytest_make_collect_report(collector):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     return _skip_if_missing(item, (yield))
+
+
+def _configure_jax(name, value):
+    """Sets one of JAX's options, in this process and in the programs that tests start."""
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_compilation_cache():
+    """Compiles each program once in a run. Loading even the smallest is ten times as fast."""
+    if jax.default_backend() == "cpu":
+        folder = jax.config.jax_compilation_cache_dir or os.environ["TEST_COMPILATION_CACHE"]
+        _configure_jax("jax_compilation_cache_dir", folder)
+        _configure_jax("jax_persistent_cache_min_compile_time_secs", 0)
+        _configure_jax("jax_persistent_cache_enable_xla_caches", "none")
+        compilation_cache.reset_cache()  # JAX looks for a cache only at its first compilation.
+
+
+@pytest.fixture(autouse=True)
+def _quick_compilation(request):
+    """Turns LLVM's optimizations off on a CPU, which halves the time. XLA's own passes stay on."""
+    is_short = request.node.get_closest_marker("optimized") is None
+    _configure_jax("jax_disable_most_optimizations", is_short and jax.default_backend() == "cpu")
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jmp_scaling as js
-from tests.helpers import equations, error, normal
+from tests.helpers import NOISE, equations, error, normal
 from tests.spellings import extras
 
 F16, BF16 = "mixed_float16", "mixed_bfloat16"
@@ -36,7 +37,8 @@ def check(fn, *args, way, policy=F16, **options):
         3e-3 if policy == F16 else 2e-2,
     )
     for ours, exact in zip(found, expected, strict=True):
-        assert error(ours, exact) < limit if exact.any() else not ours.any()
+        assert error(ours, exact) < limit if np.asarray(exact).any() else not np.asarray(ours).any()
+    assert error(found, expected) > NOISE
     return info
 
 

@@ -1,6 +1,7 @@
 """Checks and small models that several test files use."""
 
 import contextlib
+import itertools
 import logging
 import re
 from pathlib import Path
@@ -12,9 +13,14 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
+import jmp_scaling as js
+
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+# A relative error above this comes from rounding to 16 bits or fewer, and not from float32's
+# arithmetic. As a lower bound, it makes a test fail if nothing was lowered.
+NOISE = 1e-5
 
 
 def bits(tree):
@@ -60,6 +66,17 @@ def matmul_dtypes(fn, *args):
     return {dtype for pair in matmuls(fn, *args) for dtype in pair}
 
 
+def lowered(fn, policy, **options):
+    """Returns `js.autocast(fn, ...)`, but a call fails unless it lowers some matmul."""
+    cast = js.autocast(fn, policy, **options)
+
+    def checked(*args):
+        assert matmul_dtypes(cast, *args) - {"float32"}, "no matmul was lowered"
+        return cast(*args)
+
+    return checked
+
+
 def normal(seed, *shape, scale=1.0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape) * scale, jnp.float32)
 
@@ -102,6 +119,24 @@ def compilations():
             yield seen
     finally:
         logger.removeHandler(handler)
+
+
+def pairwise(**options):
+    """Parametrizes a test so that any two values of two options meet in at least one case.
+
+    That takes far fewer cases than the full product, and most faults need no more than two options.
+    """
+
+    def pairs(case):
+        return set(itertools.combinations(enumerate(case), 2))
+
+    every = list(itertools.product(*(range(len(values)) for values in options.values())))
+    missing, cases = set().union(*map(pairs, every)), []
+    while missing:
+        case = max(every, key=lambda case: len(pairs(case) & missing))
+        missing -= pairs(case)
+        cases.append([list(values)[i] for values, i in zip(options.values(), case, strict=True)])
+    return pytest.mark.parametrize(list(options), cases)
 
 
 def needs_compiler(chip):

@@ -181,7 +181,7 @@ BY_KEY = {
 
 
 def extras(q, k, with_bias=True):
-    lengths = jnp.array([k.shape[1] - 3, k.shape[1] // 2] * len(q))[: len(q)]
+    lengths = jnp.asarray(np.resize(np.int32([k.shape[1] - 3, k.shape[1] // 2]), len(q)))
     kept = np.random.default_rng(0).random(k.shape[:2]) < 0.7
     kept[0, :3], kept[:, -1] = False, True
     return {

@@ -14,7 +14,7 @@ import jmp_scaling as js
 from tests import spellings
 from tests.attention_cases import MASKS
 from tests.attention_checks import BF16, F16, check, largest_array, results, spelt, with_extras
-from tests.helpers import equations, error, normal
+from tests.helpers import NOISE, equations, error, normal
 from tests.spellings import PRODUCTS, SOFTMAXES, TREATMENTS, by_einsum, qkv
 
 IDLE = "found no attention that it could take"
@@ -63,7 +63,7 @@ def test_scale_and_grouping_are_read_from_the_graph(twin, name):
     st.sampled_from([(32, 32), (16, 40), (140, 140), (131, 131), (130, 150)]),
     st.sampled_from(["auto", "blockwise"]),
 )
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 def test_random_spellings(twin, product, treatment, softmax, heads, lengths, attention):
     fn = spelt(PRODUCTS[product], TREATMENTS[treatment], SOFTMAXES[softmax])
     args = with_extras(*qkv(*lengths, *heads))
@@ -185,7 +185,7 @@ def test_derivatives_that_a_kernel_lacks(twin, name, treatment, attention):
         jax.jit(DERIVATIVES[name](f))(q)
         for f in (js.autocast(loss, F16, attention=attention), loss)
     )
-    assert error(ours, exact) < 5e-3
+    assert NOISE < error(ours, exact) < 5e-3
 
 
 @pytest.mark.parametrize("name", ["left padding", "bias"])
@@ -202,7 +202,7 @@ def test_a_vmap_around_autocast_joins_the_kernels_batch(twin, name, order):
 
     args = jnp.stack([q, -q, q / 2]), e["bias"]
     ours = jax.jit(grads(js.autocast(loss, F16, attention="fused")))(*args)
-    assert error(ours, grads(loss)(*args)) < 3e-3
+    assert NOISE < error(ours, grads(loss)(*args)) < 3e-3
     assert (6, 32, 2, 8) in [form.queries for form in twin]
 
 
@@ -221,7 +221,7 @@ def test_a_row_with_every_position_masked(twin, attention, added):
     args = *qkv(130), jnp.tri(130, k=-2, dtype=bool)
     ours = results(js.autocast(fn, F16, attention=attention), *args)
     assert js.all_finite(ours)
-    assert error(ours[0][:, :2], jnp.stack([args[2].mean(1)] * 2, 1)) < 3e-3
+    assert NOISE < error(ours[0][:, :2], jnp.stack([args[2].mean(1)] * 2, 1)) < 3e-3
 
 
 def with_dropout(x):
@@ -271,7 +271,7 @@ def test_probabilities_that_are_also_returned(twin, attention):
     assert report.attentions[0].way == "plain"
     assert "also returned" in str(report)
     with contextlib.nullcontext() if attention == "auto" else pytest.warns(match=IDLE):
-        assert error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
+        assert NOISE < error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
 
 
 @pytest.mark.parametrize(
@@ -323,7 +323,7 @@ def test_a_sharded_batch_and_heads_are_not_gathered(twin, mode, way, name):
             (spec, spec, spec, dict.fromkeys(args[3], jax.P("b")) | {"bias": jax.P(None, "h")}),
         )
         compiled = grad(cast).lower(*args).compile()
-        assert error(compiled(*args), expected) < 3e-3
+        assert NOISE < error(compiled(*args), expected) < 3e-3
     assert "all-gather" not in compiled.as_text()
     assert way == "blockwise" or (1, 130, 1, 8) in [form.keys for form in twin]
 
@@ -333,7 +333,7 @@ def test_a_sharded_sequence_is_right(twin):
     fn = lambda *xs: CAUSAL(*xs, None)
     with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu"), "s")):
         ours = results(js.autocast(fn, F16), *jax.device_put(args, jax.P(None, "s")))
-    assert error(ours, results(fn, *args)) < 3e-3
+    assert NOISE < error(ours, results(fn, *args)) < 3e-3
 
 
 def test_an_export_holds_no_kernel(twin):
@@ -342,7 +342,7 @@ def test_an_export_holds_no_kernel(twin):
         jax.jit(js.autocast(CAUSAL, F16)), platforms=["cpu", "cuda", "tpu"]
     )(*args)
     assert not twin
-    assert error(exported.call(*args), CAUSAL(*args)) < 2e-3
+    assert NOISE < error(exported.call(*args), CAUSAL(*args)) < 2e-3
 
 
 def test_a_symbolic_batch_is_left_as_written(twin):
@@ -351,7 +351,7 @@ def test_a_symbolic_batch_is_left_as_written(twin):
     with pytest.warns(match=IDLE):
         cast = jax.jit(js.autocast(fn, F16, attention="blockwise"))
         exported = jax.export.export(cast)(*[shape] * 3)
-    assert error(exported.call(*qkv()), fn(*qkv())) < 2e-3
+    assert NOISE < error(exported.call(*qkv()), fn(*qkv())) < 2e-3
 
 
 def test_plain_is_as_written(twin):

@@ -9,7 +9,7 @@ import jmp_scaling as js
 from jmp_scaling._ops import attention_kernels, kernel_check
 from jmp_scaling._ops.kernel_check import KernelFallbackWarning
 from tests.attention_checks import BF16, F16
-from tests.helpers import error
+from tests.helpers import NOISE, error
 from tests.spellings import by_einsum, qkv
 from tests.twin import Twin
 
@@ -77,7 +77,7 @@ def test_a_faulty_kernel_warns_once_and_is_not_used(spoil, problem):
     ) as caught:
         ours = gradient()(*ARGS)
     assert len(caught) == 1
-    assert error(ours, jax.grad(loss, (0, 1, 2))(*ARGS)) < 3e-3
+    assert NOISE < error(ours, jax.grad(loss, (0, 1, 2))(*ARGS)) < 3e-3
     (info,) = js.explain(loss, F16)(*ARGS).attentions
     assert (info.way, info.reason[:25]) == ("plain", "the twin attention kernel")
     with pytest.raises(ValueError, match=f"attention='fused' .*spellings.py.*{problem}"):

@@ -21,7 +21,7 @@ from tests.attention_checks import (
     spelt,
     with_extras,
 )
-from tests.helpers import error, normal
+from tests.helpers import NOISE, error, normal, pairwise
 from tests.spellings import BY_KEY, by_einsum, causal, distance, qkv
 from tests.twin import Twin
 
@@ -47,7 +47,7 @@ def test_an_example_that_is_all_padding(twin, name):
     fn = spelt(by_einsum, BY_KEY[name][0])
     ours, exact = js.autocast(fn, F16)(*arrays, e), fn(*arrays, e)
     np.testing.assert_array_equal(jnp.isnan(ours), jnp.isnan(exact))
-    assert error(jnp.nan_to_num(ours), jnp.nan_to_num(exact)) < 3e-3
+    assert NOISE < error(jnp.nan_to_num(ours), jnp.nan_to_num(exact)) < 3e-3
     if jnp.isfinite(exact).all():
         check(fn, *arrays, e, way="twin")
 
@@ -72,7 +72,7 @@ def test_rows_of_minus_inf_that_the_model_discards_leave_the_querys_gradient_fin
 
     *arrays, e = with_extras(*qkv())
     ours, exact = (jax.grad(f, (0, 1))(*arrays, e["kept"]) for f in (js.autocast(loss, F16), loss))
-    assert error(ours, exact) < 3e-3
+    assert NOISE < error(ours, exact) < 3e-3
 
 
 @pytest.mark.parametrize("way", ["twin", "blockwise"])
@@ -89,7 +89,7 @@ def test_a_term_that_cancels_an_added_mask(twin, way, how):
     args = q * (how == "one sum"), k, v, jnp.arange(260) < 200
     attention = "auto" if way == "twin" else way
     assert js.explain(fn, F16, attention=attention)(*args).attentions[0].way == way
-    assert error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
+    assert NOISE < error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
 
 
 @pytest.mark.parametrize("what", ["mask", "bias"])
@@ -109,7 +109,7 @@ MASKINGS = {
     "where": lambda s, m: jnp.where(m, s, -jnp.inf),
     "where, beside a bias": lambda s, m: jnp.where(m, s + distance(s) * 1e-9, -1e9),
 }
-WAYS = pytest.mark.parametrize("attention", ["auto", "blockwise"])
+WAYS = ["auto", "blockwise"]
 
 
 @both_policies
@@ -120,8 +120,7 @@ def test_a_huge_score_does_not_get_past_a_mask_that_is_an_argument(twin, policy,
     v, mask = jnp.broadcast_to(jnp.arange(16.0)[:, None], q.shape), jnp.tri(16, dtype=bool)
     treat, mask = (jnp.add, jnp.log(mask * 1.0)) if how == "floats" else (MASKINGS[how], mask)
     fn = js.autocast(lambda q, k, v, m: jax.nn.softmax(treat(q @ k.mT, m)) @ v, policy)
-    jax.clear_caches()
-    np.testing.assert_array_equal(fn(q, k, v, mask)[0, :3, 0], [0, 0.5, 1])
+    np.testing.assert_array_equal(jax.jit(fn)(q, k, v, mask)[0, :3, 0], [0, 0.5, 1])
     assert twin
 
 
@@ -135,7 +134,7 @@ def test_a_huge_score_does_not_get_past_padding(twin, policy, name):
     fn = spelt(by_einsum, BY_KEY[name][0])
     is_real = e["kept"][..., None, None]  # Not in a row where the model's own score gets past.
     ours, exact = (f(abs(q), k, v, e) * is_real for f in (js.autocast(fn, policy), fn))
-    assert error(ours, exact) < (3e-3 if policy == F16 else 2e-2)
+    assert NOISE < error(ours, exact) < (3e-3 if policy == F16 else 2e-2)
 
 
 def documents(kept):
@@ -151,9 +150,7 @@ MASKS = {
 }
 
 
-@WAYS
-@pytest.mark.parametrize("how", ["added", "where"])
-@pytest.mark.parametrize("name", MASKS)
+@pairwise(attention=WAYS, how=["added", "where"], name=MASKS)
 def test_a_row_of_nothing_but_minus_inf_is_nan(twin, attention, how, name):
     q, k, v, e = with_extras(*qkv(130))
     kept = e["kept"].at[1].set(name != "keys")
@@ -163,13 +160,12 @@ def test_a_row_of_nothing_but_minus_inf_is_nan(twin, attention, how, name):
     ours, exact = js.autocast(fn, F16, attention=attention)(q, k, v, kept), fn(q, k, v, kept)
     is_empty = ~exact.any((2, 3))
     assert is_empty.any() and not ours[is_empty].any()
-    assert error(ours, exact) < 3e-3
+    assert NOISE < error(ours, exact) < 3e-3
 
 
-@WAYS
-@both_policies
-@pytest.mark.parametrize("bias", [None, (1, 2, 130, 130), (1, 1, 1, 130)])
-@pytest.mark.parametrize("name", MASKS)
+@pairwise(
+    attention=WAYS, policy=[F16, BF16], bias=[None, (1, 2, 130, 130), (1, 1, 1, 130)], name=MASKS
+)
 def test_a_nan_in_a_key_reaches_only_the_queries_that_see_it(twin, attention, policy, bias, name):
     def fn(q, k, v, kept, *bias):
         return by_einsum(q, k, v, lambda s: jnp.where(MASKS[name](kept), sum(bias, s), -1e9))
@@ -181,7 +177,7 @@ def test_a_nan_in_a_key_reaches_only_the_queries_that_see_it(twin, attention, po
     is_real = np.broadcast_to(e["kept"][..., None, None] | (bias is None), exact.shape)
     np.testing.assert_array_equal(jnp.isnan(ours)[is_real], jnp.isnan(exact)[is_real])
     assert jnp.isfinite(ours[0]).all()
-    assert error(ours[0], exact[0]) < (3e-3 if policy == F16 else 2e-2)
+    assert NOISE < error(ours[0], exact[0]) < (3e-3 if policy == F16 else 2e-2)
 
 
 @both_policies

@@ -90,16 +90,11 @@ def test_splash_lowers_for_a_tpu(mode):
     assert "x1024x1024x" not in text
 
 
-def test_a_cache_that_would_never_be_hit_warns(twin, tmp_path):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the tests have a cache only on a CPU")
+def test_a_cache_that_would_never_be_hit_warns(twin):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "d"), jax.P("d"))
-    lower = lambda: jax.jit(js.autocast(attend, F16)).lower(*jax.device_put(qkv(), sharding))
-    lower()  # So that the kernel's trial compiles with no cache.
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    try:
-        with pytest.warns(match="jax_remove_custom_partitioning_ptr_from_cache_key"):
-            lower()
-    finally:
-        jax.config.update("jax_compilation_cache_dir", None)
+    with pytest.warns(match="jax_remove_custom_partitioning_ptr_from_cache_key"):
+        jax.jit(js.autocast(attend, F16)).lower(*jax.device_put(qkv(), sharding))
 
 
 PROGRAM = """

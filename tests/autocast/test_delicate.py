@@ -13,7 +13,7 @@ from jax import lax
 
 import jmp_scaling as js
 from tests.constructs import CONSTRUCTS, W, X
-from tests.helpers import equations, error, matmul_dtypes, normal
+from tests.helpers import equations, error, lowered, matmul_dtypes, normal
 
 F16, BF16 = "mixed_float16", "mixed_bfloat16"
 MODEL = {"x": normal(90, 512, 512), "w": normal(91, 512, 512, scale=0.05)}
@@ -48,7 +48,7 @@ def attend(q, k, v, dtype=jnp.float32):
 def test_attention_with_large_scores_is_as_good_as_a_hand_cast(run, policy, dtype, means):
     q, k = (exact_in(dtype, mean + normal(i, 1, 32, 2, 64)) for i, mean in enumerate(means))
     v, exact = normal(3, 1, 32, 2, 64), in_float32(attend)
-    ours = run(js.autocast(jax.nn.dot_product_attention, policy))(q, k, v)
+    ours = run(lowered(jax.nn.dot_product_attention, policy))(q, k, v)
     assert error(ours, exact(q, k, v)) <= error(attend(q, k, v, dtype), exact(q, k, v)) < 4e-3
 
 
@@ -75,14 +75,14 @@ def _classified(policy, dtype):
         x = attend(q, k, v, dtype).reshape(32, 32).astype(dtype)
         return jax.nn.log_softmax(jnp.dot(x, w.astype(dtype), preferred_element_type=jnp.float32))
 
-    ways = in_float32(model), functools.partial(model, dtype=dtype), js.autocast(model, policy)
+    ways = in_float32(model), functools.partial(model, dtype=dtype), lowered(model, policy)
     return jax.jit(lambda *args: [way(*args) for way in ways])
 
 
 def test_no_token_changes_experts(run):
     x, w = exact_in("bfloat16", normal(0, 2048, 64)), exact_in("bfloat16", normal(1, 64, 64))
     route = lambda w, x: jax.nn.one_hot(lax.top_k(x @ w, 8)[1], 64).sum(1) @ jnp.eye(64)
-    assert np.array_equal(run(js.autocast(route, BF16))(w, x), in_float32(route)(w, x))
+    assert np.array_equal(run(lowered(route, BF16))(w, x), in_float32(route)(w, x))
 
 
 def test_k_means_on_pixels(run):
@@ -91,14 +91,14 @@ def test_k_means_on_pixels(run):
 
     x = jnp.float32(np.random.default_rng(0).integers(0, 256, (512, 16)))
     ours, exact = (
-        run(jax.value_and_grad(f))(x[:8] + 1, x) for f in (js.autocast(loss, F16), in_float32(loss))
+        run(jax.value_and_grad(f))(x[:8] + 1, x) for f in (lowered(loss, F16), in_float32(loss))
     )
     assert max(map(error, ours, exact)) < 0.01
 
 
 def test_a_gram_matrix(run):
     a = 8 * jax.nn.relu(normal(0, 4096, 8))
-    gram = js.autocast(lambda a: (a.T @ a / len(a)) @ jnp.eye(8), F16)
+    gram = lowered(lambda a: (a.T @ a / len(a)) @ jnp.eye(8), F16)
     np.testing.assert_allclose(jnp.diag(run(gram)(a)), 32, rtol=0.1)
 
 
@@ -106,7 +106,7 @@ def test_a_gram_matrix(run):
 def test_a_summed_loss_does_not_overflow_the_weights_gradient(name):
     dense = CONSTRUCTS.get(name, lambda f: f)(lambda w, x: x @ w + x)
     loss, x = lambda w, x: jnp.sum((dense(w, x) - 5) ** 2), 1 + normal(0, 16384, 8, scale=0.1)
-    ours, exact = (jax.jit(jax.grad(f))(0 * W, x) for f in (js.autocast(loss, F16), loss))
+    ours, exact = (jax.jit(jax.grad(f))(0 * W, x) for f in (lowered(loss, F16), loss))
     assert jnp.abs(exact).max() > 65504
     assert error(ours, exact) < 2e-3
 
@@ -118,6 +118,7 @@ def test_a_linear_model_with_a_summed_loss_trains():
     for _ in range(60):
         state, metrics = step(state)
     assert metrics.loss < 0.05 * 25 * 2 * 16384
+    assert matmul_dtypes(step, state) == {"float16"}
 
 
 def test_a_weight_that_the_model_computes_gets_a_float32_gradient_too():
@@ -125,7 +126,7 @@ def test_a_weight_that_the_model_computes_gets_a_float32_gradient_too():
         (jnp.tanh(jnp.ones((32768, 8)) @ W) @ (p["w"] + p["a"] @ p["a"]) - 5) ** 2
     )
     params = {"w": 0 * W, "a": 0 * W}
-    assert error(jax.grad(js.autocast(loss, F16))(params), jax.grad(loss)(params)) < 2e-3
+    assert error(jax.grad(lowered(loss, F16))(params), jax.grad(loss)(params)) < 2e-3
 
 
 def clipped_policy_ratio(x, w):
@@ -241,7 +242,7 @@ def test_a_deep_stack_decides_together_and_a_rule_or_scope_overrides():
 
 @pytest.mark.parametrize("policy, summed_in", [(BF16, "bfloat16"), (F16, "float32")])
 def test_on_a_mesh_only_bfloat16_gradients_are_summed_narrow(policy, summed_in):
-    grad = jax.grad(js.autocast(lambda w, x: jnp.tanh(x @ w).sum(), policy))
+    grad = jax.grad(lowered(lambda w, x: jnp.tanh(x @ w).sum(), policy))
     with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu"), "d")):
         jaxpr = jax.make_jaxpr(grad)(*jax.device_put((W, X), (jax.P(), jax.P("d"))))
     assert [e for e in equations(jaxpr) if e.primitive.name == "dot_general"][-1].outvars[
@@ -269,7 +270,7 @@ def test_wide_results_and_gradients_run_in_any_layout(layout):
     sizes = {"b": 2, "t": 300, "k": 64, "n": 32}
     x, w = (normal(i, *map(sizes.get, term)) / 4 for i, term in enumerate(layout[:-5].split(",")))
     loss = lambda x, w: jnp.sin(jnp.einsum(layout, x, w).T).sum()
-    ours = jax.jit(jax.grad(js.autocast(loss, "mixed_bfloat16"), (0, 1)))(x, w)
+    ours = jax.jit(jax.grad(lowered(loss, "mixed_bfloat16"), (0, 1)))(x, w)
     assert error(ours, jax.grad(loss, (0, 1))(x, w)) < 1e-2
 
 
@@ -290,4 +291,4 @@ def test_attention_with_softmax_where_has_wide_scores():
     q, k, v = (exact_in(jnp.bfloat16, normal(i, 256, 32) + 8 * (i < 2)) for i in range(3))
     fn = lambda q, k, v: jax.nn.softmax(q @ k.T / 32**0.5, where=np.tri(256, dtype=bool)) @ v
     for way in ("auto", "blockwise"):
-        assert error(js.autocast(fn, BF16, attention=way)(q, k, v), in_float32(fn)(q, k, v)) < 0.005
+        assert error(lowered(fn, BF16, attention=way)(q, k, v), in_float32(fn)(q, k, v)) < 0.005

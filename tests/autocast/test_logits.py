@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jmp_scaling as js
-from tests.helpers import equations, error, normal
+from tests.helpers import equations, error, lowered, normal
 
 F16, BF16 = "mixed_float16", "mixed_bfloat16"
 VOCABULARY, BATCH, LENGTH = 200, 4, 23
@@ -84,7 +84,7 @@ def test_as_in_float32_and_never_whole(fn):
 def test_the_weights_gradient_is_summed_in_float32(run):
     loss = lambda w, x: jax.nn.logsumexp(x @ w, -1).sum()
     w, x = jnp.zeros((2, 16)), jnp.ones((1, 300_001, 2))
-    grad = run(jax.grad(js.autocast(loss, BF16, logits="blockwise")))(w, x)
+    grad = run(jax.grad(lowered(loss, BF16, logits="blockwise")))(w, x)
     assert set(grad.ravel().tolist()) == {300_001 / 16}
 
 
@@ -99,7 +99,7 @@ def test_logits_that_must_stay_whole_are_right_and_explained(loss, reason):
     fn = model(loss)
     assert reason in js.explain(fn, F16, logits="blockwise")(PARAMS, TOKENS).whole_logits[0]
     with pytest.warns(UserWarning, match="logits='blockwise' found no output layer"):
-        ours = js.autocast(fn, F16, logits="blockwise")(PARAMS, TOKENS)
+        ours = lowered(fn, F16, logits="blockwise")(PARAMS, TOKENS)
     assert error(ours, fn(PARAMS, TOKENS)) < 3e-3
 
 
@@ -111,8 +111,6 @@ def test_a_sharded_batch_is_not_gathered(mode, shape):
     expected = jax.grad(loss)(*args)
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (mode,), devices=jax.devices("cpu"))):
         args = jax.device_put(args, (jax.P(), jax.P("d"), jax.P("d")))
-        compiled = (
-            jax.jit(jax.grad(js.autocast(loss, F16, logits="blockwise"))).lower(*args).compile()
-        )
+        compiled = jax.jit(jax.grad(lowered(loss, F16, logits="blockwise"))).lower(*args).compile()
         assert error(compiled(*args), expected) < 3e-3
     assert "all-gather" not in compiled.as_text()

@@ -1,7 +1,5 @@
 """Inputs on which casting a whole model goes wrong, and matmuls that must be left alone."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 from jax import lax
 
 import jmp_scaling as js
-from tests.helpers import bits, error, matmul_dtypes, matmuls, normal
+from tests.helpers import NOISE, bits, error, lowered, matmul_dtypes, matmuls, normal
 
 F16, BF16 = "mixed_float16", "mixed_bfloat16"
 EYE = jnp.eye(4)
@@ -29,18 +27,18 @@ def test_norms_near_300(run, variance):
         return h * lax.rsqrt(variance(h))[:, None]
 
     x = jnp.array([[300.0, -310, 290, -305]])
-    np.testing.assert_allclose(run(js.autocast(norm, F16))(x), norm(x), rtol=1e-6)
+    np.testing.assert_allclose(run(lowered(norm, F16))(x), norm(x), rtol=1e-6)
 
 
 @pytest.mark.parametrize("fill", [-1e9, np.finfo(np.float32).min])
 def test_a_fully_masked_row(run, fill):
     attend = lambda q: jax.nn.softmax(jnp.where(q > 9, q @ q.T, fill)) @ EYE
-    assert (run(js.autocast(attend, F16))(EYE) == 0.25).all()
+    assert (run(lowered(attend, F16))(EYE) == 0.25).all()
 
 
 def test_cross_entropy_over_a_large_vocabulary(run):
     loss = lambda w: -jax.nn.log_softmax(jnp.ones((1, 2)) @ w)[0, 0]
-    assert run(js.autocast(loss, F16))(jnp.ones((2, 128000))) == pytest.approx(11.76, abs=1e-3)
+    assert run(lowered(loss, F16))(jnp.ones((2, 128000))) == pytest.approx(11.76, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -48,13 +46,13 @@ def test_cross_entropy_over_a_large_vocabulary(run):
 )
 def test_rotary_angles(run, outer):
     sines = lambda position, x: (jnp.sin(outer(position, jnp.ones(2))), x @ x)
-    sine, _ = run(js.autocast(sines, BF16))(jnp.array([257.0]), EYE)
+    sine, _ = run(lowered(sines, BF16))(jnp.array([257.0]), EYE)
     np.testing.assert_allclose(sine, -0.5734, atol=1e-4)
 
 
 def test_an_embedding_row_used_a_thousand_times(run):
     loss = lambda table: (table[jnp.zeros(1000, int)] @ EYE).sum()
-    assert (run(jax.grad(js.autocast(loss, BF16)))(EYE)[0] == 1000).all()
+    assert (run(jax.grad(lowered(loss, BF16)))(EYE)[0] == 1000).all()
 
 
 def test_float32_between_matmuls_does_not_spread():
@@ -72,12 +70,12 @@ def test_a_carry_keeps_its_dtype(run, dtype):
 
 @pytest.mark.parametrize("scale", [1, 256])
 def test_gradient_penalty(run, scale):
-    f = js.autocast(lambda w: (w @ w.T).sum(), F16)
+    f = lowered(lambda w: (w @ w.T).sum(), F16)
     objective = lambda w: f(w) + jnp.sum(jax.grad(f)(w) ** 2)
     state = js.init_loss_scale(js.LossScaleConfig(init_scale=scale))
     _, grad = run(js.scaled_value_and_grad(objective, state))(jnp.array([[1.0, 0], [0, 0]]))
     assert js.unscale(grad, state)[0, 0] == 2 + 8 * 2  # The sum of w @ w.T counts two rows.
-    f = js.autocast(lambda w: w @ w, F16)
+    f = lowered(lambda w: w @ w, F16)
     _, grad = run(js.scaled_value_and_grad(objective, state))(jnp.array([1.0, 0]))
     assert js.unscale(grad, state).tolist() == [10, 0]
 
@@ -108,17 +106,18 @@ def test_left_as_written_with_a_warning(run, fn):
     x = normal(0, 4, 4)
     with pytest.warns(UserWarning, match="could lower none"):
         assert bits(run(js.autocast(fn, F16))(x)) == bits(run(fn)(x))
+    beside_another = js.autocast(lambda x: (fn(x), x @ x), F16)
+    assert matmuls(beside_another, x) == [*matmuls(fn, x), ("float16", "float16")]
 
 
 @pytest.mark.parametrize(
     "fn", [jnp.linalg.pinv, jnp.linalg.inv, lambda x: jnp.linalg.qr(x)[0], jnp.linalg.det]
 )
 def test_derivatives_of_linear_algebra_are_left_too(fn):
-    loss = lambda x: jnp.sin(fn(x)).sum()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for grad in (jax.grad(js.autocast(loss, F16)), js.autocast(jax.grad(loss), F16)):
-            assert "float16" not in matmul_dtypes(grad, normal(0, 4, 4))
+    loss = lambda x: jnp.sin(fn(x) @ EYE).sum()
+    for grad in (jax.grad(js.autocast(loss, F16)), js.autocast(jax.grad(loss), F16)):
+        # Only the product with `EYE` and its derivative.
+        assert matmuls(grad, normal(0, 4, 4)).count(("float16", "float16")) == 2
 
 
 def test_float64_is_left_alone():
@@ -147,18 +146,18 @@ def test_each_kind_forward_and_backward(run, fn, shapes, recompute):
     assert matmuls(cast, *args) == [("float16", "float16")] * len(matmuls(exact, *args))
     with jax.default_matmul_precision("highest"):  # TF32 rounds as float16 does.
         expected = exact(*args)[1]
-    assert 0 < error(run(cast)(*args)[1], expected) < 3e-3
+    assert NOISE < error(run(cast)(*args)[1], expected) < 3e-3
 
 
 def test_attention_gives_no_gradient_to_a_shift_of_the_scores():
     attend = lambda scores, v: (jax.nn.softmax(scores) @ v).sum()
-    grad = jax.grad(js.autocast(attend, BF16))(normal(0, 4, 32), 100 + normal(1, 32, 2))
+    grad = jax.grad(lowered(attend, BF16))(normal(0, 4, 32), 100 + normal(1, 32, 2))
     assert jnp.abs(grad.sum(-1)).max() < 1e-3
 
 
 def test_softmax_with_a_row_masked_by_where():
     attend = lambda s: (jax.nn.softmax(s, where=jnp.zeros((4, 4), bool)) @ EYE).sum()
-    assert bits(jax.grad(js.autocast(attend, F16))(EYE)) == bits(jax.grad(attend)(EYE))
+    assert bits(jax.grad(lowered(attend, F16))(EYE)) == bits(jax.grad(attend)(EYE))
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -167,7 +166,8 @@ def test_softmax_under_vmap_along_any_axis(axis, along):
     attend = jax.vmap(lambda s, v: jax.nn.softmax(s, along) @ v, (axis, 0))
     loss = lambda s: jnp.sin(attend(s, normal(1, 4, 4, 4))).sum()
     assert (
-        error(
+        NOISE
+        < error(
             jax.grad(js.autocast(loss, F16))(normal(0, 4, 4, 4)), jax.grad(loss)(normal(0, 4, 4, 4))
         )
         < 3e-3
@@ -178,7 +178,9 @@ def test_grouped_query_attention():
     loss = lambda q, k: jnp.sin(jax.nn.dot_product_attention(q, k, k)).sum()
     args = normal(0, 3, 5, 6, 4), normal(1, 3, 7, 2, 4)
     assert (
-        error(jax.grad(js.autocast(loss, F16), (0, 1))(*args), jax.grad(loss, (0, 1))(*args)) < 3e-3
+        NOISE
+        < error(jax.grad(js.autocast(loss, F16), (0, 1))(*args), jax.grad(loss, (0, 1))(*args))
+        < 3e-3
     )
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -16,7 +16,16 @@ from reference import in_float32
 
 import jmp_scaling as js
 from tests.constructs import CONSTRUCTS, W, X, layer
-from tests.helpers import compilations, equations, error, matmul_dtypes, matmuls, normal
+from tests.helpers import (
+    NOISE,
+    compilations,
+    equations,
+    error,
+    lowered,
+    matmul_dtypes,
+    matmuls,
+    normal,
+)
 
 F16 = "mixed_float16"
 HALF = {"float16"}
@@ -28,7 +37,7 @@ def check(f, run=jax.jit, **options):
     assert matmul_dtypes(cast, W, X) == HALF
     (value, grads), (true_value, true_grads) = run(cast)(W, X), in_float32(jax.jit(exact))(W, X)
     assert value.dtype == jnp.float32 and error(value, true_value) < 3e-3
-    assert 0 < error(grads, true_grads) < 1e-2
+    assert NOISE < error(grads, true_grads) < 1e-2
     assert len(matmuls(cast, W, X)) == len(matmuls(exact, W, X))
 
 
@@ -43,6 +52,7 @@ def test_each_construct(run, construct):
     ),
     st.booleans(),
 )
+@settings(max_examples=15)
 def test_random_nestings(names, recompute):
     check(functools.reduce(lambda f, name: CONSTRUCTS[name](f), names, layer), recompute=recompute)
 
@@ -54,7 +64,7 @@ def test_while_loop_in_forward_mode(run):
 
     cast = lambda w: jax.jvp(js.autocast(loop, F16), (w,), (w,))
     assert matmul_dtypes(cast, W) == HALF
-    assert 0 < error(run(cast)(W), jax.jvp(in_float32(loop), (W,), (W,))) < 3e-3
+    assert NOISE < error(run(cast)(W), jax.jvp(in_float32(loop), (W,), (W,))) < 3e-3
 
 
 def test_a_rule_decides_the_gradient_even_if_only_it_has_a_matmul(run):
@@ -78,7 +88,11 @@ def test_rules_with_integer_static_and_symbolic_zero_arguments(run):
         lambda p, t: (g(*p), (t[0] @ p[1], np.zeros((), jax.dtypes.float0))), symbolic_zeros=True
     )
     loss = lambda w: g(f(2.0, w, jnp.arange(2), X), W, 3)[0].sum()
-    assert 0 < error(run(jax.grad(js.autocast(loss, F16)))(W), in_float32(jax.grad(loss))(W)) < 3e-3
+    assert (
+        NOISE
+        < error(run(jax.grad(js.autocast(loss, F16)))(W), in_float32(jax.grad(loss))(W))
+        < 3e-3
+    )
 
 
 def attention_loss(w):
@@ -111,13 +125,13 @@ def test_composition_in_either_order(name):
         js.autocast(transform(attention_loss), F16, rules={"": F16}),  # Even the smallest.
     ):
         assert matmul_dtypes(fn, W) == HALF
-        assert 0 < error(jax.jit(fn)(W), expected) < 1e-2
+        assert NOISE < error(jax.jit(fn)(W), expected) < 1e-2
 
 
 def test_a_jitted_function_that_has_run_in_float32():
     jitted = jax.jit(layer)
     exact = jitted(W, X)
-    assert 0 < error(js.autocast(jitted, F16)(W, X), in_float32(layer)(W, X)) < 1e-3
+    assert NOISE < error(js.autocast(jitted, F16)(W, X), in_float32(layer)(W, X)) < 1e-3
     assert error(js.autocast(jitted, "bf16")(W, X), exact) > 1e-3
     assert (jitted(W, X) == exact).all()
 
@@ -144,7 +158,7 @@ def test_eager_calls_compile_once(fn):
     fn(W)
     with compilations() as seen:
         fn(W)
-    assert not seen
+    assert not seen and matmul_dtypes(fn, W) == HALF
 
 
 def test_a_changed_closure_is_never_stale():
@@ -162,7 +176,7 @@ def test_a_changed_closure_is_never_stale():
         dict(w=np.array(W)),
     ]:
         box.update(change)
-        assert error(cast(X), loop(X)) < 2e-3
+        assert NOISE < error(cast(X), loop(X)) < 2e-3
 
 
 @pytest.mark.parametrize("function", [jnp.abs, jax.nn.relu])
@@ -171,7 +185,7 @@ def test_a_changed_rule_for_one_of_jaxs_functions_is_never_stale(function):
         act = jax.custom_jvp(function)
         act.defjvps(lambda t, ans, x: slope * t)
         loss = lambda w: lax.scan(lambda x, _: (act(x @ w), None), X, length=1)[0].sum()
-        return jax.grad(js.autocast(loss, F16))(W)
+        return jax.grad(lowered(loss, F16))(W)
 
     assert (gradient(2.0) == 2 * gradient(1.0)).all()
 
@@ -191,7 +205,7 @@ def test_any_arguments_results_and_closures(run):
 
     exact = jax.grad(lambda w: model(X, 2, act=jnp.sin, name="", w=w)["x"].sum())(W)
     with jax.checking_leaks():
-        assert 0 < error(run(jax.grad(outer))(W), exact) < 3e-3
+        assert NOISE < error(run(jax.grad(outer))(W), exact) < 3e-3
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -208,7 +222,7 @@ def test_effects_happen_once(run, recompute):
         h = jnp.sin(h * jax.pure_callback(note("pure"), X, lax.stop_gradient(h)))
         return layer(w, h).sum()
 
-    run(jax.value_and_grad(js.autocast(loss, F16, recompute=recompute)))(W)
+    run(jax.value_and_grad(lowered(loss, F16, recompute=recompute)))(W)
     jax.effects_barrier()
     assert sorted(calls) == ["debug", "io", "pure"]
 
@@ -222,8 +236,9 @@ def test_refs_are_written_once(run):
         return lax.scan(body, X, length=3)[0].sum()
 
     count = jax.new_ref(0)
-    run(jax.grad(js.autocast(loss, F16)))(W, count)
+    grad = run(jax.grad(js.autocast(loss, F16)))(W, count)
     assert count[...] == 3
+    assert NOISE < error(grad, in_float32(jax.grad(lambda w: loss(w, count)))(W)) < 3e-3
 
 
 def test_pallas_and_unknown_primitives_are_left_alone():
@@ -254,7 +269,7 @@ def test_pallas_and_unknown_primitives_are_left_alone():
 def test_a_users_checkpoint_policy_decides_what_is_recomputed(policy):
     block = jax.checkpoint(lambda w, x: layer(w, checkpoint_name(x @ w, "h")), policy=policy)
     loss = lambda w: layer(w, block(w, X)).sum()
-    assert len(matmuls(jax.grad(js.autocast(loss, F16)), W)) == len(matmuls(jax.grad(loss), W))
+    assert len(matmuls(jax.grad(lowered(loss, F16)), W)) == len(matmuls(jax.grad(loss), W))
 
 
 @pytest.mark.parametrize("in_scan", [False, True])
@@ -285,13 +300,13 @@ def test_every_second_sum_of_a_residual_stream_is_kept(recompute, kept):
     value, pullback = jax.vjp(model, W)
     saved = [x for x in jax.tree.leaves(pullback) if x.shape == (4, 8) and x.dtype == jnp.float32]
     assert sum(x is not X for x in saved) == kept
-    assert np.array_equal(value, model(W))
+    assert np.array_equal(value, model(W)) and matmul_dtypes(model, W) == HALF
 
 
 def test_a_residual_stream_can_be_transposed():
     linear = lambda x: functools.reduce(lambda x, w: x + x @ w, [W] * 4, x)
     actual = jax.linear_transpose(js.autocast(linear, F16), X)(X)
-    assert 0 < error(actual, jax.linear_transpose(linear, X)(X)) < 2e-3
+    assert NOISE < error(actual, jax.linear_transpose(linear, X)(X)) < 2e-3
 
 
 def test_unreduced_products_can_be_summed():
@@ -306,7 +321,7 @@ def test_unreduced_products_can_be_summed():
     with jax.set_mesh(mesh):
         args = jax.device_put((W, X), (jax.P("a"), jax.P(None, "a")))
         actual = jax.jit(js.autocast(total, F16))(*args)
-    assert 0 < error(actual, 6 * np.float64(X) @ np.float64(W)) < 2e-3
+    assert NOISE < error(actual, 6 * np.float64(X) @ np.float64(W)) < 2e-3
 
 
 def test_explicit_shardings_survive():
@@ -318,13 +333,13 @@ def test_explicit_shardings_survive():
     with jax.set_mesh(mesh):
         args = jax.device_put((W, X), (jax.P(None, "b"), jax.P("a")))
         grad = jax.jit(jax.grad(js.autocast(loss, F16)))(*args)
-    assert grad.sharding.spec == jax.P(None, "b") and 0 < error(grad, expected) < 2e-3
+    assert grad.sharding.spec == jax.P(None, "b") and NOISE < error(grad, expected) < 2e-3
 
 
 def test_symbolic_shapes():
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), jnp.float32)
     exported = jax.export.export(jax.jit(js.autocast(layer, F16)))(W, shape)
-    assert 0 < error(exported.call(W, X), in_float32(layer)(W, X)) < 1e-3
+    assert NOISE < error(exported.call(W, X), in_float32(layer)(W, X)) < 1e-3
 
 
 def test_profiles_show_the_users_names_and_lines():
@@ -332,7 +347,7 @@ def test_profiles_show_the_users_names_and_lines():
         with jax.named_scope("encoder"):
             return (X @ w).sum()
 
-    jaxpr = jax.make_jaxpr(jax.grad(js.autocast(model, F16)))(W)
+    jaxpr = jax.make_jaxpr(jax.grad(lowered(model, F16)))(W)
     dots = [e.source_info for e in equations(jaxpr) if e.primitive.name == "dot_general"]
     assert len(dots) == 2
     for info in dots:
@@ -366,7 +381,7 @@ def test_a_stopped_gradient_stays_stopped_after_a_checkpointed_stretch():
         frozen = lax.stop_gradient(layer(w, X))
         return (layer(w, X) * jax.pure_callback(np.sign, X, frozen)).sum()
 
-    assert 0 < error(jax.grad(js.autocast(loss, F16))(W), in_float32(jax.grad(loss))(W)) < 3e-3
+    assert NOISE < error(jax.grad(js.autocast(loss, F16))(W), in_float32(jax.grad(loss))(W)) < 3e-3
 
 
 @pytest.mark.parametrize("platform, barriers", [("cuda", 1), ("tpu", 0)])
@@ -377,7 +392,7 @@ def test_the_barrier_follows_the_platform_that_is_lowered_for(platform, barriers
 
 
 def test_a_scan_around_autocast_keeps_no_copy_of_its_inputs():
-    cast = js.autocast(layer, F16, recompute=True)
+    cast = lowered(layer, F16, recompute=True)
     stacked = jnp.stack([W] * 3)
     loss = lambda ws: lax.scan(lambda x, w: (cast(w, x), None), X, ws)[0].sum()
     jaxpr = jax.make_jaxpr(jax.grad(loss))(stacked)

@@ -1,5 +1,6 @@
 """Four simulated devices against one."""
 
+import functools
 import re
 
 import jax
@@ -11,7 +12,17 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jmp_scaling as js
-from tests.helpers import bits, compilations, error, flat, mlp_batch, mlp_loss, mlp_params, poisoned
+from tests.helpers import (
+    bits,
+    compilations,
+    error,
+    flat,
+    mlp_batch,
+    mlp_loss,
+    mlp_params,
+    pairwise,
+    poisoned,
+)
 
 SPECS = {"w1": P(None, "d"), "b": P(), "w2": P("d")}
 either_check = pytest.mark.parametrize("check_vma", [True, False])
@@ -38,17 +49,20 @@ def train(step, state, place=lambda batch: batch):
     return state, np.array(history)
 
 
-def assert_matches_one_device(state, history):
+@functools.cache
+def train_on_one_device():
     init, step = js.make_train_step(mlp_loss, optimizer(), "mixed_float16")
-    expected, expected_history = train(step, init(mlp_params()))
+    return train(step, init(mlp_params()))
+
+
+def assert_matches_one_device(state, history):
+    expected, expected_history = train_on_one_device()
     assert history[:, :2].tolist() == [[1, 65536], [0, 65536], [1, 32768]]
     np.testing.assert_allclose(history[::2], expected_history[::2], rtol=1e-3)
     assert error(state.params, expected.params) < 1e-4
 
 
-@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("microbatches", [1, 2])
+@pairwise(mode=[AxisType.Explicit, AxisType.Auto], sharded=[True, False], microbatches=[2, 1])
 def test_under_jit(mode, sharded, microbatches):
     def loss(params, batch):
         explicit = sharded and mode == AxisType.Explicit

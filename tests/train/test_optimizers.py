@@ -1,5 +1,7 @@
 """Optimizers that need more than a gradient."""
 
+import functools
+
 import jax
 import optax
 import pytest
@@ -18,6 +20,7 @@ OPTIMIZERS = {
 SCALED = js.LossScaleConfig(init_scale=1024)
 
 
+@functools.cache
 def plain_optax(tx, steps):
     params, fn = mlp_params(), lambda p: mlp_loss(p, mlp_batch())
 
