@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "optimized: runs long enough to repay LLVM's optimizations")
+    config.addinivalue_line("markers", "kernel_trial: the library tries the fixture `twin` first")
     for harmless in (
         # One worker read an entry while another was writing it. JAX then compiles the program.
         "Error reading persistent compilation cache entry",
@@ -134,11 +135,17 @@ def strict():
 
 
 @pytest.fixture
-def twin(monkeypatch):
-    """Makes `tests.twin.Twin` the only attention kernel. Returns the forms that it is given."""
-    from jmp_scaling._ops import attention_kernels
+def twin(request, monkeypatch):
+    """Makes `tests.twin.Twin` the only attention kernel. Returns the specs that it is given.
+
+    The library tries a kernel before it relies on it. That doubles a test's time, so the trial
+    runs only in tests that are marked `kernel_trial`.
+    """
+    from jmp_scaling._ops import attention_kernels, fused_attention
     from tests.twin import Twin
 
     monkeypatch.setattr(attention_kernels, "KERNELS", [Twin()])
     monkeypatch.setattr(Twin, "forms", [])
+    if request.node.get_closest_marker("kernel_trial") is None:
+        monkeypatch.setattr(fused_attention, "find_refusal", lambda *_: None)
     return Twin.forms

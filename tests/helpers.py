@@ -139,6 +139,11 @@ def pairwise(**options):
     return pytest.mark.parametrize(list(options), cases)
 
 
+def in_turn(values, others):
+    """Pairs each of `values` with one of `others`: ("abc", "xy") gives ax, by and cx."""
+    return list(zip(values, itertools.cycle(others)))
+
+
 def needs_compiler(chip):
     return pytest.mark.skipif(not compilers.available(chip), reason=f"no compiler for {chip}")
 

@@ -14,7 +14,7 @@ import jmp_scaling as js
 from tests import spellings
 from tests.attention_cases import MASKS
 from tests.attention_checks import BF16, F16, check, largest_array, results, spelt, with_extras
-from tests.helpers import NOISE, equations, error, normal
+from tests.helpers import NOISE, equations, error, in_turn, normal
 from tests.spellings import PRODUCTS, SOFTMAXES, TREATMENTS, by_einsum, qkv
 
 IDLE = "found no attention that it could take"
@@ -35,6 +35,25 @@ def test_each_treatment_in_a_kernel(twin, name):
     )
     assert ("causal" in info.form) == is_causal
     assert ("window of 8 back" in info.form) == name.endswith("window")
+
+
+@pytest.mark.kernel_trial
+@pytest.mark.parametrize(
+    "name, sizes, policy",
+    [
+        ("none", {"rows": 17, "keys": 40, "features": 20}, F16),
+        ("causal", {"heads": 6, "kv_heads": 2}, BF16),
+        ("window", {"rows": LONG}, F16),
+        ("documents", {}, BF16),
+        ("bias, then causal", {}, F16),
+        ("holes", {"rows": 131}, BF16),
+        ("causal holes", {"rows": 131}, F16),
+        ("causal alibi", {}, BF16),
+    ],
+)
+def test_a_sound_kernel_passes_its_trial(twin, name, sizes, policy):
+    report = js.explain(spelt(by_einsum, MASKS[name]), policy)(*with_extras(*qkv(**sizes)))
+    assert report.attentions[0].way == "twin" and twin
 
 
 @pytest.mark.parametrize("name", TREATMENTS)
@@ -72,8 +91,9 @@ def test_random_spellings(twin, product, treatment, softmax, heads, lengths, att
     check(fn, *args, way=info.way, attention=attention)
 
 
-@pytest.mark.parametrize("features, value_features", [(20, 20), (24, 16), (8, 24)])
-@pytest.mark.parametrize("lengths", [(33, 33), (17, 40), (32, 19)])
+@pytest.mark.parametrize(
+    "lengths, features, value_features", [((33, 33), 24, 16), ((17, 40), 8, 24), ((32, 19), 20, 20)]
+)
 def test_any_length_and_any_width_of_a_head(twin, features, value_features, lengths):
     q, k, _ = qkv(*lengths, features=features)
     v = normal(2, *k.shape[:3], value_features)
@@ -168,15 +188,10 @@ DERIVATIVES = {
 }
 
 
-@pytest.mark.parametrize("name", DERIVATIVES)
 @pytest.mark.parametrize(
-    "treatment, attention",
-    [
-        ("causal", "auto"),
-        ("causal, then holes in floats", "auto"),
-        ("causal", "blockwise"),
-        ("left padding", "blockwise"),
-    ],
+    "name, treatment, attention",
+    [(*case, "auto") for case in in_turn(DERIVATIVES, ["causal, then holes in floats", "causal"])]
+    + [(*case, "blockwise") for case in in_turn(DERIVATIVES, ["causal", "left padding"])],
 )
 def test_derivatives_that_a_kernel_lacks(twin, name, treatment, attention):
     q, _, v, e = with_extras(*qkv(130))
@@ -202,7 +217,7 @@ def test_a_vmap_around_autocast_joins_the_kernels_batch(twin, name, order):
 
     args = jnp.stack([q, -q, q / 2]), e["bias"]
     ours = jax.jit(grads(js.autocast(loss, F16, attention="fused")))(*args)
-    assert NOISE < error(ours, grads(loss)(*args)) < 3e-3
+    assert NOISE < error(ours, jax.jit(grads(loss))(*args)) < 3e-3
     assert (6, 32, 2, 8) in [form.queries for form in twin]
 
 

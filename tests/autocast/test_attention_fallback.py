@@ -13,6 +13,7 @@ from tests.helpers import NOISE, error
 from tests.spellings import by_einsum, qkv
 from tests.twin import Twin
 
+pytestmark = pytest.mark.kernel_trial
 ARGS = qkv(300, batch=3)
 
 
@@ -21,7 +22,6 @@ def loss(*xs):
 
 
 def gradient(fn=loss, policy=F16, **options):
-    jax.clear_caches()
     return jax.jit(jax.grad(js.autocast(fn, policy, **options), (0, 1, 2)))
 
 

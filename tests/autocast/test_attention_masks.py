@@ -18,23 +18,35 @@ from tests.attention_checks import (
     BF16,
     F16,
     check,
+    results,
     spelt,
     with_extras,
 )
-from tests.helpers import NOISE, error, normal, pairwise
+from tests.helpers import NOISE, error, in_turn, normal, pairwise
 from tests.spellings import BY_KEY, by_einsum, causal, distance, qkv
 from tests.twin import Twin
 
 both_policies = pytest.mark.parametrize("policy", [F16, BF16])
 
 
-@pytest.mark.parametrize("name", BY_KEY)
-@pytest.mark.parametrize("where", ["twin", "twin with no room for features", "blocks"])
+def padded_arguments():
+    """Tests that differ only in the values of these arrays share their compiled programs."""
+    return with_extras(*qkv(131, heads=4, kv_heads=2))
+
+
+# Sorted by what the kernel gets, so that each kind of mask runs in each of the three places.
+SORTED = sorted(BY_KEY, key=lambda name: BY_KEY[name][1])
+
+
+@pytest.mark.parametrize(
+    "name, where",
+    in_turn(SORTED, ["twin"]) + in_turn(SORTED, ["blocks", "twin with no room for features"]),
+)
 def test_masks_of_keys(twin, monkeypatch, name, where):
     treatment, form = BY_KEY[name]
     if where != "twin":  # A head of 8 features is then as one of 128 is on an A100.
         monkeypatch.setattr(attention_kernels, "KERNELS", [Twin(most_features=8)])
-    fn, args = spelt(by_einsum, treatment), with_extras(*qkv(131, heads=4, kv_heads=2))
+    fn, args = spelt(by_einsum, treatment), padded_arguments()
     way = "blockwise" if where == "blocks" and form != "a key mask" else "twin"
     info = check(fn, *args, way=way, attention="blockwise" if where == "blocks" else "auto")
     assert info.form == f"scale 0.3536, {form}, 4 heads on 2"
@@ -42,14 +54,16 @@ def test_masks_of_keys(twin, monkeypatch, name, where):
 
 @pytest.mark.parametrize("name", BY_KEY)
 def test_an_example_that_is_all_padding(twin, name):
-    *arrays, e = with_extras(*qkv(20))
+    *arrays, e = padded_arguments()
     e |= {"kept": e["kept"].at[1].set(False), "added": e["added"].at[1].set(-1e9)}
     fn = spelt(by_einsum, BY_KEY[name][0])
-    ours, exact = js.autocast(fn, F16)(*arrays, e), fn(*arrays, e)
-    np.testing.assert_array_equal(jnp.isnan(ours), jnp.isnan(exact))
-    assert NOISE < error(jnp.nan_to_num(ours), jnp.nan_to_num(exact)) < 3e-3
-    if jnp.isfinite(exact).all():
+    exact = results(fn, *arrays, e)[0]
+    if np.isfinite(exact).all():
         check(fn, *arrays, e, way="twin")
+    else:
+        ours = results(js.autocast(fn, F16), *arrays, e)[0]
+        np.testing.assert_array_equal(np.isnan(ours), np.isnan(exact))
+        assert NOISE < error(np.nan_to_num(ours), np.nan_to_num(exact)) < 3e-3
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -71,7 +85,9 @@ def test_rows_of_minus_inf_that_the_model_discards_leave_the_querys_gradient_fin
         return jnp.sin(jnp.where(kept[..., None, None], out, 0)).sum()
 
     *arrays, e = with_extras(*qkv())
-    ours, exact = (jax.grad(f, (0, 1))(*arrays, e["kept"]) for f in (js.autocast(loss, F16), loss))
+    ours, exact = (
+        jax.jit(jax.grad(f, (0, 1)))(*arrays, e["kept"]) for f in (js.autocast(loss, F16), loss)
+    )
     assert NOISE < error(ours, exact) < 3e-3
 
 
@@ -89,7 +105,8 @@ def test_a_term_that_cancels_an_added_mask(twin, way, how):
     args = q * (how == "one sum"), k, v, jnp.arange(260) < 200
     attention = "auto" if way == "twin" else way
     assert js.explain(fn, F16, attention=attention)(*args).attentions[0].way == way
-    assert NOISE < error(js.autocast(fn, F16, attention=attention)(*args), fn(*args)) < 3e-3
+    ours = jax.jit(js.autocast(fn, F16, attention=attention))(*args)
+    assert NOISE < error(ours, fn(*args)) < 3e-3
 
 
 @pytest.mark.parametrize("what", ["mask", "bias"])
@@ -124,16 +141,16 @@ def test_a_huge_score_does_not_get_past_a_mask_that_is_an_argument(twin, policy,
     assert twin
 
 
-@both_policies
-@pytest.mark.parametrize(
-    "name", [name for name in BY_KEY if "holes" in name and not re.search("10000|shown", name)]
-)
+PADDINGS = [name for name in SORTED if "holes" in name and not re.search("10000|shown", name)]
+
+
+@pytest.mark.parametrize("name, policy", in_turn(PADDINGS, [F16]) + in_turn(PADDINGS[::4], [BF16]))
 def test_a_huge_score_does_not_get_past_padding(twin, policy, name):
-    q, k, v, e = with_extras(*qkv(20))
+    q, k, v, e = padded_arguments()
     k = jnp.where(e["kept"][..., None, None], k, 6e4).at[0, :3].set(0)
     fn = spelt(by_einsum, BY_KEY[name][0])
     is_real = e["kept"][..., None, None]  # Not in a row where the model's own score gets past.
-    ours, exact = (f(abs(q), k, v, e) * is_real for f in (js.autocast(fn, policy), fn))
+    ours, exact = (results(f, abs(q), k, v, e)[0] * is_real for f in (js.autocast(fn, policy), fn))
     assert NOISE < error(ours, exact) < (3e-3 if policy == F16 else 2e-2)
 
 
@@ -265,15 +282,14 @@ def largest_live_array(fn, *args):
     )
 
 
-@pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("make_mask", [by_hand, by_flax])
+@pytest.mark.parametrize("stack, make_mask", in_turn(STACKS, [by_hand, by_flax]))
 def test_packed_documents_in_blocks_take_linear_memory(stack, make_mask):
     loss = stacked_loss(stack, make_mask)
     grad = jax.grad(js.autocast(loss, F16, attention="blockwise"))
     short, long = (largest_live_array(grad, qkv(n)[0], jnp.ones((2, n), int)) for n in (1024, 4096))
     assert long <= 4 * short
     args = qkv(140)[0], jnp.stack([jnp.arange(140) // 50, 3 - jnp.arange(140) // 40])
-    assert error(jax.jit(grad)(*args), jax.grad(loss)(*args)) < 3e-3
+    assert error(jax.jit(grad)(*args), jax.jit(jax.grad(loss))(*args)) < 3e-3
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -44,15 +44,18 @@ def test_an_array_that_xla_splits_along_part_of_a_mesh_axis(
     spec = jax.P("d") if split == "batch" else jax.P(None, None, "d")
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "d")
     placed = jax.device_put(flat, jax.NamedSharding(mesh, spec))
-    assert error(jax.jit(gradient(js.autocast(fn, F16)))(*placed), gradient(fn)(*flat)) < 3e-3
+    assert (
+        error(jax.jit(gradient(js.autocast(fn, F16)))(*placed), jax.jit(gradient(fn))(*flat)) < 3e-3
+    )
     assert twin[-1].queries == local
 
 
+@pytest.mark.kernel_trial
 def test_in_shardings_on_arrays_that_carry_no_mesh(twin):
     args = jax.tree.map(np.asarray, qkv(batch=4))
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "d"), jax.P("d"))
     grad = jax.jit(gradient(js.autocast(attend, F16)), in_shardings=sharding)
-    assert error(grad(*args), gradient(attend)(*args)) < 3e-3
+    assert error(grad(*args), jax.jit(gradient(attend))(*args)) < 3e-3
     assert twin[-1].queries[0] == 1
 
 

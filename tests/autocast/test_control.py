@@ -148,17 +148,15 @@ def test_explain_escapes_names():
 @pytest.mark.parametrize(
     "rules, expected",
     [
-        ({"#0": "f16", "#1": "f32"}, "32 32 32 32 32"),
-        ({"^a": "f16", "^b": "f32"}, "16 32 32 32 32"),
+        ({"#0": "f16", "#1": "f32"}, "32 32 bf bf 32 32 32"),
+        ({"^a": "f16", "^b": "f32"}, "16 32 bf bf 32 32 32"),
     ],
 )
 def test_a_derivative_rule_takes_the_widest_policy_that_may_apply(rules, expected):
     two = jax.custom_vjp(lambda p: (W @ p["a"] @ p["b"]).sum())
     two.defvjp(lambda p: jax.vjp(two.fun, p), lambda pullback, ct: pullback(ct))
-    assert (
-        chosen(jax.grad(js.autocast(two, "bf16", rules=rules)), {"a": W, "b": W})
-        == expected.split()
-    )
+    loss = js.autocast(lambda p: two(p) + (W @ p["c"]).sum(), "bf16", rules=rules)
+    assert " ".join(chosen(jax.grad(loss), dict.fromkeys("abc", W))) == expected
 
 
 def test_sparse_products_are_listed_as_not_looked_into():

@@ -108,7 +108,7 @@ def test_logits_that_must_stay_whole_are_right_and_explained(loss, reason):
 def test_a_sharded_batch_is_not_gathered(mode, shape):
     loss = lambda w, x, y: cross_entropy(x @ w.T, y).mean()
     args = PARAMS["embed"], normal(2, *shape, 8), TOKENS.reshape(shape)
-    expected = jax.grad(loss)(*args)
+    expected = jax.jit(jax.grad(loss))(*args)
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (mode,), devices=jax.devices("cpu"))):
         args = jax.device_put(args, (jax.P(), jax.P("d"), jax.P("d")))
         compiled = jax.jit(jax.grad(lowered(loss, F16, logits="blockwise"))).lower(*args).compile()

@@ -114,7 +114,7 @@ def test_left_as_written_with_a_warning(run, fn):
     "fn", [jnp.linalg.pinv, jnp.linalg.inv, lambda x: jnp.linalg.qr(x)[0], jnp.linalg.det]
 )
 def test_derivatives_of_linear_algebra_are_left_too(fn):
-    loss = lambda x: jnp.sin(fn(x) @ EYE).sum()
+    loss = lambda x: jnp.sin((fn(x) * x) @ EYE).sum()
     for grad in (jax.grad(js.autocast(loss, F16)), js.autocast(jax.grad(loss), F16)):
         # Only the product with `EYE` and its derivative.
         assert matmuls(grad, normal(0, 4, 4)).count(("float16", "float16")) == 2
@@ -145,7 +145,7 @@ def test_each_kind_forward_and_backward(run, fn, shapes, recompute):
     cast = jax.value_and_grad(js.autocast(loss, F16, recompute=recompute), (0, 1))
     assert matmuls(cast, *args) == [("float16", "float16")] * len(matmuls(exact, *args))
     with jax.default_matmul_precision("highest"):  # TF32 rounds as float16 does.
-        expected = exact(*args)[1]
+        expected = jax.jit(exact)(*args)[1]
     assert NOISE < error(run(cast)(*args)[1], expected) < 3e-3
 
 
@@ -177,11 +177,8 @@ def test_softmax_under_vmap_along_any_axis(axis, along):
 def test_grouped_query_attention():
     loss = lambda q, k: jnp.sin(jax.nn.dot_product_attention(q, k, k)).sum()
     args = normal(0, 3, 5, 6, 4), normal(1, 3, 7, 2, 4)
-    assert (
-        NOISE
-        < error(jax.grad(js.autocast(loss, F16), (0, 1))(*args), jax.grad(loss, (0, 1))(*args))
-        < 3e-3
-    )
+    ours, exact = (jax.jit(jax.grad(f, (0, 1)))(*args) for f in (js.autocast(loss, F16), loss))
+    assert NOISE < error(ours, exact) < 3e-3
 
 
 @pytest.mark.parametrize("setting", ["tensorfloat32", "high", "BF16_BF16_F32"])

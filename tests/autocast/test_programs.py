@@ -1,6 +1,7 @@
 """Control flow, derivative rules and transformations, nested in any way."""
 
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -190,7 +191,15 @@ def test_a_changed_rule_for_one_of_jaxs_functions_is_never_stale(function):
     assert (gradient(2.0) == 2 * gradient(1.0)).all()
 
 
-def test_any_arguments_results_and_closures(run):
+@pytest.fixture
+def checking_leaks():
+    gc.freeze()  # Otherwise each check walks through all that earlier tests left in JAX's caches.
+    with jax.checking_leaks():
+        yield
+    gc.unfreeze()
+
+
+def test_any_arguments_results_and_closures(run, checking_leaks):
     def model(x, depth, *, act, name, w, nothing=None):
         for _ in range(depth):
             x = act(x @ w)
@@ -204,8 +213,7 @@ def test_any_arguments_results_and_closures(run):
         return out["x"].sum()
 
     exact = jax.grad(lambda w: model(X, 2, act=jnp.sin, name="", w=w)["x"].sum())(W)
-    with jax.checking_leaks():
-        assert NOISE < error(run(jax.grad(outer))(W), exact) < 3e-3
+    assert NOISE < error(run(jax.grad(outer))(W), exact) < 3e-3
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -388,7 +396,7 @@ def test_a_stopped_gradient_stays_stopped_after_a_checkpointed_stretch():
 def test_the_barrier_follows_the_platform_that_is_lowered_for(platform, barriers):
     grad = jax.jit(jax.grad(js.autocast(lambda w: layer(w, layer(w, X)).sum(), F16)))
     text = grad.trace(W).lower(lowering_platforms=(platform,)).as_text()
-    assert text.count("optimization_barrier") == barriers
+    assert text.count("optimization_barrier") == barriers and "xf16>" in text
 
 
 def test_a_scan_around_autocast_keeps_no_copy_of_its_inputs():

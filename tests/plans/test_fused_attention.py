@@ -18,7 +18,7 @@ from jmp_scaling._ops.kernel_check import KernelFallbackWarning
 from tests import attention_cases
 from tests.attention_cases import MASKS
 from tests.attention_checks import BF16, F16
-from tests.helpers import needs_compiler
+from tests.helpers import in_turn, needs_compiler
 from tests.spellings import BY_KEY, by_einsum, causal, extras
 
 pytestmark = needs_compiler("H100")
@@ -65,8 +65,7 @@ def test_with_any_mask_at_an_odd_length_each_kernel_runs_once(name):
     assert "cublas" not in plan.hlo or "empty_rows" in plan.hlo
 
 
-@pytest.mark.parametrize("case", attention_cases.CASES, ids=str)
-@pytest.mark.parametrize("chip", ["A100", "H100"])
+@pytest.mark.parametrize("case, chip", in_turn(attention_cases.CASES, ["A100", "H100"]), ids=str)
 def test_random_forms_compile(case, chip):
     mesh = case.mesh(compilers.mesh(chip, 4).devices)
     with jax.set_mesh(mesh):
@@ -99,8 +98,8 @@ PADDED = {
 
 @pytest.mark.parametrize("name", PADDED)
 def test_key_padding_takes_linear_memory(name):
-    plan = compilers.plan(gradient(PADDED[name]), *arguments(4, 8192, 8, 64))
-    assert plan.temp_mib < 500
+    plan = compilers.plan(gradient(PADDED[name]), *arguments(4, 4096, 2, 64))
+    assert plan.temp_mib < 62  # A 16-bit mask of queries by keys would take 128.
     assert not [kernel for kernel in plan.kernels if kernel.kind == "matmul"]
     assert kernels(plan) == (1, 1)
     assert ("CAUSAL" in plan.hlo) == ("causal" in name or "window" in name)

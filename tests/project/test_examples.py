@@ -34,6 +34,7 @@ def test_sharded():
 
 @pytest.mark.slow
 @pytest.mark.slowest
+@pytest.mark.optimized
 def test_the_language_model_agrees_across_policies(call):
     policies = ["float32", "mixed_float16", "mixed_bfloat16", "mixed_float8"]
     output = call(train_lm, "--steps", 100, "--policy", *policies)
@@ -57,30 +58,21 @@ def test_it_resumes_after_a_kill_in_mid_save(call, tmp_path):
     import orbax.checkpoint as ocp
 
     def arguments(name):
-        return [
-            "--policy",
-            "f16",
-            "--steps",
-            "40",
-            "--save-every",
-            "10",
-            "--checkpoint",
-            str(tmp_path / name),
-        ]
+        return [*"--policy f16 --steps 8 --save-every 2 --checkpoint".split(), str(tmp_path / name)]
 
     process = subprocess.Popen([sys.executable, train_lm.__file__, *arguments("killed")])
     try:
-        while process.poll() is None and not list(tmp_path.glob("killed/*/[23]0*tmp*")):
-            time.sleep(0.001)
+        while process.poll() is None and not list(tmp_path.glob("killed/*/[46]*tmp*")):
+            time.sleep(0.002)
     finally:
         process.kill()
     assert process.wait() != 0
     resumed, whole = (call(train_lm, *arguments(name)).out for name in ("killed", "whole"))
-    assert re.match(r"f16: resuming after step [123]0\n", resumed)
+    assert re.match(r"f16: resuming after step [246]\n", resumed)
     results = [out.splitlines()[-1].split()[:4] for out in (resumed, whole)]  # All but the speed.
     assert results[0] == results[1]
     with ocp.StandardCheckpointer() as checkpointer:
-        first, second = (checkpointer.restore(path) for path in tmp_path.glob("*/*/40/default"))
+        first, second = (checkpointer.restore(path) for path in tmp_path.glob("*/*/8/default"))
     assert bits(first) == bits(second)
     with pytest.raises(SystemExit, match="another text, --steps"):
         call(train_lm, *arguments("whole"), "--steps", 50)
