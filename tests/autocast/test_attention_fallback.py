@@ -178,5 +178,6 @@ def test_diagnose_and_tune_take_fused(twin):
         lambda p: loss(*(p["x"] @ w for w in p["w"])),
         {"x": qkv()[0], "w": [jnp.eye(8)] * 3},
     )
-    assert js.diagnose(fn, BF16, attention="fused")(params).fault is None
+    report = js.diagnose(fn, BF16, attention="fused")(params)
+    assert report.fault is None and report.gradient_error > NOISE
     assert js.tune(fn, [BF16, "float32"], max_error=0.1, attention="fused")(params).error < 0.1
