@@ -141,11 +141,11 @@ def twin(request, monkeypatch):
     The library tries a kernel before it relies on it. That doubles a test's time, so the trial
     runs only in tests that are marked `kernel_trial`.
     """
-    from jmp_scaling._ops import attention_kernels, fused_attention
+    from jmp_scaling._ops import attention_kernels
     from tests.twin import Twin
 
     monkeypatch.setattr(attention_kernels, "KERNELS", [Twin()])
     monkeypatch.setattr(Twin, "forms", [])
     if request.node.get_closest_marker("kernel_trial") is None:
-        monkeypatch.setattr(fused_attention, "find_refusal", lambda *_: None)
+        monkeypatch.setattr(Twin, "check", lambda *_: None)
     return Twin.forms
