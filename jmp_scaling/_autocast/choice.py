@@ -73,7 +73,7 @@ def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = Fa
     if FLOAT32 not in dtypes:
         reason = reason if cautious else "already 16-bit"
         return Choice(None, reason, impossible=recipe.result not in dtypes, cautious=cautious)
-    why_wide = delicate.why_wide_result(matmul)
+    why_wide = delicate.why_wide_result(matmul, recipe.result)
     rewrite = HalfMatmul(
         recipe,
         matmul.weights,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._formats.format import FLOAT16, FLOAT32
 from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.traits import rough_size
@@ -24,6 +24,10 @@ _DELICATE_USES = {
 
 def why_as_written(matmul: Matmul, small: Collection[int]) -> str | None:
     """Returns why the policy alone does not lower a matmul. A rule or a scope still can."""
+    if matmul.role == Role.ACTIVATIONS:
+        return "neither operand is a weight"
+    if matmul.role == Role.RECURRENCE:
+        return "carries a linear recurrence"
     if all(identity.role == Role.WEIGHT_FACTORS for identity in matmul.identities):
         return "computes a weight"  # Its cost does not grow with the batch.
     if all(identity.number in small for identity in matmul.identities):
@@ -31,13 +35,15 @@ def why_as_written(matmul: Matmul, small: Collection[int]) -> str | None:
     return None
 
 
-def why_wide_result(matmul: Matmul) -> str | None:
-    """Returns why the result of a matmul with 16-bit operands must stay in float32."""
+def why_wide_result(matmul: Matmul, dtype: np.dtype) -> str | None:
+    """Returns why the result of a matmul with operands of a 16-bit dtype must stay in float32."""
     if matmul.eqn.outvars[0].aval.dtype != FLOAT32:
         return None
     for use, reason in _DELICATE_USES.items():
         if use in matmul.uses:
             return reason
+    if dtype == FLOAT16 and Use.RESIDUAL in matmul.uses:  # Pretrained models exceed 65504 there.
+        return "added to a residual stream"
     # A GPU runs a convolution with a float32 result wholly in float32. And a function that returns
     # BatchNorm's statistics makes every convolution reach an output.
     is_inner_convolution = op(matmul.eqn) == Op.CONVOLUTION and Use.MATMUL in matmul.uses

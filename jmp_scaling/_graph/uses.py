@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value, graph_of
+from jmp_scaling._graph.residual_stream import residual_adds
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Jaxpr
@@ -30,6 +31,7 @@ class Use(enum.Flag):
     WEIGHT = enum.auto()  # The weight operand of a matmul.
     OUTPUT = enum.auto()
     RETURNED = enum.auto()  # An output, by way of nothing but biases, scales and changes of layout.
+    RESIDUAL = enum.auto()  # An addition to a residual stream, by way of the same.
 
 
 AS_OUTPUT = Use.OUTPUT | Use.RETURNED
@@ -38,9 +40,11 @@ _USE_BY_OP = (
     | dict.fromkeys(traits.ORDERINGS, Use.ORDERING)
     | dict.fromkeys(traits.PERIODIC, Use.PERIODIC)
 )
-_STILL_RETURNED = (
-    traits.REARRANGEMENTS | traits.RESCALINGS | {Op.ADD, "tanh"}
-)  # `tanh` caps logits.
+_KEEP_MAGNITUDE = (
+    traits.REARRANGEMENTS
+    | traits.RESCALINGS
+    | {Op.ADD, Op.CHECKPOINT_NAME, "psum", "psum_invariant"}
+)
 
 
 def find_uses(
@@ -62,8 +66,12 @@ def find_uses(
             weight = weights.get(Call(frame, node))
             of_weight = Use.MATMUL | Use.WEIGHT
             return [of_weight if weight == (i,) else Use.MATMUL for i in range(len(node.inputs))]
-        if node.op not in _STILL_RETURNED:
-            use &= ~Use.RETURNED
+        if node.op == "tanh":  # It may cap logits, and it bounds what it adds to a stream.
+            use &= ~Use.RESIDUAL
+        elif node.op not in _KEEP_MAGNITUDE:
+            use &= ~(Use.RETURNED | Use.RESIDUAL)
+        if node in residual_adds(frame.graph):
+            use |= Use.RESIDUAL
         if node.op == Op.POWER:
             return [use, use | Use.EXPONENTIAL]
         if node.op in traits.ORDERINGS and Use.MATMUL in use:

@@ -19,6 +19,7 @@ from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.regions import AttentionInfo, attentions_in, whole_logits_in
 from jmp_scaling._reports.table import Report, Table, short_source
 from jmp_scaling._roles.matmul import Matmul
+from jmp_scaling._roles.role import Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,8 @@ class MatmulInfo:
         result_dtype: The name of the dtype that its result is rounded to.
         result_reason: Why the result is float32 although the operands are narrower, or else empty.
         role: What it computes: "weight product", "head", "router", "attention scores", "attention
-            average", "attention projection", "activation product", "weight factors" or "gradient".
+            average", "attention projection", "activation product", "linear recurrence", "weight
+            factors" or "gradient".
     """
 
     name: str
@@ -74,11 +76,23 @@ class Explanation(Report):
     attentions: tuple[AttentionInfo, ...] = ()
     whole_logits: tuple[str, ...] = ()
 
+    @property
+    def unsafe_share(self) -> float:
+        """The share of the FLOPs in float32 activation products and linear recurrences."""
+        unsafe = [row for row in self.rows if row.role and Role(row.role).is_unsafe]
+        flops = sum(row.flops for row in unsafe if row.dtype == "float32")
+        return flops and flops / sum(row.flops for row in self.rows)
+
     def _parts(self) -> list[str | Table]:
         parts: list[str | Table] = []
         if self.rows:
             shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
             parts += [self._matmul_table(), f"FLOPs: {shares or 'none'}"]
+            if self.unsafe_share:
+                parts.append(
+                    f"{self.unsafe_share:.1%} of the FLOPs are activation products or linear "
+                    "recurrences, which stay as written unless a rule or a scope lowers them."
+                )
         elif not self.opaque:
             parts.append("No matmuls or convolutions.")
         if self.attentions:

@@ -1,8 +1,8 @@
 """Finding a function's matmuls and their roles. Everything that chooses a precision reads this.
 
-`analyze` runs three dataflow analyses over the whole function: where values come from
-(`provenance`), what they are used for (`uses`), and which matmuls form an attention
-(`softmax_attention`). It then describes each jaxpr in the function with an `Analysis`.
+`analyze` runs dataflow analyses over the whole function: where values come from (`provenance`),
+what they are used for (`uses`), and which matmuls form an attention (`softmax_attention`) or a
+linear recurrence (`recurrence`). It then describes each jaxpr in the function with an `Analysis`.
 """
 
 import dataclasses
@@ -14,11 +14,13 @@ from typing import NamedTuple
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.uses import Use, find_uses
-from jmp_scaling._jax import calls, matmuls
+from jmp_scaling._jax import calls, matmuls, sources
 from jmp_scaling._jax.names import CUSTOM_RULES, Op
+from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._roles.matmul import Location, Matmul
 from jmp_scaling._roles.provenance import Provenance, find_provenance, weight_operands
+from jmp_scaling._roles.recurrence import MOST_HARMLESS_STEPS, find_recurrences
 from jmp_scaling._roles.role import Role, role_of
 from jmp_scaling._roles.softmax_attention import find_attention
 
@@ -105,6 +107,9 @@ class _Analyzer:
             if matmuls.is_matmul(call.node.eqn)
         }
         self.attention = find_attention(frame, self.weights)
+        sure = {call: each[0] for call, each in self.weights.items() if len(each) == 1}
+        weight_of = {call: self.operands_of(call)[i].ancestors for call, i in sure.items()}
+        self.recurrences = find_recurrences(frame, weight_of)
         self.uses = [find_uses(frame, outputs, self.weights)]
         if not all(outputs):  # For the matmuls that feed nothing but logged values.
             self.uses.append(find_uses(frame, [Use.OUTPUT] * len(outputs), self.weights))
@@ -135,18 +140,35 @@ class _Analyzer:
 
     def _matmul(self, call: Call, location: Location) -> Matmul:
         weights, uses = self.weights[call], self.uses_of(call)
-        role = Role.GRADIENT if location.backward else role_of(call, weights, uses, self.attention)
+        is_long = location.in_while_loop or rough_size([location.repeats]) > MOST_HARMLESS_STEPS
+        if call in self.recurrences.unrolled or (call in self.recurrences.looped and is_long):
+            role = Role.RECURRENCE
+        elif location.backward:
+            role = self._role_in_backward_pass(call.node.eqn)
+        else:
+            role = role_of(call, weights, uses, self.attention)
         operands = self.operands_of(call)[:2]
         matmul = Matmul(call.node.eqn, len(self.matmuls), location, role, operands, weights, uses)
         if location.primal_matmuls and not role.is_attention:
             return dataclasses.replace(matmul, role=_role_in_derivative_rule(matmul))
         return matmul
 
+    def _role_in_backward_pass(self, eqn: Eqn) -> Role:
+        """A gradient stays as written if the forward matmul with its sizes and its line does."""
+        sizes = frozenset(matmuls.sizes(eqn))
+        alike = [x for x in self.matmuls if frozenset(x.sizes) == sizes and not x.location.backward]
+        if any(x.role.is_unsafe for x in alike):
+            line = sources.source_line(eqn)
+            roles = {x.role for x in alike if sources.source_line(x.eqn) == line}
+            return next((role for role in Role if role.is_unsafe and role in roles), Role.GRADIENT)
+        return Role.GRADIENT
+
     def _call(self, call: Call, location: Location, constants: Constants) -> CallSite:
         frame, node = call
         is_differentiated = location.is_differentiated and node.op not in (*CUSTOM_RULES, Op.WHILE)
         location = location._replace(
             repeats=location.repeats * calls.repeats(node.eqn),
+            in_while_loop=location.in_while_loop or node.op == Op.WHILE,
             in_jvp_rule=location.in_jvp_rule or node.op == Op.CUSTOM_JVP,
             is_differentiated=is_differentiated,
         )

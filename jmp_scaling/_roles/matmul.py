@@ -44,6 +44,7 @@ class Location(NamedTuple):
         policy: The policy of the innermost `precision_scope`.
         in_inner_autocast: Whether another `autocast` has already chosen its precision.
         repeats: The product of the lengths of the scans around it.
+        in_while_loop: Whether it may be repeated more often than that.
         transposed: Whether JAX made it, or a call around it, for a backward pass.
         is_differentiated: False in a while loop and in a function with a custom derivative rule.
         in_jvp_rule: Whether it is in a `custom_jvp` function or its rule, which JAX may transpose.
@@ -55,6 +56,7 @@ class Location(NamedTuple):
     policy: Policy | None = None
     in_inner_autocast: bool = False
     repeats: int = 1
+    in_while_loop: bool = False
     transposed: bool = False
     is_differentiated: bool = True
     in_jvp_rule: bool = False

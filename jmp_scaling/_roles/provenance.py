@@ -54,27 +54,33 @@ class Provenance(NamedTuple):
     Attributes:
         kind: How it is computed.
         inputs: The inputs that it is a copy or a product of. Empty for an activation.
-        reads_parameters: Whether it depends on an input that is known to be a parameter.
-        reads_others: Whether it depends on any other input.
+        parameters: The known parameters that it depends on in any way, as a bit for each number.
+        others: The same for all other inputs.
     """
 
     kind: Kind = Kind.COPY
     inputs: frozenset[Input] = frozenset()
-    reads_parameters: bool = False
-    reads_others: bool = False
+    parameters: int = 0
+    others: int = 0
 
     @classmethod
     def of_input(cls, source: Input) -> "Provenance":
-        return cls(Kind.COPY, frozenset({source}), source.is_parameter, not source.is_parameter)
+        bit = 1 << source.number
+        return cls(Kind.COPY, frozenset({source}), *((bit, 0) if source.is_parameter else (0, bit)))
 
     def join(self, other: "Provenance") -> "Provenance":
         kind = max(self.kind, other.kind)
         return Provenance(
             kind,
             frozenset() if kind == Kind.ACTIVATION else self.inputs | other.inputs,
-            self.reads_parameters or other.reads_parameters,
-            self.reads_others or other.reads_others,
+            self.parameters | other.parameters,
+            self.others | other.others,
         )
+
+    @property
+    def ancestors(self) -> int:
+        """All the inputs that the value depends on, as a bit for each number."""
+        return self.parameters | self.others
 
     @property
     def copy_of(self) -> list[Input]:
@@ -92,6 +98,11 @@ def weight_operands(node: Node, lhs: Provenance, rhs: Provenance) -> tuple[int, 
     ranks = _rank_as_weight(lhs), _rank_as_weight(rhs)
     if ranks[0] != ranks[1]:
         return (ranks.index(max(ranks)),)
+    if {lhs.kind, rhs.kind} == {Kind.PRODUCT, Kind.ACTIVATION} and not ranks[0]:
+        # `h @ (a @ b)` may have a factorized weight, if nothing shows that `a` or `b` is data.
+        product = min(lhs, rhs, key=lambda operand: operand.kind)
+        is_data = product.parameters or lhs.ancestors & rhs.ancestors
+        return () if is_data or matmuls.has_batch_axes(node.eqn) else (0, 1)
     is_gram_matrix = bool(lhs.inputs) and lhs.inputs == rhs.inputs
     if lhs.kind != Kind.COPY or is_gram_matrix:
         return ()
@@ -102,7 +113,7 @@ def _rank_as_weight(value: Provenance) -> int:
     """Ranks, from high to low: a parameter, a function of parameters, an input, an activation."""
     if value.kind == Kind.COPY:
         return 3 if any(source.is_parameter for source in value.inputs) else 1
-    return 2 if value.reads_parameters and not value.reads_others else 0
+    return 2 if value.parameters and not value.others else 0
 
 
 def _transfer(_: Frame, node: Node, operands: list[Provenance]) -> list[Provenance]:
@@ -132,7 +143,7 @@ def _result_of(node: Node, operands: list[Provenance]) -> tuple[Kind, frozenset[
     if node.op in (Op.ADD, Op.SUBTRACT) and len(main) == 2:
         # `w + a @ b` is still a weight. `x + x @ w` and `bias + x @ w` are not.
         base, update = sorted(main, key=lambda operand: operand.kind)
-        reads_data = update.reads_parameters and update.reads_others
+        reads_data = update.parameters and update.others
         is_matrix = any(x.is_matrix for x in base.copy_of)
         if is_matrix and base.inputs.isdisjoint(update.inputs) and not reads_data:
             return Kind.COPY, base.inputs

@@ -14,6 +14,7 @@ _LEAST_VOCABULARY = 1000
 class Role(enum.StrEnum):
     """What a matmul computes. The roles that need the most care with precision come first."""
 
+    RECURRENCE = "linear recurrence"  # It carries a state with no nonlinearity: `h = h @ a + u`.
     ROUTER = "router"  # A weight product whose result is ranked, to select what later matmuls do.
     HEAD = "head"  # A last weight product, whose result is logits.
     SCORES = "attention scores"  # `q @ k.T`
@@ -28,6 +29,11 @@ class Role(enum.StrEnum):
     def is_attention(self) -> bool:
         """Whether it is one of attention's own two products."""
         return self in (Role.SCORES, Role.AVERAGE)
+
+    @property
+    def is_unsafe(self) -> bool:
+        """Whether nothing bounds the harm of rounding: the range is unknown, or errors add up."""
+        return self in (Role.ACTIVATIONS, Role.RECURRENCE)
 
 
 def role_of(call: Call, weights: tuple[int, ...], uses: Use, attention: AttentionMatmuls) -> Role:

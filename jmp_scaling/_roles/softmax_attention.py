@@ -17,9 +17,9 @@ from typing import NamedTuple
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node
+from jmp_scaling._graph.residual_stream import residual_adds
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
-from jmp_scaling._roles.residual_stream import residual_adds
 
 _ATTENTION_KERNEL = re.compile("attention|attn|mha|mqa", re.IGNORECASE)
 _KEEP_PROBABILITIES = traits.REARRANGEMENTS | traits.RESCALINGS | {Op.CONCATENATE, Op.PAD}
@@ -27,7 +27,7 @@ _KEEP_PROBABILITIES = traits.REARRANGEMENTS | traits.RESCALINGS | {Op.CONCATENAT
 
 class AttentionMatmuls(NamedTuple):
     scores: set[Call]
-    averages: set[Call]  # Attention kernels are among them.
+    averages: set[Call]
     projections: set[Call]
 
 
@@ -39,11 +39,15 @@ class _Sources(NamedTuple):
         after_exp: Those whose result went through an `exp`.
         probabilities: Those whose result went through an `exp`, and since then through nothing but
             scaling, masking and changes of layout.
+        shifted: Those whose result had a function of itself subtracted, such as its maximum.
+        divided: Those whose result was divided by a function of itself, such as its sum.
     """
 
     every: frozenset[Call] = frozenset()
     after_exp: frozenset[Call] = frozenset()
     probabilities: frozenset[Call] = frozenset()
+    shifted: frozenset[Call] = frozenset()
+    divided: frozenset[Call] = frozenset()
 
     def join(self, other: "_Sources") -> "_Sources":
         return _Sources(*map(frozenset.union, self, other)) if other.every else self
@@ -71,20 +75,29 @@ def find_attention(frame: Frame, weights: Mapping[Call, tuple[int, ...]]) -> Att
         )
         return are_probabilities and first in normalised and not is_mixture
 
+    def is_bounded(first: Call, second: Call) -> bool:
+        """Whether the weights are at most 1. Those of linear attention with an `exp` are not."""
+        may_be_features = weights[first] and not weights[second]
+        found = sources_of(second)
+        return first in found.divided or (first in found.shifted and not may_be_features)
+
     dots = {call for call in weights if call.node.op == Op.DOT}
+    # A kernel stands for both of an attention's products.
     scores, averages = set[Call](), {call for call in primitives if _is_attention_kernel(call.node)}
+    bounded = set[Call]()
     for second in dots:
         for first in sources_of(second).after_exp & dots:
             if is_attention(first, second):
                 scores.add(first)
                 averages.add(second)
+                bounded |= {second} if is_bounded(first, second) else set()
     projections = {source for call in scores | averages for source in sources_of(call).every}
     for call in weights:
         sources = sources_of(call).every
         # Another kernel after the attention may itself be the output projection.
         if sources & averages and all(x in weights or x in averages for x in sources):
             projections.add(call)
-    return AttentionMatmuls(scores, averages, projections - scores - averages)
+    return AttentionMatmuls(scores, bounded, projections - scores - averages)
 
 
 def _transfer(frame: Frame, node: Node, operands: list[_Sources]) -> list[_Sources]:
@@ -97,18 +110,27 @@ def _sources_of_result(call: Call, operands: list[_Sources]) -> _Sources:
         return _Sources(frozenset({call}))
     if node in residual_adds(call.frame.graph):  # The stream belongs to no one layer.
         return _Sources()
-    every, after_exp, _ = functools.reduce(_Sources.join, operands, _Sources())
+    joined = functools.reduce(_Sources.join, operands, _Sources())
+    result = joined._replace(probabilities=frozenset())
     if matmuls.may_hold_matmul(node.eqn):  # It may be no more than a rotary embedding.
-        return _Sources(every | {call})
+        return _Sources(joined.every | {call})
     if node.op in traits.EXPONENTIALS:
-        return _Sources(every, every, every)
-    if not after_exp or node.op not in _KEEP_PROBABILITIES:
-        return _Sources(every, after_exp)
-    positions = [0] if node.op == Op.DIVIDE else traits.main_operands(node.eqn) or []
-    main = [operands[i] for i in positions]
+        return joined._replace(after_exp=joined.every, probabilities=joined.every)
+    if node.op == Op.SUBTRACT:
+        return result._replace(shifted=joined.shifted | operands[0].every & operands[1].every)
+    if node.op == Op.DIVIDE:
+        divided = joined.divided | operands[0].after_exp & operands[1].after_exp
+        return result._replace(probabilities=operands[0].probabilities, divided=divided)
+    if node.op == Op.MULTIPLY:  # By `1 / sum`, or by `exp(-logsumexp)`.
+        result = result._replace(
+            divided=joined.divided | operands[0].after_exp & operands[1].after_exp
+        )
+    if not joined.probabilities or node.op not in _KEEP_PROBABILITIES:
+        return result
+    main = [operands[i] for i in traits.main_operands(node.eqn) or []]
     if any(x.every and not x.probabilities for x in main):  # They gate another activation.
-        return _Sources(every, after_exp)
-    return _Sources(every, after_exp, frozenset().union(*(x.probabilities for x in main)))
+        return result
+    return result._replace(probabilities=frozenset().union(*(x.probabilities for x in main)))
 
 
 def _is_attention_kernel(node: Node) -> bool:

@@ -12,6 +12,9 @@ def residual_adds(graph: Graph) -> frozenset[Node]:
         for node in graph.nodes:
             if node.op != Op.ADD or node.inputs[0].shape != node.inputs[1].shape:
                 continue
+            # A body may be given the stream and the last layer's result as two operands.
+            if all(x.maker is None and x.literal is None for x in map(_unscaled, node.inputs)):
+                found.add(node)
             for stream, branch in (node.inputs, node.inputs[::-1]):
                 stream = _unscaled(stream)
                 # The first test covers `x + f(x) + g(x)`.
