@@ -11,7 +11,7 @@ repeats a loop's body until they stop changing. This finds what depends on the f
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from jmp_scaling._graph.graph import Node, Value, graph_of
@@ -134,9 +134,16 @@ class Facts(Generic[Fact]):
         return changed
 
 
-def forward(flow: Flow[Fact], frame: Frame, inputs: Sequence[Fact] = ()) -> Facts[Fact]:
-    """Runs an analysis from facts about the graph's last `len(inputs)` inputs."""
+def forward(
+    flow: Flow[Fact],
+    frame: Frame,
+    inputs: Sequence[Fact] = (),
+    constants: Mapping[_Slot, Fact] | None = None,
+) -> Facts[Fact]:
+    """Runs an analysis from facts about the graph's last `len(inputs)` inputs, and `constants`."""
     facts = Facts(flow, is_backward=False)
+    for (owner, value), fact in (constants or {}).items():
+        facts._add(owner, [value], [fact])
     facts._add(frame, frame.graph.inputs[len(frame.graph.inputs) - len(inputs) :], inputs)
     facts._visit(frame)
     return facts

@@ -135,6 +135,14 @@ def bind(eqn: Eqn, args: Sequence[Array], params: Params | None = None) -> list[
     return list(out) if primitive.multiple_results else [out]
 
 
+def checkpoint_like(eqn: Eqn, body: Callable[[], PyTree]) -> PyTree:
+    """Calls `body` under a checkpoint with the same policy as a checkpoint equation."""
+    if is_hijax_call(eqn):
+        return versions.bind_hijax_checkpoint(eqn, (), body)
+    prevent_cse = eqn.params["prevent_cse"] is not False  # It may be a flag for each operand.
+    return jax.checkpoint(body, policy=eqn.params["policy"], prevent_cse=prevent_cse)()
+
+
 def bind_varying_alike(eqn: Eqn, args: Sequence[Array]) -> list[Array]:
     """Like `bind`, for operands that vary along more `shard_map` axes than when it was traced."""
     if op(eqn) == Op.VARY:

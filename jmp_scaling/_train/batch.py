@@ -79,7 +79,7 @@ def _check_sizes(sizes: dict[str, int], count: int, has_raw_key: bool) -> None:
     if size % count or size == 0:
         raise ValueError(
             f"microbatches={count} does not divide the batch of {size}. Use a divisor of "
-            "it, or pad the batch and weight the slices with microbatch_weight."
+            "it, or pad the batch and mask the padding in the loss."
         )
     if size == 2 and has_raw_key:
         raise ValueError(

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from jmp_scaling._base.checks import as_choice, as_count
 from jmp_scaling._base.tree import PyTree, float_leaves, split, widen
 from jmp_scaling._train.batch import Call, Slices, slice_call
-from jmp_scaling._train.model_state import select_model_state
+from jmp_scaling._train.model_state import has_new_nonfinite, select_model_state
 from jmp_scaling._train.parallel import DataParallel
+from jmp_scaling._train.whole_loss import SliceLoss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Microbatches:
 
     count: int
     weight: Callable[..., ArrayLike] | None
-    reduction: str
+    reduction: str | None
     argnums: int | Sequence[int] | None
 
     def __post_init__(self) -> None:
@@ -31,12 +32,18 @@ class Microbatches:
                 "microbatch_weight must be a function of a slice's arguments, such as "
                 f"lambda batch: batch['mask'].sum(), not {self.weight!r}."
             )
-        as_choice(self.reduction, "microbatch_reduction", "mean", "sum")
+        if self.reduction is not None:
+            as_choice(self.reduction, "microbatch_reduction", "mean", "sum")
         if self.reduction == "sum" and self.weight is not None:
             raise ValueError(
                 "microbatch_weight weights a mean, and microbatch_reduction='sum' takes none. "
                 "Leave one of them out."
             )
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the graph of the loss decides how the slices are combined."""
+        return self.count > 1 and self.weight is None and self.reduction is None
 
     def slices(self, call: Call, forward: Callable[..., PyTree]) -> Slices:
         """Splits a call's arguments. `forward(args, kwargs)` is the loss function."""
@@ -51,6 +58,7 @@ class Microbatches:
         params: PyTree,
         model_state: PyTree,
         batch: Slices,
+        sliced: SliceLoss,
         devices: DataParallel,
     ) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
         """Returns the loss, model state, aux and gradients of the whole batch, on this device.
@@ -61,12 +69,12 @@ class Microbatches:
         slices, rebuild_call = batch
         if not slices:
             return gradient(model_state, 1.0, *rebuild_call([]))
-        shares = self._shares(batch, devices)
+        shares = self._shares(batch, sliced.reduction, devices)
         arrays, rebuild_state = split(model_state)
         rebuilds = []  # Carries the structure of aux out of `scan`, which returns only arrays.
 
         def body(carry: PyTree, inputs: PyTree) -> PyTree:
-            (totals, arrays), (share, one_slice) = carry, inputs
+            (totals, arrays), (share, is_empty, one_slice) = carry, inputs
             before = rebuild_state(arrays)
             loss, after, aux, grads = gradient(before, share, *rebuild_call(one_slice))
             loss = share.astype(loss.dtype) * loss
@@ -74,20 +82,24 @@ class Microbatches:
             if self.weight is not None:  # A mean over no tokens is NaN, and 0 * NaN is too.
                 loss, new = jnp.where(share != 0, loss, 0), devices.select(share != 0, new, totals)
                 after = select_model_state(devices.anywhere(share != 0), after, before)
+            elif is_empty is not None:  # The state may record the slice's own mean, which is NaN.
+                is_spoiled = devices.anywhere(is_empty) & has_new_nonfinite(after, before)
+                after = select_model_state(~devices.anywhere(is_spoiled), after, before)
             aux, rebuild = split(aux)
             rebuilds.append(rebuild)
             return (new, split(after)[0]), (loss, aux)
 
         zeros = jax.tree.map(lambda x: jnp.zeros_like(widen(x)), float_leaves(params))
-        (grads, arrays), (losses, aux) = lax.scan(body, (zeros, arrays), (shares, slices))
+        inputs = shares, sliced.is_empty, slices
+        (grads, arrays), (losses, aux) = lax.scan(body, (zeros, arrays), inputs)
         if self.count == 1:
             aux = [x[0] for x in aux]
         return losses.sum(), rebuild_state(arrays), rebuilds[-1](aux), grads
 
-    def _shares(self, batch: Slices, devices: DataParallel) -> jax.Array:
+    def _shares(self, batch: Slices, reduction: str, devices: DataParallel) -> jax.Array:
         """Returns the factor by which each slice's loss enters the batch's loss."""
         if (weight_fn := self.weight) is None:
-            return jnp.full(self.count, 1 / self.count if self.reduction == "mean" else 1, float)
+            return jnp.full(self.count, 1 / self.count if reduction == "mean" else 1, float)
 
         def weigh(one_slice: list[jax.Array]) -> jax.Array:
             args, kwargs = batch.rebuild(one_slice)

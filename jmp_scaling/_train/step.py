@@ -48,7 +48,7 @@ def make_train_step(
     has_state: bool = False,
     microbatches: int = 1,
     microbatch_weight: Callable[..., ArrayLike] | None = None,
-    microbatch_reduction: Literal["mean", "sum"] = "mean",
+    microbatch_reduction: Literal["mean", "sum"] | None = None,
     batch_argnums: int | Sequence[int] | None = None,
     axis_name: AxisName = None,
     param_specs: PyTree = None,
@@ -73,11 +73,13 @@ def make_train_step(
             booleans. The others keep their dtypes and buffers, and the optimizer never sees them.
         has_aux: Whether `loss_fn` also returns values to report.
         has_state: Whether `loss_fn` takes and returns a model state.
-        microbatches: Splits the batch into this many slices of consecutive rows, and averages their
-            gradients in float32 for one update. Each slice gets its own split of any random key.
-        microbatch_weight: A function of a slice's arguments that gives its weight in the average,
-            such as its number of tokens. A slice of weight 0 is left out.
-        microbatch_reduction: "sum" adds the slices up, for a loss that is a sum over the batch.
+        microbatches: Splits the batch into this many slices of consecutive rows, and combines their
+            gradients in float32 for one update. For means, masked means and sums the result is the
+            whole batch's. For other losses, slices count equally. Each slice gets its own split of
+            any random key.
+        microbatch_weight: Overrides that with a weighted average. It is a function of a slice's
+            arguments that gives the slice's weight. A slice of weight 0 is left out.
+        microbatch_reduction: Overrides that with the "mean" or the "sum" of the slices' losses.
         batch_argnums: Which of the step's arguments after the state, counting from 0, are sliced.
             By default every array with at least one dimension is.
         axis_name: For a step that is called inside `shard_map`, every axis that the batch or the

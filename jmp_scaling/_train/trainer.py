@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.tracing import with_wide_params
+from jmp_scaling._autocast.tracing import trace_pure, with_wide_params
 from jmp_scaling._autocast.transform import autocast_with
 from jmp_scaling._base.axes import Axes, AxisName, as_axes
 from jmp_scaling._base.checks import as_pair
@@ -23,6 +24,7 @@ from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.state import LossScaleState, unscale
+from jmp_scaling._train.batch import Call, Slices
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.gradients import scaled_gradients
 from jmp_scaling._train.microbatch import Microbatches
@@ -33,6 +35,7 @@ from jmp_scaling._train.model_state import (
 )
 from jmp_scaling._train.parallel import DataParallel
 from jmp_scaling._train.update import apply_gradients
+from jmp_scaling._train.whole_loss import Model, SliceLoss, slice_loss
 
 
 class TrainState(NamedTuple):
@@ -92,7 +95,7 @@ class Trainer:
         has_state: bool = False,
         microbatches: int = 1,
         microbatch_weight: Callable[..., ArrayLike] | None = None,
-        microbatch_reduction: str = "mean",
+        microbatch_reduction: str | None = None,
         batch_argnums: int | Sequence[int] | None = None,
         axis_name: AxisName = None,
         param_specs: PyTree = None,
@@ -123,7 +126,7 @@ class Trainer:
         kwargs = dict(kwargs)
         user_args = _as_extra_args(kwargs.pop("optimizer_args", None))
         options = dataclasses.replace(self.options, frozen=frozenset(frozen.leaves))
-        cast_fn, scale = autocast_with(loss_fn, options), get_loss_scale(state.opt_state)
+        scale = get_loss_scale(state.opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
 
         def forward(args: PyTree, kwargs: PyTree) -> PyTree:
@@ -131,6 +134,8 @@ class Trainer:
             return self._loss(loss_fn, devices.local(wide), state.model_state, args, kwargs)
 
         slices = self.slicing.slices((args, kwargs), forward)
+        sliced = self._slice_loss(loss_fn, state, frozen, devices, (args, kwargs), slices)
+        cast_fn = autocast_with(sliced.fn, options)
 
         def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
             """Returns the whole batch's loss, model state, aux and scaled gradients."""
@@ -148,7 +153,7 @@ class Trainer:
                 return widen(jnp.asarray(loss)), model_state, aux, grads
 
             loss, model_state, aux, grads = self.slicing.accumulate(
-                gradient, params, state.model_state, slices, devices
+                gradient, params, state.model_state, slices, sliced, devices
             )
             return devices.mean(loss), model_state, aux, devices.total(grads)
 
@@ -165,6 +170,24 @@ class Trainer:
             TrainState(optax.safe_increment(state.step), params, opt_state, model_state),
             StepMetrics(loss, aux, applied, scale.scale, grad_norm, after.consecutive_skips),
         )
+
+    def _slice_loss(
+        self,
+        loss_fn: Callable[..., PyTree],
+        state: TrainState,
+        frozen: Frozen,
+        devices: DataParallel,
+        call: Call,
+        slices: Slices,
+    ) -> SliceLoss:
+        """Returns the loss function for micro-batches, as the options or the loss's graph say."""
+        if not self.slicing.is_automatic:
+            return SliceLoss(loss_fn, self.slicing.reduction or "mean")
+        (trained,) = with_wide_params([devices.local(state.params)])
+        args = with_wide_params([frozen.merged(trained), state.model_state][: 1 + self.has_state])
+        model = Model(args, split(trained, is_inexact_array)[0])
+        with computing_in(self.options.policy, self.options.enabled):
+            return slice_loss(loss_fn, trace_pure, model, call, slices)
 
     def _loss(
         self,

@@ -1,0 +1,152 @@
+"""Rewrites a loss function so that its mean over the slices is the loss of the whole batch.
+
+With `n` slices, `(errors * mask).sum() / mask.sum() + decay` becomes
+
+    n * (errors * mask).sum() / kept_in_the_whole_batch + decay
+
+A short pass over the slices finds such counts first. `_graph/batch_sums.py` has the analysis.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jmp_scaling._base.tree import PyTree, split
+from jmp_scaling._graph import dataflow
+from jmp_scaling._graph.batch_sums import BatchSums, find_sums
+from jmp_scaling._graph.taps import can_tap, run_tapped
+from jmp_scaling._graph.two_sizes import TwoSizes, UnclearGraphError
+from jmp_scaling._jax.trace import Traced, is_input
+from jmp_scaling._train.batch import Call, Slices
+
+
+class SliceLoss(NamedTuple):
+    """A loss function for slices, and how to combine its values.
+
+    Attributes:
+        fn: Takes and returns what the user's function does.
+        reduction: "mean" or "sum".
+        is_empty: For each slice, whether one of its counts is zero. None if there are no counts.
+    """
+
+    fn: Callable[..., PyTree]
+    reduction: str = "mean"
+    is_empty: jax.Array | None = None
+
+
+class Model(NamedTuple):
+    """The arguments of a loss function that come before the batch.
+
+    Attributes:
+        args: The parameters, and the model state if there is one.
+        trained: The arrays among them that are differentiated.
+    """
+
+    args: tuple[PyTree, ...]
+    trained: Sequence[jax.Array]
+
+
+def slice_loss(
+    loss_fn: Callable[..., PyTree],
+    tracer: Callable[..., Traced],
+    model: Model,
+    call: Call,
+    slices: Slices,
+) -> SliceLoss:
+    """Returns the loss for slices. If the graph does not show it, that is the mean of `loss_fn`.
+
+    `tracer(loss_fn, args, kwargs)` traces as the step will.
+    """
+    try:
+        return _rewrite(loss_fn, tracer, model, call, slices)
+    except Exception:
+        # Besides an `UnclearGraphError`, this may be any error of a function that accepts only a
+        # slice's size. An error that has another cause comes again when the step traces `loss_fn`.
+        return SliceLoss(loss_fn)
+
+
+def _rewrite(
+    loss_fn: Callable[..., PyTree],
+    tracer: Callable[..., Traced],
+    model: Model,
+    call: Call,
+    slices: Slices,
+) -> SliceLoss:
+    def trace(fn: Callable[..., PyTree], call: Call) -> Traced:
+        return tracer(fn, (*model.args, *call[0]), call[1])
+
+    count, first = len(slices.arrays[0]), slices.rebuild([x[0] for x in slices.arrays])
+    part, whole = trace(loss_fn, first), trace(loss_fn, call)
+    traces = TwoSizes(dataflow.Frame(whole.jaxpr), dataflow.Frame(part.jaxpr), count)
+    _check_returns_loss(part, traces.part)
+    sums = find_sums(traces, _is_model(model, traces.part))
+    if not sums.counts and sums.degree in (0, 1):  # A plain mean or sum needs no rewriting.
+        return SliceLoss(loss_fn, "sum" if sums.degree else "mean")
+    if not can_tap(traces.whole, sums.factors):
+        raise UnclearGraphError
+    totals, is_empty = _count(traces, sums, model, slices)
+
+    @functools.wraps(loss_fn, updated=())
+    def rewritten(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        inputs, _ = split((args, kwargs), is_input)
+        shared = {traces.in_part[node]: totals[node] for node in sums.shared}
+        taps = [traces.in_part[node] for node in sums.terms]
+        outputs, terms = run_tapped(traces.part, inputs, shared, taps)
+        given = totals | {
+            node: _times(x, count * sums.factors[node])
+            for node, x in zip(sums.terms, terms, strict=True)
+        }
+        is_loss = [i == 0 for i in range(len(outputs))]
+        others = [None if rows else x for x, rows in zip(inputs, traces.has_rows, strict=True)]
+        (loss, *_), _ = run_tapped(traces.whole, others, given, [], is_loss)
+        return part.rebuild([loss, *outputs[1:]])
+
+    trace(rewritten, first)  # Any error must come here, where there is a fallback.
+    return SliceLoss(rewritten, "mean", is_empty)
+
+
+def _check_returns_loss(traced: Traced, frame: dataflow.Frame) -> None:
+    """Raises unless the first output is the loss, which it is not if the loss is a constant."""
+    result = traced.rebuild(frame.graph.outputs)
+    loss = result[0] if isinstance(result, tuple | list) and result else result
+    if not frame.graph.outputs or loss is not frame.graph.outputs[0] or loss.shape:
+        raise UnclearGraphError
+
+
+def _is_model(model: Model, frame: dataflow.Frame) -> list[bool]:
+    """Returns, for each input, whether it is trained or is state that changes between slices."""
+    params, state = (split(x, is_input)[0] for x in (model.args[:1], model.args[1:]))
+    trained = set(map(id, model.trained))
+    flags = [id(x) in trained for x in params]
+    flags += [not x.is_output for x in frame.inputs[len(params) :][: len(state)]]
+    return flags + [False] * (len(frame.inputs) - len(flags))
+
+
+def _count(
+    traces: TwoSizes, sums: BatchSums, model: Model, slices: Slices
+) -> tuple[dict[dataflow.Call, jax.Array], jax.Array | None]:
+    """Returns the whole batch's counts, and which slices have a count of zero."""
+    if not sums.counts:
+        return {}, None
+
+    def of_slice(arrays: list[jax.Array]) -> list[jax.Array]:
+        args, kwargs = slices.rebuild(arrays)
+        inputs, _ = split(((*model.args, *args), kwargs), is_input)
+        taps, outputs = [traces.in_part[c] for c in sums.counts], traces.part.graph.outputs
+        return run_tapped(traces.part, inputs, {}, taps, [False] * len(outputs))[1]
+
+    counts = lax.map(of_slice, slices.arrays)
+    totals = {
+        node: _times(x.sum(0).astype(x.dtype), sums.factors[node])
+        for node, x in zip(sums.counts, counts, strict=True)
+    }
+    zeros = [jnp.any(x == 0, axis=tuple(range(1, x.ndim))) for x in counts]
+    return totals, functools.reduce(jnp.logical_or, zeros)
+
+
+def _times(x: jax.Array, factor: float) -> jax.Array:
+    return x if factor == 1 else x * jnp.asarray(factor, x.dtype)
