@@ -77,7 +77,7 @@ class TwoSizes:
             degree = _degree_of_result(node, operands)
             if degree is not None and call in self.in_part:
                 degree += self._growth(node, self.in_part[call].node)
-            return [0 if _is_bool(x) else degree for x in node.outputs]
+            return [degree] * len(node.outputs)
 
         inputs = [0] * len(self.whole.inputs)
         return dataflow.forward(Flow(None, _join, transfer), self.whole, inputs, self._constants)
@@ -86,6 +86,9 @@ class TwoSizes:
         """Returns the degree that a node adds by combining rows."""
         if _terms(a) != _terms(b):
             return 1 if _terms(a) == self.count * _terms(b) > 0 else UNKNOWN
+        if a.op == Op.IOTA:  # A row's index in a slice is not its index in the batch.
+            axis = a.eqn.params["dimension"]
+            return 0 if a.outputs[0].shape[axis] == b.outputs[0].shape[axis] else UNKNOWN
         pools = _sizes(a.inputs) != _sizes(b.inputs) and _sizes(a.outputs) == _sizes(b.outputs)
         return UNKNOWN if pools and a.op not in _EXTREMES else 0
 
@@ -138,14 +141,20 @@ class TwoSizes:
 
 
 def _degree_of_result(node: Node, operands: list[Degree]) -> Degree:
-    if node.op in (Op.MULTIPLY, Op.DOT, Op.DIVIDE):
-        a, b = operands
+    if node.op in traits.MAKE_RANDOM_BITS:
+        return 0
+    if node.op == Op.SELECT and operands[0] == UNKNOWN:
+        return UNKNOWN
+    if node.op in (Op.MULTIPLY, Op.DIVIDE, Op.DOT, Op.RAGGED_DOT):
+        a, b = operands[:2]
         if a is None or b is None:
             return None
         return UNKNOWN if UNKNOWN in (a, b) else a - b if node.op == Op.DIVIDE else a + b
     degree = None
     for operand in operands[SELECTIONS.get(node.op, slice(None))]:
         degree = _join(degree, operand)
+    if all(map(_is_bool, node.outputs)):  # Comparing values of one degree cancels it.
+        return UNKNOWN if degree == UNKNOWN else 0
     if node.op in LINEAR or node.op in SELECTIONS or node.op in _EXTREMES:
         return degree
     return UNKNOWN if degree else 0

@@ -31,14 +31,18 @@ def conform_model_state(new: PyTree, old: PyTree) -> PyTree:
     return with_types_of(new, old)
 
 
+def always_advances(x: object) -> bool:
+    """Whether a part of a model state is random state, which advances even in a skipped step."""
+    return isinstance(x, RandomStreams) or is_key(x)
+
+
 def select_model_state(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     """Returns `new` if `flag` is set and otherwise `old`. Random keys always come from `new`."""
-
-    def advances(x: object) -> bool:
-        return isinstance(x, RandomStreams) or is_key(x)
-
     return jax.tree.map(
-        lambda a, b: a if advances(a) else select(flag, a, b), new, old, is_leaf=advances
+        lambda a, b: a if always_advances(a) else select(flag, a, b),
+        new,
+        old,
+        is_leaf=always_advances,
     )
 
 

@@ -18,10 +18,11 @@ from jax import lax
 from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.batch_sums import BatchSums, find_sums
-from jmp_scaling._graph.taps import can_tap, run_tapped
+from jmp_scaling._graph.taps import can_tap, find_needed, run_tapped
 from jmp_scaling._graph.two_sizes import TwoSizes, UnclearGraphError
 from jmp_scaling._jax.trace import Traced, is_input
 from jmp_scaling._train.batch import Call, Slices
+from jmp_scaling._train.model_state import always_advances
 
 
 class SliceLoss(NamedTuple):
@@ -83,12 +84,14 @@ def _rewrite(
     part, whole = trace(loss_fn, first), trace(loss_fn, call)
     traces = TwoSizes(dataflow.Frame(whole.jaxpr), dataflow.Frame(part.jaxpr), count)
     _check_returns_loss(part, traces.part)
-    sums = find_sums(traces, _is_model(model, traces.part))
+    is_model = _is_model(model, traces.part)
+    streams = _random_streams(model, part, traces.part, is_model)
+    sums = find_sums(traces, [flag and i not in streams for i, flag in enumerate(is_model)])
     if not sums.counts and sums.degree in (0, 1):  # A plain mean or sum needs no rewriting.
         return SliceLoss(loss_fn, "sum" if sums.degree else "mean")
     if not can_tap(traces.whole, sums.factors):
         raise UnclearGraphError
-    totals, is_empty = _count(traces, sums, model, slices)
+    totals, is_empty = _count(traces, sums, model, slices, streams)
 
     @functools.wraps(loss_fn, updated=())
     def rewritten(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -126,20 +129,51 @@ def _is_model(model: Model, frame: dataflow.Frame) -> list[bool]:
     return flags + [False] * (len(frame.inputs) - len(flags))
 
 
+def _random_streams(
+    model: Model, traced: Traced, frame: dataflow.Frame, is_model: list[bool]
+) -> dict[int, int]:
+    """Maps the inputs that are random state to the outputs that hold their next values.
+
+    A mask may be drawn from such state, so the pass that counts must advance it as the step will.
+    Returns nothing if advancing it needs the model.
+    """
+    if len(model.args) == 1:
+        return {}
+    marked = jax.tree.map(
+        lambda x: jax.tree.map(lambda _: always_advances(x), x),
+        model.args[1],
+        is_leaf=always_advances,
+    )
+    outputs = frame.graph.outputs
+    # The new state comes right after the loss, and any aux after that.
+    leaves = map(jax.tree.leaves, (model.args[1], marked, traced.rebuild(outputs)[1]))
+    state = [(flag, new) for old, flag, new in zip(*leaves, strict=False) if is_input(old)]
+    start = len(split(model.args[0], is_input)[0])
+    streams = {start + i: outputs.index(new) for i, (flag, new) in enumerate(state) if flag}
+    needed = find_needed(frame, [i in streams.values() for i in range(len(outputs))], (), ())
+    reads = (i for i, flag in enumerate(needed.of(frame, frame.inputs)) if flag)
+    return {} if any(is_model[i] and i not in streams for i in reads) else streams
+
+
 def _count(
-    traces: TwoSizes, sums: BatchSums, model: Model, slices: Slices
+    traces: TwoSizes, sums: BatchSums, model: Model, slices: Slices, streams: dict[int, int]
 ) -> tuple[dict[dataflow.Call, jax.Array], jax.Array | None]:
     """Returns the whole batch's counts, and which slices have a count of zero."""
     if not sums.counts:
         return {}, None
 
-    def of_slice(arrays: list[jax.Array]) -> list[jax.Array]:
+    taps = [traces.in_part[node] for node in sums.counts]
+    is_stream = [i in streams.values() for i in range(len(traces.part.graph.outputs))]
+
+    def of_slice(carry: dict[int, jax.Array], arrays: list[jax.Array]) -> PyTree:
         args, kwargs = slices.rebuild(arrays)
         inputs, _ = split(((*model.args, *args), kwargs), is_input)
-        taps, outputs = [traces.in_part[c] for c in sums.counts], traces.part.graph.outputs
-        return run_tapped(traces.part, inputs, {}, taps, [False] * len(outputs))[1]
+        inputs = [carry.get(i, x) for i, x in enumerate(inputs)]
+        outputs, counts = run_tapped(traces.part, inputs, {}, taps, is_stream)
+        return {i: outputs[position] for i, position in streams.items()}, counts
 
-    counts = lax.map(of_slice, slices.arrays)
+    before, _ = split(model.args, is_input)
+    _, counts = lax.scan(of_slice, {i: before[i] for i in streams}, slices.arrays)
     totals = {
         node: _times(x.sum(0).astype(x.dtype), sums.factors[node])
         for node, x in zip(sums.counts, counts, strict=True)

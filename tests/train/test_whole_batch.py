@@ -97,6 +97,7 @@ UNCLEAR = {
     "pairs": lambda e, m: (e @ e.T).sum(),
     "running sum": lambda e, m: e.cumsum(0).sum(),
     "branch on a sum": lambda e, m: lax.cond(e.sum() > 9, lambda: e.sum(), lambda: -e.sum()),
+    "by position": lambda e, m: jnp.where(jnp.arange(len(e)) < 1, e[:, 0], 0).sum(),
     "one size": lambda e, m: e.reshape(6).sum(),
     "python loop": lambda e, m: sum(row.sum() for row in e),
 }
@@ -256,6 +257,24 @@ def test_nnx(name):
     state = js.TrainState(0, model.w[...], None, None)
     check((state, metrics), whole(plain, X, MASK, model.gains[...]))
     assert model.calls[...] == 4
+
+
+def test_a_mask_from_an_nnx_random_stream():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.w, self.rngs = nnx.Param(jnp.array(W)), nnx.Rngs(0)
+
+    def loss(model, x):
+        m = jax.random.bernoulli(model.rngs(), 0.4, (len(x), 3))
+        return masked(errors(model.w[...], x), m), m
+
+    model = Net()
+    optimizer = nnx.Optimizer(model, js.mixed_precision(SGD, "float32"), wrt=nnx.Param)
+    step = js.nnx.make_train_step(loss, "float32", has_aux=True, microbatches=4)
+    metrics = step(model, optimizer, X)
+    assert len(set(metrics.aux.sum((1, 2)).tolist())) > 1
+    expected = whole(lambda w: masked(errors(w, X), metrics.aux.reshape(8, 3)))
+    check((js.TrainState(0, model.w[...], None, None), metrics), expected)
 
 
 def make_mesh(kind=AxisType.Auto):
