@@ -10,11 +10,13 @@ from collections.abc import Collection, Sequence
 import jax
 import numpy as np
 
+from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import calls, traits, versions
-from jmp_scaling._jax.names import Op
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.types import Eqn
 
 # A value has degree `d` if it is proportional to `rows ** d`. So a sum over the batch has degree 1,
 # and a mean has degree 0. Zero fits any degree, and has None.
@@ -83,12 +85,17 @@ class TwoSizes:
         return dataflow.forward(Flow(None, _join, transfer), self.whole, inputs, self._constants)
 
     def _growth(self, a: Node, b: Node) -> float:
-        """Returns the degree that a node adds by combining rows."""
+        """Returns the degree that a node adds by combining rows, or by reading their number."""
         if _terms(a) != _terms(b):
             return 1 if _terms(a) == self.count * _terms(b) > 0 else UNKNOWN
         if a.op == Op.IOTA:  # A row's index in a slice is not its index in the batch.
             axis = a.eqn.params["dimension"]
             return 0 if a.outputs[0].shape[axis] == b.outputs[0].shape[axis] else UNKNOWN
+        if a.op == "dim_as_value":  # A symbolic size, under `jax.export`.
+            whole, part = (node.eqn.params["dim"] for node in (a, b))
+            return 0 if whole == part else 1 if whole == self.count * part else UNKNOWN
+        if _numbers_inside(a.eqn) != _numbers_inside(b.eqn):
+            return UNKNOWN
         pools = _sizes(a.inputs) != _sizes(b.inputs) and _sizes(a.outputs) == _sizes(b.outputs)
         return UNKNOWN if pools and a.op not in _EXTREMES else 0
 
@@ -175,6 +182,15 @@ def _terms(node: Node) -> int:
     else:
         return 0
     return math.prod(node.inputs[0].shape[axis] for axis in axes)
+
+
+def _numbers_inside(eqn: Eqn) -> list[object]:
+    """Returns the numbers that are built into a primitive: an exponent, or a kernel's floats."""
+    numbers = [eqn.params["y"]] if op(eqn) == "integer_pow" else []
+    for inner in (e for jaxpr in calls.inner_jaxprs(eqn) for e in versions.opened(jaxpr).eqns):
+        literals = (getattr(x, "val", None) for x in inner.invars)
+        numbers += [str(x) for x in literals if is_inexact(x)] + _numbers_inside(inner)
+    return numbers
 
 
 def _before_layout(value: Value) -> Value:

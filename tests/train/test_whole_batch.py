@@ -9,6 +9,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import P, lax
+from jax.experimental import pallas
 from jax.sharding import AxisType
 
 import jmp_scaling as js
@@ -176,6 +177,24 @@ def test_the_reduction_overrides():
 def test_float16():
     result = once(lambda *xs: masked_loss(*xs) / 8, X, MASK, policy="mixed_float16", microbatches=4)
     check(result, [x / 8 for x in whole(masked_loss, X, MASK)], 2e-3)
+
+
+def test_a_symbolic_batch():
+    loss = lambda w, x, m: masked_loss(w, x, m) + errors(w, x).mean()
+    init, step = js.make_train_step(loss, SGD, "float32", microbatches=2)
+    shapes = jax.export.symbolic_args_specs((X, MASK), "2 * b, _")
+    check(jax.export.export(step)(init(W), *shapes).call(init(W), X, MASK), whole(loss, X, MASK))
+
+
+def test_a_kernel_that_divides_by_the_batch_is_no_sum():
+    def loss(w, x, m):
+        def kernel(source, target):
+            target[...] = source[...] / len(x)
+
+        weights = pallas.pallas_call(kernel, jax.ShapeDtypeStruct(m.shape, m.dtype), interpret=True)
+        return (errors(w, x) * weights(m)).sum()
+
+    check(once(loss, X, MASK, microbatches=2), whole(loss, X, MASK))
 
 
 def test_a_sum_after_batch_norm_is_a_sum():
