@@ -1,5 +1,7 @@
 """Markers that the package puts into jaxprs in order to find them again: scopes and primitives."""
 
+from collections.abc import Hashable
+
 import jax
 import numpy as np
 from jax import Array, lax
@@ -44,12 +46,12 @@ ad.defjvp(_mark_p, lambda tangent, x, label: tangent)
 ad.primitive_transposes[_mark_p] = lambda cotangent, x, label: [cotangent]
 
 
-def mark(x: Array, label: str) -> Array:
+def mark(x: Array, label: Hashable) -> Array:
     """Returns `x`, through an equation that carries a label."""
     return _mark_p.bind(x, label=label)
 
 
-def label_of(eqn: Eqn) -> str | None:
+def label_of(eqn: Eqn) -> Hashable:
     return eqn.params["label"] if eqn.primitive is _mark_p else None
 
 

@@ -12,15 +12,19 @@ from jmp_scaling._base.axes import Axes, AxisName, as_axes, is_tracked, vary
 from jmp_scaling._base.branch import run_if
 from jmp_scaling._base.norms import measure_scaled
 from jmp_scaling._base.tree import PyTree, find_nodes, strongly_typed, widen
+from jmp_scaling._graph.dataflow import Frame
+from jmp_scaling._jax.markers import label_of, mark
 from jmp_scaling._optax.inner import as_transformation, check_state, params_for
 from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import PolicyLike, get_policy
-from jmp_scaling._scale.config import LossScaleConfig, check_config
+from jmp_scaling._scale.config import LossScaleConfig, check_config, highest_scale
+from jmp_scaling._scale.resuming import resumed
 from jmp_scaling._scale.state import LossScaleState, init_loss_scale, unscale, update_loss_scale
 
 # With this extra argument, the scaler only advances the loss scale and does not run the optimizer.
-# `_train/update.py` passes it, after setting `skip_next` if the gradients are not finite.
+# `_train/update.py` passes it, after setting `skip_next` if the gradients are not finite. Its value
+# is the `LossScaleConfig` to follow.
 SCALE_ONLY = "loss_scale_only"
 
 
@@ -46,8 +50,7 @@ def with_loss_scaling(
 
     If a gradient is not finite the step is skipped: the updates are zero and the state of `inner`
     stays bit for bit as it was. Put all of the optimizer inside, with its clipping and
-    accumulation. Outside a train step, a transformation chained before this one sees scaled
-    gradients, and a transformation after it is not skipped.
+    accumulation: `scaled_value_and_grad` refuses a chain with other links around this one.
 
     Args:
         inner: The optimizer. It sees gradients and parameters in at least float32.
@@ -90,9 +93,11 @@ def mixed_precision(
         A transformation that takes the scaled gradients of `scaled_value_and_grad`.
     """
     policy = get_policy(policy)
-    config = LossScaleConfig.for_policy(policy) if config is None else config
     inner = with_missing_master_weights(as_transformation(inner), policy)
-    return with_loss_scaling(inner, config, axis_name=axis_name)
+    if config is not None:
+        return with_loss_scaling(inner, config, axis_name=axis_name)
+    scaler = Scaler(inner, LossScaleConfig.for_policy(policy), as_axes(axis_name), is_default=True)
+    return optax.GradientTransformationExtraArgs(scaler.init, scaler)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,11 +105,17 @@ class Scaler:
     """The `update` function of `with_loss_scaling`.
 
     It is a class so that a train step can recognize it, and add master weights around `inner`.
+    `is_default` says that `config` came from a policy, and not from the user.
     """
 
-    inner: optax.GradientTransformationExtraArgs
+    inner: optax.GradientTransformationExtraArgs = dataclasses.field(repr=False)
     config: LossScaleConfig
     axes: Axes
+    is_default: bool = False
+
+    def config_in_step(self, needed: LossScaleConfig) -> LossScaleConfig:
+        """Returns the settings to follow in a train step whose policy asks for `needed`."""
+        return highest_scale(self.config, needed) if self.is_default else self.config
 
     def init(self, params: PyTree) -> LossScalingState:
         inner_state = self.inner.init(params_for(self.inner, params))
@@ -113,17 +124,17 @@ class Scaler:
                 "This optimizer has 2 loss scalers, one inside the other, so gradients would be "
                 "unscaled twice. Keep only the outer with_loss_scaling or mixed_precision."
             )
-        return LossScalingState(
-            init_loss_scale(self.config), jax.tree.map(strongly_typed, inner_state)
-        )
+        scale = init_loss_scale(self.config)
+        mark(scale.scale, self)  # For `find_scaler`.
+        return LossScalingState(scale, jax.tree.map(strongly_typed, inner_state))
 
     def __call__(
         self, updates: PyTree, state: LossScalingState, params: PyTree = None, **extra_args: object
     ) -> tuple[PyTree, LossScalingState]:
         check_state(state, LossScalingState)
-        if extra_args.pop(SCALE_ONLY, False):
+        if isinstance(config := extra_args.pop(SCALE_ONLY, None), LossScaleConfig):
             return unscale(updates, state.loss_scale), state._replace(
-                loss_scale=self._next_scale(state.loss_scale, jnp.array(True))
+                loss_scale=self._next_scale(state.loss_scale, jnp.array(True), config)
             )
 
         def run_inner(grads: PyTree) -> tuple[PyTree, optax.OptState]:
@@ -136,7 +147,9 @@ class Scaler:
             return updates, state._replace(inner_state=inner_state)
 
         norm = measure_scaled(updates, 1 / jnp.asarray(state.loss_scale.scale))
-        scale = self._next_scale(state.loss_scale, jnp.isfinite(norm.root))
+        # The gradients carry the state's scale, so a resumed scale counts from the next step on.
+        current = resumed(state.loss_scale, self.config)
+        scale = self._next_scale(current, jnp.isfinite(norm.root), self.config)
         updates, inner_state = run_if(
             ~scale.found_inf,
             lambda: with_known_norm(run_inner, unscale(updates, state.loss_scale), norm),
@@ -144,11 +157,25 @@ class Scaler:
         )
         return updates, LossScalingState(scale, inner_state)
 
-    def _next_scale(self, scale: LossScaleState, finite: jax.Array) -> LossScaleState:
+    def _next_scale(
+        self, scale: LossScaleState, finite: jax.Array, config: LossScaleConfig
+    ) -> LossScaleState:
         """Returns the next loss scale. If any device along `axes` must skip, all of them do."""
         if self.axes:
             ok = (finite & ~scale.skip_next).astype(jnp.int32)
             ok = vary(ok, self.axes) if is_tracked(self.axes) else ok
             finite = lax.pmin(ok, self.axes) > 0
             scale = scale._replace(skip_next=jnp.array(False))
-        return update_loss_scale(scale, finite, self.config)
+        return update_loss_scale(scale, finite, config)
+
+
+def find_scaler(optimizer: optax.GradientTransformation, params: PyTree) -> Scaler | None:
+    """Returns the optimizer's scaler. Inside a chain, only a trace of `init` shows it."""
+    if isinstance(optimizer.update, Scaler):
+        return optimizer.update
+
+    def init(params: PyTree) -> None:
+        optimizer.init(params)
+
+    calls = Frame(jax.make_jaxpr(init)(params)).primitives()
+    return next((x for call in calls if isinstance(x := label_of(call.node.eqn), Scaler)), None)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jmp_scaling._base.checks import as_flag, as_scale
 from jmp_scaling._base.tree import PyTree, T, find_nodes, map_nodes
+from jmp_scaling._scale.resuming import with_chosen_scale, with_chosen_switch
 from jmp_scaling._scale.state import LossScaleState, scale_when_enabled
 
 
@@ -68,9 +69,11 @@ def set_loss_scale(
         8.0
     """
     state = get_loss_scale(opt_state)
-    stored = scale_when_enabled(state) if scale is None else _checked(scale, "scale", as_scale)
-    on = state.enabled if enabled is None else _checked(enabled, "enabled", as_flag)
-    state = state._replace(scale=jnp.where(on, stored, 1), enabled=on, stored_scale=stored)
+    if scale is not None or enabled is not None:
+        stored = scale_when_enabled(state) if scale is None else _checked(scale, "scale", as_scale)
+        on = state.enabled if enabled is None else _checked(enabled, "enabled", as_flag)
+        state = state._replace(scale=jnp.where(on, stored, 1), enabled=on, stored_scale=stored)
+        state = with_chosen_scale(state if enabled is None else with_chosen_switch(state))
     if found_inf is not None:
         flag = _checked(found_inf, "found_inf", as_flag)
         state = state._replace(found_inf=flag, skip_next=flag)

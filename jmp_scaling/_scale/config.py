@@ -25,7 +25,8 @@ class LossScaleConfig:
         hysteresis: How many non-finite steps in a row it takes before the scale backs off. Every
             non-finite step is skipped regardless.
         dynamic: False keeps the scale fixed. Non-finite steps are still skipped.
-        enabled: False scales nothing and skips nothing, until `set_loss_scale` enables it.
+        enabled: False scales nothing and skips nothing, until `set_loss_scale` enables it
+            or the state is resumed with settings that are enabled.
     """
 
     init_scale: float = 2.0**16
@@ -88,6 +89,11 @@ class LossScaleConfig:
         if jnp.bfloat16 in dtypes:
             return cls(init_scale=1, dynamic=False)
         return cls(enabled=False)
+
+
+def highest_scale(*configs: LossScaleConfig) -> LossScaleConfig:
+    """Returns the first of the settings with the highest initial scale. Disabled ones rank last."""
+    return max(configs, key=lambda config: config.init_scale if config.enabled else 0)
 
 
 def check_config(config: object) -> None:

@@ -10,6 +10,7 @@ from jmp_scaling._base.checks import as_count, as_flag, as_scale
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._scale.access import get_loss_scale, replace_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
+from jmp_scaling._scale.resuming import is_marked_as_chosen, with_chosen_scale, with_chosen_switch
 from jmp_scaling._scale.state import LossScaleState, scale_when_enabled
 
 _VERSION = 1
@@ -39,7 +40,8 @@ def state_dict(opt_state: PyTree) -> dict[str, Any]:
         "format_version": _VERSION,
         "scale": float(scale_when_enabled(state)),
         **{name: bool(getattr(state, name)) for name in _FLAGS},
-        **{name: int(getattr(state, name)) for name in _COUNTS},
+        **{name: max(int(getattr(state, name)), 0) for name in _COUNTS},
+        **({"chosen": True} if is_marked_as_chosen(state) else {}),
     }
 
 
@@ -82,12 +84,15 @@ def load_state_dict(opt_state: T, saved: Mapping[str, Any]) -> T:
 
 
 def _read(saved: Mapping[str, Any]) -> LossScaleState:
+    saved = dict(saved)
+    is_chosen = as_flag(saved.pop("chosen", False), "chosen")
     _check_keys(saved, "format_version", "scale", *_FLAGS, *_COUNTS)
     fields: dict[str, Any] = {name: as_flag(saved[name], name) for name in _FLAGS}
     fields |= {name: as_count(saved[name], name, least=0) for name in _COUNTS}
     fields["stored_scale"] = as_scale(saved["scale"], "scale")
     fields["scale"] = fields["stored_scale"] if fields["enabled"] else 1.0
-    return LossScaleState(**fields)
+    state = LossScaleState(**fields)
+    return with_chosen_scale(with_chosen_switch(state)) if is_chosen else state
 
 
 def _read_torch(saved: Mapping[str, Any]) -> LossScaleState:
@@ -98,7 +103,7 @@ def _read_torch(saved: Mapping[str, Any]) -> LossScaleState:
         dict.fromkeys(_FLAGS, False)
         | dict.fromkeys(_COUNTS, 0)
         | {"format_version": _VERSION, "enabled": True, "scale": saved["scale"]}
-        | {"growth_tracker": saved["_growth_tracker"]}
+        | {"growth_tracker": saved["_growth_tracker"], "chosen": True}
     )
     if config != LossScaleConfig():
         settings = ", ".join(f"{name}={saved[name]}" for name in _TORCH_SETTINGS)

@@ -21,10 +21,12 @@ class LossScaleState(NamedTuple):
         scale: The current scale, in float32. It is 1 while disabled.
         enabled: Whether losses are scaled and non-finite steps are skipped.
         growth_tracker: Finite steps in a row since the last skip or the last growth interval.
+            It is -1 in place of 0 while `set_loss_scale` has the state disabled.
         found_inf: Whether the last step was skipped.
         consecutive_skips: Skipped steps in a row.
         total_skips: Skipped steps in all.
-        stored_scale: The scale that a disabled state returns to when it is enabled.
+        stored_scale: The scale that a disabled state returns to when it is enabled. In an enabled
+            state, 0 records that a scale of 1 was set or reached, and is not a policy's default.
         skip_next: Whether `set_loss_scale(found_inf=True)` has marked the next step to be skipped.
     """
 
@@ -122,6 +124,8 @@ def update_loss_scale(
         higher = jnp.maximum(scale, jnp.minimum(scale * config.growth_factor, config.max_scale))
         lower = jnp.minimum(scale, jnp.maximum(scale * config.backoff_factor, config.min_scale))
         scale = jnp.where(grow, higher, jnp.where(streak >= config.hysteresis, lower, scale))
+    # See `resuming.py`. A dynamic scale that is at 1 must not be taken for bfloat16's static 1.
+    chosen_one = state.enabled & (scale == 1) & ((state.stored_scale != 1) | config.dynamic)
     return LossScaleState(
         scale=jnp.where(state.enabled, scale, 1),
         enabled=jnp.asarray(state.enabled),
@@ -129,7 +133,7 @@ def update_loss_scale(
         found_inf=skip,
         consecutive_skips=streak,
         total_skips=_increment(state.total_skips, skip),
-        stored_scale=scale,
+        stored_scale=jnp.where(chosen_one, 0, scale),
         skip_next=jnp.zeros_like(state.skip_next),
     )
 

@@ -10,7 +10,6 @@ import jax
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._train.arguments import NUMBERS, Arguments, unwrap, wrap
 from jmp_scaling._train.frozen import Filter, Frozen, partition
-from jmp_scaling._train.scale_check import ScaleCheck
 from jmp_scaling._train.trainer import StepMetrics, TrainState
 
 
@@ -27,10 +26,9 @@ class JittedStep:
         fn: Callable[..., tuple[TrainState, StepMetrics]],
         find_frozen: Filter,
         donate: bool,
-        scale_check: ScaleCheck,
     ) -> None:
         self._returns_static, self._find_frozen = False, find_frozen
-        self._arguments, self._scale_check = Arguments(), scale_check
+        self._arguments = Arguments()
 
         def merged_step(state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
             """Runs the step on a state that holds all parameters, frozen or not."""
@@ -77,7 +75,6 @@ class JittedStep:
                 return self._split_step(state, wrap(frozen.treedef), frozen.leaves, *args, **kwargs)
 
         result = self._call(jitted, state, args, kwargs)
-        self._scale_check.trust(result[0].opt_state)
         state, metrics = unwrap(result) if self._returns_static else result
         return state._replace(params=frozen.merged(state.params)) if indices else state, metrics
 
@@ -89,7 +86,6 @@ class JittedStep:
 
     def _call(self, fn: Callable[..., T], state: TrainState, args: PyTree, kwargs: PyTree) -> T:
         """Calls `fn` with every leaf that `jit` cannot trace made static."""
-        self._scale_check.check(state.opt_state)
         # A learning rate that was set as a Python float would otherwise compile for each value.
         state = TrainState(
             state.step, wrap(state.params), wrap(state.opt_state, *NUMBERS), wrap(state.model_state)

@@ -31,7 +31,6 @@ from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._train.frozen import Filter, Frozen, Trainable, partition, warn_if_frozen_by_optax
 from jmp_scaling._train.jit import JittedStep
-from jmp_scaling._train.scale_check import ScaleCheck
 
 # Pickles from version 0.1 look for these two classes in this module.
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
@@ -157,8 +156,7 @@ def make_train_step(
         tx = optimizer_for(float_leaves(state.params))
         return trainer.step(loss_fn, tx, state, frozen, args, kwargs)
 
-    scale_check = ScaleCheck(trainer.scale_config)
-    return init, JittedStep(step, find_frozen, as_flag(donate, "donate"), scale_check)
+    return init, JittedStep(step, find_frozen, as_flag(donate, "donate"))
 
 
 def _check_no_lookahead(opt_state: PyTree) -> None:

@@ -22,7 +22,7 @@ from jmp_scaling._base.checks import as_pair
 from jmp_scaling._base.tree import PyTree, is_inexact_array, is_narrow, split, widen
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.access import get_loss_scale
-from jmp_scaling._scale.config import LossScaleConfig
+from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 from jmp_scaling._scale.state import LossScaleState, unscale
 from jmp_scaling._train.batch import Call, Slices
 from jmp_scaling._train.frozen import Frozen
@@ -34,7 +34,7 @@ from jmp_scaling._train.model_state import (
     select_model_state,
 )
 from jmp_scaling._train.parallel import DataParallel
-from jmp_scaling._train.update import apply_gradients
+from jmp_scaling._train.update import apply_gradients, with_resumed_scale
 from jmp_scaling._train.whole_loss import Model, SliceLoss, slice_loss
 
 
@@ -110,8 +110,7 @@ class Trainer:
     def scale_config(self) -> LossScaleConfig:
         """The settings with the highest loss scale that the policy or any rule needs."""
         policies = [self.options.policy, *(policy for _, policy in self.options.rules)]
-        configs = map(LossScaleConfig.for_policy, policies)
-        return max(configs, key=lambda config: config.init_scale if config.enabled else 0)
+        return highest_scale(*map(LossScaleConfig.for_policy, policies))
 
     def step(
         self,
@@ -123,10 +122,13 @@ class Trainer:
         kwargs: dict[str, PyTree],
     ) -> tuple[TrainState, StepMetrics]:
         """Runs one step. `state.params` has None in place of the `frozen` leaves."""
+        opt_state, config = with_resumed_scale(
+            optimizer, state.opt_state, state.params, self.scale_config
+        )
         kwargs = dict(kwargs)
         user_args = _as_extra_args(kwargs.pop("optimizer_args", None))
         options = dataclasses.replace(self.options, frozen=frozenset(frozen.leaves))
-        scale = get_loss_scale(state.opt_state)
+        scale = get_loss_scale(opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
 
         def forward(args: PyTree, kwargs: PyTree) -> PyTree:
@@ -161,7 +163,15 @@ class Trainer:
         optional_args = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
         veto = devices.anywhere(has_new_nonfinite(model_state, state.model_state))
         params, opt_state, grad_norm = apply_gradients(
-            optimizer, grads, state.opt_state, state.params, devices, veto, optional_args, user_args
+            optimizer,
+            config,
+            grads,
+            opt_state,
+            state.params,
+            devices,
+            veto,
+            optional_args,
+            user_args,
         )
         after = get_loss_scale(opt_state)
         applied = ~after.found_inf

@@ -21,12 +21,13 @@ from jmp_scaling._jax.evaluate import evaluate, only_for_outputs
 from jmp_scaling._jax.trace import trace
 from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
 from jmp_scaling._optax.inner import update_with_optional_args
-from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, mixed_precision
+from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, find_scaler, mixed_precision
 from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import Policy
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
+from jmp_scaling._scale.resuming import resumed
 from jmp_scaling._scale.state import LossScaleState, unscale
 from jmp_scaling._train.parallel import DataParallel
 
@@ -43,16 +44,30 @@ def with_scaler_and_masters(
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the optimizer with a loss scaler and master weights added, if it lacks them."""
     if isinstance(scaler := optimizer.update, Scaler):
-        return mixed_precision(scaler.inner, policy, scaler.config, axis_name=scaler.axes)
+        config = scaler.config_in_step(config)
+        return mixed_precision(scaler.inner, policy, config, axis_name=scaler.axes)
     if find_nodes(jax.eval_shape(optimizer.init, params), LossScaleState):
         return with_missing_master_weights(optimizer, policy)
     return mixed_precision(optimizer, policy, config)
+
+
+def with_resumed_scale(
+    optimizer: optax.GradientTransformationExtraArgs,
+    opt_state: optax.OptState,
+    params: PyTree,
+    needed: LossScaleConfig,
+) -> tuple[optax.OptState, LossScaleConfig]:
+    """Returns the state as a step whose policy asks for `needed` takes it, and its settings."""
+    scaler = find_scaler(optimizer, float_leaves(params))
+    config = scaler.config_in_step(needed) if scaler else needed
+    return _with_scale(opt_state, resumed(get_loss_scale(opt_state), config)), config
 
 
 # The updates of 16-bit parameters are float32, and optax itself mixes counts with floats.
 @jax.numpy_dtype_promotion("standard")
 def apply_gradients(
     optimizer: optax.GradientTransformationExtraArgs,
+    config: LossScaleConfig,
     grads: PyTree,
     opt_state: optax.OptState,
     params: PyTree,
@@ -84,7 +99,7 @@ def apply_gradients(
 
     def next_scale() -> LossScaleState:
         wide, state = jax.tree.map(widen, grads), _with_scale(opt_state, checked)
-        return get_loss_scale(run_optimizer(wide, state, {SCALE_ONLY: True})[1])
+        return get_loss_scale(run_optimizer(wide, state, {SCALE_ONLY: config})[1])
 
     # Prune all but the scale, so that callbacks in the other transformations do not run twice.
     traced = trace(next_scale)

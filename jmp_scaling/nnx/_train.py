@@ -24,7 +24,6 @@ from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
 from jmp_scaling._train.batch import Call
 from jmp_scaling._train.frozen import Frozen
-from jmp_scaling._train.scale_check import ScaleCheck
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
 from jmp_scaling.nnx._functional import call_with_pure_loss, frozen_variables, temporary_values
 from jmp_scaling.nnx._graph import boxed, put_objects, take_objects, unboxed
@@ -100,26 +99,22 @@ def make_train_step(
 
     donated = (0, 1) if as_flag(donate, "donate") else ()
     jitted, split_jitted = (nnx.jit(f, donate_argnums=donated) for f in (update, split_update))
-    return _Step(jitted, split_jitted, ScaleCheck(trainer.scale_config), bool(donated))
+    return _Step(jitted, split_jitted, bool(donated))
 
 
 class _Step:
     """The jitted step, with the checks that must run outside `jit` at every call."""
 
-    def __init__(
-        self, jitted: Any, split_update: Any, scale_check: ScaleCheck, donates: bool
-    ) -> None:
+    def __init__(self, jitted: Any, split_update: Any, donates: bool) -> None:
         self._donates, self._copied = donates, weakref.WeakValueDictionary[int, nnx.Optimizer]()
         self._jitted, self._split_update = jitted, split_update
-        self._scale_check, self._arguments = scale_check, Arguments()
+        self._arguments = Arguments()
         self.__name__ = "step"
 
     def __call__(
         self, model: nnx.Module, optimizer: nnx.Optimizer, *args: PyTree, **kwargs: PyTree
     ) -> StepMetrics:
-        metrics = self._call(self._run, model, optimizer, (args, kwargs))
-        self._scale_check.trust(optimizer.opt_state)
-        return metrics
+        return self._call(self._run, model, optimizer, (args, kwargs))
 
     def _run(
         self, model: nnx.Module, optimizer: nnx.Optimizer, /, *args: PyTree, **kwargs: PyTree
@@ -147,7 +142,6 @@ class _Step:
     ) -> T:
         """Calls `fn` with every argument that `jit` cannot trace made static."""
         _check_optimizer(optimizer)
-        self._scale_check.check(optimizer.opt_state)
         others, call = take_objects(call)
 
         def run(*wrapped: PyTree) -> T:

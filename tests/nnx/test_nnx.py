@@ -214,15 +214,6 @@ def test_a_new_variable_does_not_excuse_a_lost_attribute():
     assert not hasattr(model, "seen")
 
 
-def test_float16_with_an_optimizer_made_for_bfloat16():
-    model = Model()
-    optimizer = nnx.Optimizer(
-        model, js.mixed_precision(optax.sgd(1.0), "mixed_bfloat16"), wrt=nnx.Param
-    )
-    with pytest.warns(UserWarning, match="does not scale the loss"):
-        js.nnx.make_train_step(loss_fn, F16)(model, optimizer, BATCH)
-
-
 def test_the_step_can_be_lowered():
     model = Model()
     step = js.nnx.make_train_step(loss_fn, "c=bf16,fp8=tensor:1")

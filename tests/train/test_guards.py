@@ -153,26 +153,6 @@ def test_the_monitor_warns_once_of_harm_that_was_not_skipped(trainer, loss, mess
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("made_for", ["float32", "mixed_bfloat16"])
-def test_float16_with_an_optimizer_that_does_not_scale(trainer, made_for):
-    run = trainer(lambda w, stat: (w, stat), js.mixed_precision(SGD, made_for), F16)
-    with pytest.warns(UserWarning, match="does not scale the loss"):
-        run()
-    run()  # It warns once.
-
-
-@pytest.mark.parametrize("made_for", ["float32", "mixed_bfloat16"])
-def test_float16_with_a_restored_state_that_does_not_scale(trainer, made_for):
-    run = trainer(lambda w, stat: (w, stat), policy=F16)
-    run()
-    saved = js.state_dict(js.mixed_precision(SGD, made_for).init(0.0))
-    run.change_optimizer_state(
-        lambda state: jax.block_until_ready(js.load_state_dict(state, saved))
-    )
-    with pytest.warns(UserWarning, match="set_loss_scale"):
-        run()
-
-
 @pytest.mark.parametrize("through", [lambda f: f, jax.jit])
 def test_two_integers_that_are_no_key_stay_as_they_are(trainer, through):
     first = through(lambda size: size[0].astype(float))
