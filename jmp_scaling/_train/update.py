@@ -20,6 +20,7 @@ from jmp_scaling._base.tree import (
 from jmp_scaling._jax.evaluate import evaluate, only_for_outputs
 from jmp_scaling._jax.trace import trace
 from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
+from jmp_scaling._optax.fit import check_fit
 from jmp_scaling._optax.inner import update_with_optional_args
 from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, find_scaler, mixed_precision
 from jmp_scaling._optax.shared_norm import with_known_norm
@@ -57,7 +58,11 @@ def with_resumed_scale(
     params: PyTree,
     needed: LossScaleConfig,
 ) -> tuple[optax.OptState, LossScaleConfig]:
-    """Returns the state as a step whose policy asks for `needed` takes it, and its settings."""
+    """Returns the state as a step whose policy asks for `needed` takes it, and its settings.
+
+    Raises an error if the state does not fit the optimizer.
+    """
+    check_fit(optimizer, opt_state, float_leaves(params))
     scaler = find_scaler(optimizer, float_leaves(params))
     config = scaler.config_in_step(needed) if scaler else needed
     return _with_scale(opt_state, resumed(get_loss_scale(opt_state), config)), config
