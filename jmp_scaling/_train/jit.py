@@ -4,12 +4,14 @@
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._train.arguments import NUMBERS, Arguments, unwrap, wrap
 from jmp_scaling._train.frozen import Filter, Frozen, partition
+from jmp_scaling._train.stages import SplitStage
 from jmp_scaling._train.trainer import StepMetrics, TrainState
 
 
@@ -17,8 +19,8 @@ class JittedStep:
     """A jitted train step, with `lower` and `trace` like any other jitted function.
 
     Strings, functions and booleans are static, and so are numbers in the parameters and the result,
-    such as an Equinox model's settings. Other numbers are traced. What `lower` compiles takes the
-    state as one argument, and so donates the frozen parameters too.
+    such as an Equinox model's settings. Other numbers are traced. Frozen parameters are never
+    donated.
     """
 
     def __init__(
@@ -61,28 +63,49 @@ class JittedStep:
         self._merged_step, self._split_step = (
             jax.jit(f, donate_argnums=0 if donate else ()) for f in (merged_step, split_step)
         )
+        self._undonated_step = jax.jit(merged_step)
 
     def __call__(
         self, state: TrainState, /, *args: PyTree, **kwargs: PyTree
     ) -> tuple[TrainState, StepMetrics]:
-        indices = self._find_frozen(_checked(state).params)
-        jitted: Callable[..., PyTree] = self._merged_step
-        if indices:
-            trained, frozen = partition(state.params, indices)
-            state = state._replace(params=trained)
+        if self._find_frozen(_checked(state).params):
+            return self._run_split(self._split_step, state, *args, **kwargs)
+        return self._unwrap(self._call(self._merged_step, state, args, kwargs))
 
-            def jitted(state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-                return self._split_step(state, wrap(frozen.treedef), frozen.leaves, *args, **kwargs)
-
-        result = self._call(jitted, state, args, kwargs)
-        state, metrics = unwrap(result) if self._returns_static else result
-        return state._replace(params=frozen.merged(state.params)) if indices else state, metrics
-
-    def lower(self, state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> jax.stages.Lowered:
-        return self._call(self._merged_step.lower, _checked(state), args, kwargs)
+    def lower(self, state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> Any:
+        if not self._find_frozen(_checked(state).params):
+            return self._call(self._merged_step.lower, state, args, kwargs)
+        lowered, _ = self._call_split(self._split_step.lower, state, args, kwargs)
+        return SplitStage(lowered, self._run_split)
 
     def trace(self, state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> jax.stages.Traced:
-        return self._call(self._merged_step.trace, _checked(state), args, kwargs)
+        # `jax.export` calls this and needs the state as one argument, which `jit` can donate only
+        # as a whole.
+        has_frozen = self._find_frozen(_checked(state).params)
+        jitted = self._undonated_step if has_frozen else self._merged_step
+        return self._call(jitted.trace, state, args, kwargs)
+
+    def _run_split(
+        self, program: Callable[..., PyTree], state: TrainState, /, *args: PyTree, **kwargs: PyTree
+    ) -> tuple[TrainState, StepMetrics]:
+        """Runs the jitted or compiled `split_step`, and puts the frozen leaves back."""
+        result, frozen = self._call_split(program, _checked(state), args, kwargs)
+        state, metrics = self._unwrap(result)
+        return state._replace(params=frozen.merged(state.params)), metrics
+
+    def _call_split(
+        self, fn: Callable[..., T], state: TrainState, args: PyTree, kwargs: PyTree
+    ) -> tuple[T, Frozen]:
+        """Calls `fn` with the arguments of `split_step`."""
+        trained, frozen = partition(state.params, self._find_frozen(state.params))
+
+        def call(state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> T:
+            return fn(state, wrap(frozen.treedef), frozen.leaves, *args, **kwargs)
+
+        return self._call(call, state._replace(params=trained), args, kwargs), frozen
+
+    def _unwrap(self, result: PyTree) -> tuple[TrainState, StepMetrics]:
+        return unwrap(result) if self._returns_static else result
 
     def _call(self, fn: Callable[..., T], state: TrainState, args: PyTree, kwargs: PyTree) -> T:
         """Calls `fn` with every leaf that `jit` cannot trace made static."""

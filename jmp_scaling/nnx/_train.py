@@ -5,6 +5,7 @@ Under `nnx.jit` it splits the model and the optimizer into a `TrainState`, runs 
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
 from jmp_scaling._train.batch import Call
 from jmp_scaling._train.frozen import Frozen
+from jmp_scaling._train.stages import SplitStage
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
 from jmp_scaling.nnx._functional import call_with_pure_loss, frozen_variables, temporary_values
 from jmp_scaling.nnx._graph import boxed, put_objects, take_objects, unboxed
@@ -127,12 +129,26 @@ class _Step:
             self._copied[id(optimizer)] = optimizer
         if not (variables := frozen_variables(model, optimizer.wrt)):
             return self._jitted(model, optimizer, *args, **kwargs)
-        # `nnx.jit` returns every variable that it is given, and so would copy the frozen ones.
-        with temporary_values(variables, [None] * len(variables)) as frozen_arrays:
-            return self._split_update(model, optimizer, frozen_arrays, *args, **kwargs)
+        return _call_split(self._split_update, variables, model, optimizer, *args, **kwargs)
 
     def lower(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._jitted.lower, model, optimizer, (args, kwargs))
+        _check_optimizer(optimizer)
+        if not frozen_variables(model, optimizer.wrt):
+            return self._call(self._jitted.lower, model, optimizer, (args, kwargs))
+        lowered = self._run_split(self._split_update.lower, model, optimizer, *args, **kwargs)
+        return SplitStage(lowered, self._run_split)
+
+    def _run_split(
+        self,
+        fn: Callable[..., T],
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        /,
+        *args: PyTree,
+        **kwargs: PyTree,
+    ) -> T:
+        split = functools.partial(_call_split, fn, frozen_variables(model, optimizer.wrt))
+        return self._call(split, model, optimizer, (args, kwargs))
 
     def trace(self, model: nnx.Module, optimizer: nnx.Optimizer, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._jitted.trace, model, optimizer, (args, kwargs))
@@ -149,6 +165,21 @@ class _Step:
             return fn(model, optimizer, *args, **kwargs)
 
         return self._arguments.call(run, *call)
+
+
+def _call_split(
+    fn: Callable[..., T],
+    frozen: list[nnx.Variable],
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    /,
+    *args: PyTree,
+    **kwargs: PyTree,
+) -> T:
+    """Calls `fn` with the arguments of `split_update`."""
+    # `nnx.jit` returns every variable that it is given, and so would copy or donate frozen ones.
+    with temporary_values(frozen, [None] * len(frozen)) as arrays:
+        return fn(model, optimizer, arrays, *args, **kwargs)
 
 
 def _check_optimizer(optimizer: object) -> None:
