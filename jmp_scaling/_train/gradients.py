@@ -16,6 +16,7 @@ from jmp_scaling._base.tree import (
 from jmp_scaling._optax.order import check_order
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.state import LossScaleState, check_loss, scale_loss
+from jmp_scaling._train.tied import check_not_tied
 
 
 def scaled_value_and_grad(
@@ -67,6 +68,8 @@ def scaled_value_and_grad(
             out = fn(*merged, **kwargs)
             return as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
 
+        for i in positions:
+            check_not_tied(args[i])
         loss, aux, grads = scaled_gradients(loss_fn, [args[i] for i in positions], scale)
         value = (loss, aux) if has_aux else loss
         return value, grads[0] if isinstance(argnums, int) else tuple(grads)

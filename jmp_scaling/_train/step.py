@@ -31,6 +31,7 @@ from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._train.frozen import Filter, Frozen, Trainable, partition, warn_if_frozen_by_optax
 from jmp_scaling._train.jit import JittedStep
+from jmp_scaling._train.tied import check_not_tied
 
 # Pickles from version 0.1 look for these two classes in this module.
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
@@ -131,6 +132,8 @@ def make_train_step(
         if not has_state and model_state is not None:
             raise TypeError("init got a model state. Pass has_state=True to make_train_step.")
         params = floats_to_arrays(params, lambda node: not isinstance(node, dict | list | tuple))
+        check_not_tied(params, set(find_frozen(params)))
+        check_not_tied(model_state)
         trained, frozen = partition(params, find_frozen(params))
         trained = policy.cast_to_param(trained)
         weights = jax.tree.map(strongly_typed, float_leaves(trained))
