@@ -2,15 +2,18 @@
 
 Such a leaf is made static, so its value is compiled into the step. A mutable object is still equal
 to itself after it has changed, and `jit` would reuse the stale program. So we also take a snapshot
-of its fields. A change to a public field is an error, and a change to a private field recompiles.
+of its fields, at any depth. A change to a public field is an error, and a change to a private field recompiles.
 """
 
 import argparse
+import collections
 import dataclasses
 import enum
 import functools
+import sys
 import types
 from collections.abc import Callable, Hashable, Mapping
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,8 +22,13 @@ from jmp_scaling._base.tree import PyTree, T, map_nodes, path_name
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 NUMBERS = (int, float, complex)
-_NEVER_CHANGE = (str, bytes, int, enum.Enum, type, types.FunctionType, types.ModuleType, np.dtype)
-_SETTINGS = (argparse.Namespace, types.SimpleNamespace, functools.partial)
+_VALUES = (type(None), str, bytes, np.generic, *NUMBERS)
+_SEQUENCES = (list, tuple, collections.deque)
+_SETTINGS = (argparse.Namespace, types.SimpleNamespace, functools.partial, types.MethodType)
+# Objects from these packages, such as loggers, files and meshes, hold no settings of the user's.
+_OPAQUE_PACKAGES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}
+
+_Path: TypeAlias = tuple[Hashable, ...]
 
 
 @jax.tree_util.register_static
@@ -56,21 +64,19 @@ class Arguments:
     """Wraps a step's arguments, and rejects an object that has changed since the last step."""
 
     def __init__(self) -> None:
-        self._last: list[tuple[object, dict[str, Hashable]]] = []
+        self._last: list[tuple[object, dict[_Path, Hashable]]] = []
 
     def call(self, fn: Callable[..., T], args: PyTree, kwargs: PyTree) -> T:
         """Returns `fn(args, kwargs)`, with every leaf but arrays and numbers made static."""
         for item, before in self._last:
-            if (now := _public_fields(item)) != before:
-                self._raise_if_passed(
-                    item, [k for k in now | before if now.get(k) != before.get(k)], args, kwargs
-                )
+            if (now := _snapshot(item, private=False)) != before:
+                self._raise_if_passed(item, _changed_fields(before, now), args, kwargs)
         given = args, kwargs
         wrapped = wrap(given, *NUMBERS)
         result = fn(*wrapped)
         # Read after the call, since the loss function may itself write to an object while traced.
         leaves = jax.tree.leaves(given) if wrapped is not given else []
-        self._last = [(x, _public_fields(x)) for x in leaves if _fields(x)]
+        self._last = [(x, _snapshot(x, private=False)) for x in leaves if _fields(x)]
         return result
 
     @staticmethod
@@ -86,43 +92,67 @@ class Arguments:
 
 
 def _fields(x: object) -> dict[str, object]:
-    """Returns the attributes of a mutable object. For a bound method, returns its object's."""
-    if isinstance(x, _NEVER_CHANGE + _ARRAYS):
-        return {}
+    """Returns the attributes of an object that may hold settings, with those of its class."""
     if isinstance(x, functools.partial):
-        return {"args": x.args, "keywords": x.keywords}
+        return {"func": x.func, "args": x.args, "keywords": x.keywords}
     if isinstance(x, types.MethodType):
-        return _fields(x.__self__)
-    slots = (name for kind in type(x).__mro__ for name in vars(kind).get("__slots__", ()))
-    return getattr(x, "__dict__", {}) | {n: getattr(x, n, None) for n in slots if n[:2] != "__"}
+        return {"self": x.__self__}
+    mro = x.__mro__ if isinstance(x, type) else type(x).__mro__
+    kinds = [k for k in mro if str(k.__module__).partition(".")[0] not in _OPAQUE_PACKAGES]
+    if isinstance(x, (enum.Enum, *_ARRAYS)) or not (kinds or _is_record(x)):
+        return {}
+    in_class = {name: value for kind in kinds[::-1] for name, value in vars(kind).items()}
+    fields = {n: v for n, v in in_class.items() if n[0] != "_" and not hasattr(v, "__get__")}
+    if isinstance(x, type):
+        return fields
+    slots = [n for n, v in in_class.items() if isinstance(v, types.MemberDescriptorType)]
+    fields |= getattr(x, "__dict__", {}) | {n: getattr(x, n, None) for n in slots}
+    cached = functools.cached_property  # Reading one adds an attribute, and changes no setting.
+    return {n: v for n, v in fields.items() if not isinstance(in_class.get(n), cached)}
 
 
-def _public_fields(x: object) -> dict[str, Hashable]:
-    return {name: _snapshot(value) for name, value in _fields(x).items() if name[0] != "_"}
+def _is_record(x: object) -> bool:
+    """Whether `x` is no more than its fields, so that an equal copy can replace it."""
+    return isinstance(x, _SETTINGS) or (dataclasses.is_dataclass(x) and not isinstance(x, type))
 
 
 def _contents(x: object) -> Hashable:
     """Returns a snapshot of all fields of `x`, even private fields, which may be caches."""
-    return _snapshot(x) if isinstance(x, set) else _snapshot(_fields(x) or None)
+    return tuple(_snapshot(x, private=True).items())
 
 
-def _snapshot(x: object, depth: int = 6) -> Hashable:
-    """Returns a hashable copy of what `x` holds now.
+def _snapshot(root: object, private: bool) -> dict[_Path, Hashable]:
+    """Returns a hashable record of everything that `root` holds now, by path."""
+    found: dict[_Path, Hashable] = {}
+    seen: dict[int, _Path] = {}
+    pending: list[tuple[_Path, object]] = [((), root)]
+    for path, x in pending:
+        if isinstance(x, _VALUES):
+            found[path] = repr(x)
+        elif isinstance(x, np.ndarray):
+            found[path] = x.shape, hash(x.tobytes())
+        elif isinstance(x, set | bytearray):
+            found[path] = frozenset(x) if isinstance(x, set) else bytes(x)
+        elif seen.setdefault(id(x), path) != path and not isinstance(x, tuple):
+            found[path] = "the same as", seen[id(x)]  # Objects may refer to each other.
+        else:
+            children: dict[Hashable, object] = {}
+            children |= {n: v for n, v in _fields(x).items() if private or n[:1] != "_"}
+            if isinstance(x, (Mapping, *_SEQUENCES)):
+                children |= x.items() if isinstance(x, Mapping) else enumerate(x)
+                found[path] = tuple(children)
+            elif isinstance(x, types.MethodType):
+                found[path] = x.__func__
+            else:
+                found[path] = type(x) if _is_record(x) else _SameObject(x)
+            pending += [((*path, key), child) for key, child in children.items()]
+    return found
 
-    It descends into containers, dataclasses and `_SETTINGS`, and records only the identity of
-    others.
-    """
-    if x is None or isinstance(x, (str, bytes, bool, np.generic, *NUMBERS)):
-        return repr(x)
-    if isinstance(x, np.ndarray):
-        return x.shape, hash(x.tobytes())
-    if depth and isinstance(x, Mapping):
-        return tuple((str(key), _snapshot(value, depth - 1)) for key, value in x.items())
-    if depth and isinstance(x, list | tuple | set):
-        return tuple(_snapshot(value, depth - 1) for value in x)
-    if depth and (isinstance(x, _SETTINGS) or dataclasses.is_dataclass(x)):
-        return type(x).__name__, _snapshot(_fields(x), depth - 1)
-    return _SameObject(x)
+
+def _changed_fields(before: dict[_Path, Hashable], now: dict[_Path, Hashable]) -> list[str]:
+    """Names the first few paths at which two snapshots differ, such as `loss.weight`."""
+    paths = [path for path in now | before if path and now.get(path) != before.get(path)]
+    return [".".join(map(str, path)) for path in paths[:5]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
