@@ -37,9 +37,35 @@ def check_order(opt_state: PyTree) -> None:
     _check_rounding(opt_state)
 
 
+def check_scaler_is_alone(node: PyTree) -> None:
+    """Raises if the loss scaler is one of several links of a chain.
+
+    That is harmless only in a train step, which unscales and skips for the whole optimizer.
+    """
+    if not find_nodes(node, LossScaleState) or isinstance(node, LossScaleState):
+        return
+    children = jax.tree.leaves(node, is_leaf=lambda x: x is not node)
+    if _is_chain(node) and len(children) > 1:
+        harm = (
+            "after the loss scaler, so it would still run on a skipped step"
+            if find_nodes(children[0], LossScaleState)
+            else "before the loss scaler, so it would see scaled gradients"
+        )
+        raise ValueError(
+            f"A transformation comes {harm}. Move it inside: with_loss_scaling(optax.chain(...))."
+        )
+    for child in children:
+        check_scaler_is_alone(child)
+
+
+def _is_chain(state: PyTree) -> bool:
+    """Whether a state is that of `optax.chain` or `optax.named_chain`."""
+    return type(state) is tuple or isinstance(state, collections.OrderedDict)
+
+
 def _check_rounding(node: PyTree) -> None:
     """Raises if a wrapper for 16-bit parameters leaves part of the optimizer outside."""
-    if type(node) is tuple or isinstance(node, collections.OrderedDict):  # The state of a chain.
+    if _is_chain(node):
         states = list(node.values() if isinstance(node, dict) else node)
         if any(jax.tree.leaves(state[0]) for state in find_nodes(states[:-1], WEIGHT_STATES)):
             raise ValueError(

@@ -13,7 +13,7 @@ from jmp_scaling._base.tree import (
     split,
     widen,
 )
-from jmp_scaling._optax.order import check_order
+from jmp_scaling._optax.order import check_order, check_scaler_is_alone
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.state import LossScaleState, check_loss, scale_loss
 from jmp_scaling._train.tied import check_not_tied
@@ -53,6 +53,7 @@ def scaled_value_and_grad(
     check_callable(fn)
     scale = get_loss_scale(opt_state)
     check_order(opt_state)
+    check_scaler_is_alone(opt_state)
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
     def value_and_grad(*args: PyTree, **kwargs: PyTree) -> PyTree:
