@@ -5,7 +5,6 @@ A plain sum of squares overflows float32 once values pass about 1e19, and loses 
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -78,11 +77,10 @@ def measure(tree: PyTree, axes: Axes = (), specs: PyTree = None) -> Norm:
         return measure_scaled(tree, None)
     tracked = is_tracked(axes)
     if specs is None and not tracked:
-        warnings.warn(
-            f"The types here do not show which leaves are split along {axes}, so the norm takes "
-            "all of them to be, and counts a replicated leaf once per device. Pass `specs`, the "
-            "tree's PartitionSpecs, or use shard_map with check_vma=True.",
-            stacklevel=3,
+        raise ValueError(
+            f"The types here do not show which leaves are split along {axes}, and a replicated "
+            "leaf must count only once in the norm. Pass `specs`, the tree's PartitionSpecs or one "
+            "for all leaves, or use shard_map with check_vma=True."
         )
     tree = jax.tree.map(lambda x: x if is_inexact(x) else None, tree)
     groups: dict[Axes, list[jax.Array]] = {}

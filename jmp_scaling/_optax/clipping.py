@@ -132,7 +132,7 @@ def clip_by_global_norm(
     axes = as_axes(axis_name)
 
     def clip(grads: PyTree, extra_args: dict[str, PyTree]) -> tuple[PyTree, jax.Array]:
-        if not axes and GLOBAL_NORM_FN in extra_args:
+        if (not axes or specs is None) and GLOBAL_NORM_FN in extra_args:
             return _clip_to_norm(grads, max_norm, extra_args[GLOBAL_NORM_FN](grads))
         return _clip_to_norm(grads, max_norm, measure(grads, axes, specs))
 

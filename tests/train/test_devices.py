@@ -203,7 +203,7 @@ def test_the_norm_is_global_and_counts_a_replica_once(check_vma, unit):
         np.testing.assert_allclose([before / unit, js.global_norm(clipped)], [norm, 1], rtol=1e-6)
 
 
-def test_a_norm_that_has_to_guess_says_so():
+def test_a_norm_that_would_have_to_guess_is_refused():
     norm = jax.shard_map(
         lambda g: js.global_norm(g, axis_name="d"),
         mesh=make_mesh(),
@@ -211,8 +211,8 @@ def test_a_norm_that_has_to_guess_says_so():
         out_specs=P(),
         check_vma=False,
     )
-    with pytest.warns(UserWarning, match="Pass `specs`"):
-        assert bits(jax.jit(norm)(jnp.ones(4))) == bits(jnp.float32(2))
+    with pytest.raises(ValueError, match="Pass `specs`"):
+        jax.jit(norm)(jnp.ones(4))
 
 
 @either_check
