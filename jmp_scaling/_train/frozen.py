@@ -112,22 +112,19 @@ class Filter:
             raise ValueError(f"trainable is not a prefix of the parameters: {error}") from None
 
 
+def is_stored_quantized(x: object) -> bool:
+    """Whether `x` is a `Quantized` whose values have not been cast to 16 bits or more."""
+    return is_int8_or_blockwise(x) or (
+        is_quantized(x) and is_shaped(x.values) and x.values.dtype.itemsize == 1
+    )
+
+
 def _frozen_by_default(params: PyTree) -> tuple[int, ...]:
-    """Returns the indices of the leaves of each int8 or block-format `Quantized`."""
-    # Freezing FP8 too would change the structure of states that users have stored.
-    if any(
-        not is_int8_or_blockwise(q) and q.values.dtype.itemsize == 1
-        for q in find_nodes(params, Quantized)
-    ):
-        warnings.warn(
-            "The parameters hold a Quantized in FP8, which is widened and trained. To freeze it, "
-            "pass trainable=True.",
-            stacklevel=4,
-        )
+    """Returns the indices of the leaves of each `Quantized` in 8 or 4 bits."""
     flags = jax.tree.map(
-        lambda x: jax.tree.map(lambda _: is_int8_or_blockwise(x), x),
+        lambda x: jax.tree.map(lambda _: is_stored_quantized(x), x),
         params,
-        is_leaf=is_int8_or_blockwise,
+        is_leaf=is_stored_quantized,
     )
     return tuple(i for i, is_frozen in enumerate(jax.tree.leaves(flags)) if is_frozen)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jmp_scaling._base.checks import as_flag, check_callable
-from jmp_scaling._base.quantized import Quantized, is_int8_or_blockwise
+from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._base.tree import PyTree, T, find_nodes
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
@@ -24,7 +24,7 @@ from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
 from jmp_scaling._train.batch import Call
-from jmp_scaling._train.frozen import Frozen
+from jmp_scaling._train.frozen import Frozen, is_stored_quantized
 from jmp_scaling._train.stages import SplitStage
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
 from jmp_scaling.nnx._functional import call_with_pure_loss, frozen_variables, temporary_values
@@ -69,7 +69,7 @@ def make_train_step(
         model: nnx.Module, optimizer: nnx.Optimizer, /, *args: PyTree, **kwargs: PyTree
     ) -> StepMetrics:
         trained = nnx.state(model, optimizer.wrt)
-        if any(map(is_int8_or_blockwise, find_nodes(unboxed(trained), Quantized))):
+        if any(map(is_stored_quantized, find_nodes(unboxed(trained), Quantized))):
             raise TypeError(
                 "A Quantized cannot be trained. Hold it in an nnx.Variable, or in an nnx.Param "
                 "outside the optimizer's wrt."

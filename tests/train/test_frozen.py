@@ -307,11 +307,10 @@ def test_a_quantized_leaf_is_frozen_and_never_cast_without_a_filter(format):
     assert js.diagnose(adapted, BF16)(params, x).cause is None
 
 
-def test_an_fp8_leaf_is_trained_with_a_warning_unless_there_is_a_filter():
+def test_an_fp8_leaf_is_frozen():
     base = js.quantize(normal(0, 8, 8), jnp.float8_e4m3fn)
     init = lambda **kw: js.make_train_step(adapted, optax.adam(1.0), BF16, **kw)[0](
         {"base": base, "adapter": jnp.zeros((8, 8))}
     )
-    with pytest.warns(UserWarning, match="trainable=True"):
-        assert init().params["base"].values.dtype == jnp.float32
+    assert bits(init().params["base"]) == bits(base)
     assert bits(init(trainable=True).params["base"]) == bits(base)
