@@ -2,7 +2,8 @@
 
 Such a leaf is made static, so its value is compiled into the step. A mutable object is still equal
 to itself after it has changed, and `jit` would reuse the stale program. So we also take a snapshot
-of its fields, at any depth. A change to a public field is an error, and a change to a private field recompiles.
+of its fields, at any depth. A change to a public field is an error, and a change to a private
+field recompiles.
 """
 
 import argparse

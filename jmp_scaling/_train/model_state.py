@@ -1,12 +1,31 @@
 """Checking and restoring the state that a model updates itself, such as BatchNorm's statistics."""
 
-from typing import NamedTuple
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jmp_scaling._base.branch import select, with_types_of
-from jmp_scaling._base.tree import PyTree, is_array, is_inexact, is_key, path_name, structure
+from jmp_scaling._base.tree import (
+    PyTree,
+    is_array,
+    is_inexact,
+    is_key,
+    is_narrow,
+    path_name,
+    split,
+    structure,
+)
+from jmp_scaling._graph.dataflow import Flow, Frame, forward
+from jmp_scaling._graph.graph import Node
+from jmp_scaling._jax import traits
+from jmp_scaling._jax.names import Op
+
+# The leaves of the old state that a value holds a multiple of, and whether more was added to each.
+_Terms: TypeAlias = frozenset[tuple[int, bool]]
+_COPIES = traits.REARRANGEMENTS | {Op.CONVERT, Op.SELECT, Op.BROADCAST, Op.SCATTER}
 
 
 class RandomStreams(NamedTuple):
@@ -34,6 +53,40 @@ def conform_model_state(new: PyTree, old: PyTree) -> PyTree:
 def always_advances(x: object) -> bool:
     """Whether a part of a model state is random state, which advances even in a skipped step."""
     return isinstance(x, RandomStreams) or is_key(x)
+
+
+def check_no_narrow_sums(advance: Callable[[PyTree], PyTree], state: PyTree) -> None:
+    """Raises if `advance(state)`, the next model state, keeps a running sum or average in 16 bits.
+
+    Small terms would be rounded away: in bfloat16, an average with a decay of 0.999 never moves.
+    """
+    narrow, rebuild = split(state, is_narrow)
+    if not narrow:
+        return
+    frame = Frame(jax.make_jaxpr(lambda xs: split(advance(rebuild(xs)), is_narrow)[0])(narrow))
+    starts = [frozenset({(i, False)}) for i in range(len(narrow))]
+    facts = forward(Flow(_Terms(), operator.or_, _follow_terms), frame, starts)
+    paths = [path for path, x in jax.tree.leaves_with_path(state) if is_narrow(x)]
+    for i, terms in enumerate(facts.of(frame, frame.graph.outputs)):
+        if (i, True) in terms:
+            raise TypeError(
+                f"The model state at {path_name(paths[i])!r} is a running sum or average in "
+                f"{narrow[i].dtype}, where small changes are rounded away. Keep it in float32, "
+                "for instance with cast_floating(model_state, jnp.float32)."
+            )
+
+
+def _follow_terms(frame: Frame, node: Node, operands: list[_Terms]) -> list[_Terms]:
+    """Follows old state through casts, selects, scalar factors and additions."""
+    terms = _Terms().union(*operands)
+    if node.op in (Op.ADD, Op.SUBTRACT, "scatter-add"):
+        terms = frozenset((i, True) for i, _ in terms)
+    elif node.op in (Op.MULTIPLY, Op.DIVIDE):  # A gate with a value for each element is no average.
+        pairs = zip(operands, node.inputs[::-1], strict=True)
+        terms = _Terms().union(*(fact for fact, other in pairs if other.size == 1))
+    elif node.op not in _COPIES:
+        terms = _Terms()
+    return [terms] * len(node.outputs)
 
 
 def select_model_state(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:

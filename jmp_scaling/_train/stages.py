@@ -15,7 +15,9 @@ class SplitStage:
     parameters out of them, and calls the program.
     """
 
-    def __init__(self, stage: jax.stages.Stage, run: Callable[..., PyTree]) -> None:
+    def __init__(
+        self, stage: jax.stages.Lowered | jax.stages.Compiled, run: Callable[..., PyTree]
+    ) -> None:
         self._stage: Any = stage
         self._run = run
 

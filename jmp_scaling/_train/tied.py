@@ -28,7 +28,7 @@ def check_not_tied(tree: PyTree, frozen: Container[int] = ()) -> None:
 def _leaves(
     node: PyTree, path: tuple[object, ...], owner: tuple[int, int] | None
 ) -> Iterator[tuple[str, object, tuple[int, str] | None]]:
-    """Yields each leaf with its path and its identity: its innermost NNX object, and its path there.
+    """Yields each path, leaf and identity. The last is its innermost NNX object and its path in it.
 
     `owner` is the `id` of the innermost NNX object so far, and the length of that object's path.
     """

@@ -29,6 +29,7 @@ from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.gradients import scaled_gradients
 from jmp_scaling._train.microbatch import Microbatches
 from jmp_scaling._train.model_state import (
+    check_no_narrow_sums,
     conform_model_state,
     has_new_nonfinite,
     select_model_state,
@@ -131,10 +132,11 @@ class Trainer:
         scale = get_loss_scale(opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
 
-        def forward(args: PyTree, kwargs: PyTree) -> PyTree:
+        def forward(args: PyTree, kwargs: PyTree, old: PyTree = state.model_state) -> PyTree:
             (wide,) = with_wide_params([frozen.merged(state.params)])
-            return self._loss(loss_fn, devices.local(wide), state.model_state, args, kwargs)
+            return self._loss(loss_fn, devices.local(wide), old, args, kwargs)
 
+        check_no_narrow_sums(lambda old: forward(args, kwargs, old)[1][0], state.model_state)
         slices = self.slicing.slices((args, kwargs), forward)
         sliced = self._slice_loss(loss_fn, state, frozen, devices, (args, kwargs), slices)
         cast_fn = autocast_with(sliced.fn, options)

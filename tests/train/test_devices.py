@@ -13,7 +13,6 @@ from jax.sharding import AxisType
 
 import jmp_scaling as js
 from tests.helpers import (
-    bits,
     compilations,
     error,
     flat,
