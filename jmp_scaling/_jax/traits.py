@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn
 
+_POWERS = {"mul": (1, 1), "div": (1, -1), "square": (2,), "sqrt": (0.5,), "rsqrt": (-0.5,)}
 # These change only where a value is stored.
 PLACEMENTS = frozenset({"sharding_constraint", "reshard", "pvary", "copy"})
 # These move the elements of their first operand, and use no element twice.
@@ -72,6 +73,13 @@ def rough_size(shape: Iterable[object]) -> int:
 
 def reduced_axes(eqn: Eqn) -> tuple[int, ...]:
     return tuple(eqn.params["axes"])
+
+
+def operand_powers(eqn: Eqn) -> tuple[float, ...] | None:
+    """Returns each operand's exponent, if a primitive is a product of powers of its operands."""
+    if op(eqn) == "integer_pow":
+        return (eqn.params["y"],)
+    return _POWERS.get(op(eqn))
 
 
 def permutation(transpose: Eqn) -> list[int]:

@@ -24,6 +24,7 @@ from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 from jmp_scaling._scale.state import LossScaleState, unscale
+from jmp_scaling._train.backward_rules import check_backward_rules
 from jmp_scaling._train.batch import Call, Slices
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.gradients import scaled_gradients
@@ -132,11 +133,10 @@ class Trainer:
         scale = get_loss_scale(opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
 
-        def forward(args: PyTree, kwargs: PyTree, old: PyTree = state.model_state) -> PyTree:
+        def forward(args: PyTree, kwargs: PyTree) -> PyTree:
             (wide,) = with_wide_params([frozen.merged(state.params)])
-            return self._loss(loss_fn, devices.local(wide), old, args, kwargs)
+            return self._loss(loss_fn, devices.local(wide), state.model_state, args, kwargs)
 
-        check_no_narrow_sums(lambda old: forward(args, kwargs, old)[1][0], state.model_state)
         slices = self.slicing.slices((args, kwargs), forward)
         sliced = self._slice_loss(loss_fn, state, frozen, devices, (args, kwargs), slices)
         cast_fn = autocast_with(sliced.fn, options)
@@ -161,6 +161,7 @@ class Trainer:
             )
             return devices.mean(loss), model_state, aux, devices.total(grads)
 
+        self._check_loss(loss_fn, state, frozen, devices, slices, config)
         loss, model_state, aux, grads = evaluate(state.params)
         optional_args = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
         veto = devices.anywhere(has_new_nonfinite(model_state, state.model_state))
@@ -218,6 +219,28 @@ class Trainer:
         loss, rest = as_pair(loss_fn(params, old, *args, **kwargs), expected, "has_state")
         new, aux = as_pair(rest, expected, "has_aux") if self.has_aux else (rest, None)
         return loss, (conform_model_state(new, old), aux)
+
+    def _check_loss(
+        self,
+        loss_fn: Callable[..., PyTree],
+        state: TrainState,
+        frozen: Frozen,
+        devices: DataParallel,
+        slices: Slices,
+        config: LossScaleConfig,
+    ) -> None:
+        """Raises if a trace of the loss function shows that it would train wrongly."""
+
+        def run(params: PyTree, model_state: PyTree) -> tuple[jax.Array, PyTree]:
+            (wide,) = with_wide_params([frozen.merged(params)])
+            given = model_state, *slices.rebuild([x[0] for x in slices.arrays])
+            copies = jax.tree.map(lambda x: x, given)  # The function may change its arguments.
+            with computing_in(self.options.policy, self.options.enabled):
+                return self._loss(loss_fn, devices.local(wide), *copies)
+
+        check_no_narrow_sums(lambda old: run(state.params, old)[1][0], state.model_state)
+        if config.enabled and config.dynamic:
+            check_backward_rules(lambda params: run(params, state.model_state)[0], state.params)
 
 
 def _as_gradient_dtype(x: jax.Array) -> jax.Array:
