@@ -145,7 +145,7 @@ def _snapshot(root: object, private: bool) -> dict[_Path, Hashable]:
             elif isinstance(x, types.MethodType):
                 found[path] = x.__func__
             else:
-                found[path] = type(x) if _is_record(x) else _SameObject(x)
+                found[path] = type(x).__name__ if _is_record(x) else _SameObject(x)
             pending += [((*path, key), child) for key, child in children.items()]
     return found
 

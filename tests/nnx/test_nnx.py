@@ -264,7 +264,7 @@ def test_parameters_outside_wrt_are_frozen_and_seen_as_float32(microbatches):
 
 def test_an_untrained_parameter_that_the_loss_assigns_to_is_state():
     def loss(model, x):
-        model.base_module.bias[...] += 1
+        model.base_module.bias[...] = 1
         return model(x).mean()
 
     model = lora_model()
