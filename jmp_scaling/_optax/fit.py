@@ -33,7 +33,7 @@ def _differences(
     a, b = _describe(found, with_shapes), _describe(needed, with_shapes)
     if a != b:
         yield path, a, b
-    elif not isinstance(needed, QuantizedState):  # `with_quantized_state` checks its own layout.
+    else:
         ours, theirs = _children(found), _children(needed)
         for key in ours | theirs:
             yield from _differences(ours.get(key), theirs.get(key), (*path, key), with_shapes)
@@ -51,5 +51,7 @@ def _describe(node: PyTree, with_shapes: bool) -> str:
 
 
 def _children(node: PyTree) -> dict[str, PyTree]:
+    if isinstance(node, QuantizedState):  # `with_quantized_state` checks its own scales.
+        return {"inner_state": node.inner_state}
     pairs = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
     return {path_name(path): child for path, child in pairs if path}

@@ -44,6 +44,12 @@ def test_a_state_that_does_not_fit_is_refused_untouched(optimizer, trainable, si
     assert bits(state) == before
 
 
+def test_an_8_bit_state_from_another_trainable_is_refused():
+    make = functools.partial(js.make_train_step, total, js.with_quantized_state(ADAM, min_size=64))
+    with pytest.raises(ValueError, match="does not fit"):
+        make(BF16, trainable="a")[1](make(BF16, trainable="b")[0](two(64)))
+
+
 def test_an_nnx_state_that_does_not_fit_is_refused_untouched():
     run = Nnx(lambda w, stat: (w, stat), js.mixed_precision(ADAM, BF16), donate=True)
     run.optimizer.opt_state.inner_state[0].mu["w"].set_raw_value(jnp.zeros(2))
