@@ -27,7 +27,7 @@ _VALUES = (type(None), str, bytes, np.generic, *NUMBERS)
 _SEQUENCES = (list, tuple, collections.deque)
 _SETTINGS = (argparse.Namespace, types.SimpleNamespace, functools.partial, types.MethodType)
 # Objects from these packages, such as loggers, files and meshes, hold no settings of the user's.
-_OPAQUE_PACKAGES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}
+_OPAQUE_PACKAGES = sys.stdlib_module_names | {"jax", "numpy"}
 
 _Path: TypeAlias = tuple[Hashable, ...]
 

@@ -216,7 +216,8 @@ class Trainer:
             loss, aux = as_pair(out, "(loss, aux)", "has_aux") if self.has_aux else (out, None)
             return loss, (old, aux)
         expected = "(loss, (model_state, aux))" if self.has_aux else "(loss, model_state)"
-        loss, rest = as_pair(loss_fn(params, old, *args, **kwargs), expected, "has_state")
+        copy = jax.tree.map(lambda x: x, old)  # Using an Equinox state invalidates it.
+        loss, rest = as_pair(loss_fn(params, copy, *args, **kwargs), expected, "has_state")
         new, aux = as_pair(rest, expected, "has_aux") if self.has_aux else (rest, None)
         return loss, (conform_model_state(new, old), aux)
 
@@ -233,10 +234,10 @@ class Trainer:
 
         def run(params: PyTree, model_state: PyTree) -> tuple[jax.Array, PyTree]:
             (wide,) = with_wide_params([frozen.merged(params)])
-            given = model_state, *slices.rebuild([x[0] for x in slices.arrays])
-            copies = jax.tree.map(lambda x: x, given)  # The function may change its arguments.
+            call = slices.rebuild([x[0] for x in slices.arrays])
+            copy = jax.tree.map(lambda x: x, call)  # The function may change its arguments.
             with computing_in(self.options.policy, self.options.enabled):
-                return self._loss(loss_fn, devices.local(wide), *copies)
+                return self._loss(loss_fn, devices.local(wide), model_state, *copy)
 
         check_no_narrow_sums(lambda old: run(state.params, old)[1][0], state.model_state)
         if config.enabled and config.dynamic:
