@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -15,7 +16,7 @@ from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._formats.quantize import round_with_scale, scale_for, to_format
 from jmp_scaling._formats.rounding import via_bfloat16
-from jmp_scaling._ops.dot_axes import DotAxes, align, contract, split_contraction
+from jmp_scaling._ops.dot_axes import ROWS, Axes, DotAxes, align, contract, split_contraction
 from jmp_scaling._ops.kernels.fp8 import Fp8Kernel
 from jmp_scaling._ops.kernels.ragged_fp8 import RaggedFp8Kernel
 from jmp_scaling._ops.scaled_dot import ScaledDot
@@ -34,6 +35,9 @@ class Fp8Dot(ScaledDot[_Saved]):
 
     accumulated: tuple[int, ...]
     wide_gradients: tuple[int, ...]
+
+    def _forward(self, lhs: Array, rhs: Array, *sizes: Array) -> tuple[Array, list[Quantized]]:
+        return super()._forward(_zero_unused_rows(lhs, self.axes.lhs, *sizes), rhs, *sizes)
 
     def _multiply(self, axes: DotAxes, a: Quantized, b: Quantized, *sizes: Array) -> Array:
         scale = align(a.scale, axes.lhs, axes.out) * align(b.scale, axes.rhs, axes.out)
@@ -56,6 +60,7 @@ class Fp8Dot(ScaledDot[_Saved]):
     def _gradient(self, operand: int, cotangent: Array, saved: _Saved) -> Array:
         (values, scale, *sizes), format = saved, self.recipe.input_gradient.lhs
         this, other, out = self.axes.swapped() if operand else self.axes
+        cotangent = _zero_unused_rows(cotangent, out, *sizes)
         # Each branch rounds to bfloat16 and finds the maximum in the order that gives XLA the
         # least memory traffic.
         if format.block == "row":
@@ -77,6 +82,15 @@ class Fp8Dot(ScaledDot[_Saved]):
         is_wide = operand in self.wide_gradients and format.block == "tensor"
         kernel = Fp8Kernel(exact=True, result=FLOAT32 if is_wide else BFLOAT16)
         return kernel(axes, g.values, values) * scale
+
+
+def _zero_unused_rows(x: Array, axes: Axes, sizes: Array | None = None) -> Array:
+    """Zeroes the rows that are in no group of a ragged dot, so that they cannot affect a scale."""
+    if sizes is None:
+        return x
+    axis = axes.labels.index(ROWS)
+    is_used = jnp.arange(x.shape[axis]) < sizes.sum()
+    return jnp.where(jnp.expand_dims(is_used, 1 - axis), x, 0)
 
 
 def _scale_then_sum_over_devices(axes: DotAxes, g: Array, x: Array, scale: Array) -> Array:
