@@ -7,11 +7,12 @@ they are read in batches once the device has finished them.
 import array
 import collections
 import math
+import sys
 import time
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TextIO
 
 import jax
 import numpy as np
@@ -34,6 +35,8 @@ _LARGEST_TO_SQUARE = 2.0**64
 _READ_EVERY_SECONDS = 0.2
 _READ_EVERY_STEPS = 64
 _MOST_UNREAD_STEPS = 4096
+# tqdm's settings for a file or a pipe: a line of text every 30 seconds, with no bar to redraw.
+_LOG_STYLE = {"mininterval": 30, "miniters": 1, "ncols": 0}
 
 
 class Monitor:
@@ -46,7 +49,8 @@ class Monitor:
     Args:
         total: The number of steps, for the progress bar.
         description: The progress bar's label.
-        progress: Whether to show the progress bar, which needs tqdm.
+        progress: Whether to show the progress bar, which needs tqdm. If stderr is a file or a
+            pipe, it gets a line every 30 seconds instead, and one at the end.
         max_skips: The run is stuck after this many skips, or non-finite losses, in a row.
         max_skips_at_floor: It is also stuck after this many in a row with the scale at its floor.
         min_scale: That floor, as in `LossScaleConfig`.
@@ -100,7 +104,8 @@ class Monitor:
         if progress:
             with needs("tqdm", "progress", "Monitor's progress bar (progress=False hides it)"):
                 from tqdm.auto import tqdm
-            self._bar = tqdm(total=total, desc=description, unit="step")
+            style = {} if _can_redraw(sys.stderr) else {"file": _Lines(sys.stderr), **_LOG_STYLE}
+            self._bar = tqdm(total=total, desc=description, unit="step", **style)
 
     def update(self, metrics: StepMetrics) -> None:
         """Records a step, or a stack of steps from `lax.scan`, with the scalars in its `aux`."""
@@ -261,6 +266,24 @@ class Monitor:
                 raise FloatingPointError(message)
             _warn(message)
             return
+
+
+def _can_redraw(stream: TextIO) -> bool:
+    """Whether a stream is shown live, in a terminal or a notebook."""
+    is_notebook = type(stream).__module__.startswith(("ipykernel", "marimo"))
+    return is_notebook or (hasattr(stream, "isatty") and stream.isatty())
+
+
+class _Lines:
+    """A file for tqdm that writes each redraw of the bar as a line of its own."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        # With several bars open, tqdm also writes the code that moves the cursor up.
+        if line := text.replace("\x1b[A", "").strip():
+            print(line, file=self._stream, flush=True)
 
 
 def _warn(message: str) -> None:
