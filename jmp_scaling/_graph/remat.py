@@ -6,6 +6,7 @@ them or none. On a TPU that is slower than float32, and around sharded weights i
 them a second time.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
@@ -43,7 +44,7 @@ def checkpoint(
             know to be the same in both passes.
     """
     if versions.checkpoint_policies_see_primitives():
-        fn = jax.checkpoint(fn, policy=_as_jax_policy(saves), prevent_cse=False)
+        fn = jax.checkpoint(fn, policy=_JaxPolicy(saves), prevent_cse=False)
         linearize, in_backward_pass = jax.linearize, _by_checkpoint
     else:
         linearize, in_backward_pass = functools.partial(_linearize, saves), _by_primitive
@@ -79,8 +80,18 @@ def checkpoint(
     return with_rule(*args)
 
 
-def _as_jax_policy(saves: Policy) -> Callable[..., bool]:
-    return lambda primitive, *avals, **params: saves(primitive.name, avals, params)
+@dataclasses.dataclass(frozen=True)
+class _JaxPolicy:
+    """A `Policy` as `jax.checkpoint` takes it.
+
+    JAX caches the halves of each jitted function, such as `jnp.where`, by policy. A new lambda for
+    each checkpoint would add entries at every trace.
+    """
+
+    saves: Policy
+
+    def __call__(self, primitive: core.Primitive, *avals: ShapedArray, **params: object) -> bool:
+        return self.saves(primitive.name, avals, params)
 
 
 def _by_checkpoint(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:

@@ -27,9 +27,12 @@ _by_identity: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Jaxpr]] = weakref.
 def rewritten(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
     """Returns `make()`, or its earlier result for an equal `jaxpr` and an equal plan `how`."""
     known = _by_identity.setdefault(jaxpr, {})
-    if how not in known:
-        known[how] = _rewritten_by_contents(jaxpr, how, make)
-    return known[how]
+    if how in known:
+        return known[how]
+    result = _rewritten_by_contents(jaxpr, how, make)
+    if result is not jaxpr:  # An entry that holds its own key would never be dropped.
+        known[how] = result
+    return result
 
 
 def _rewritten_by_contents(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
