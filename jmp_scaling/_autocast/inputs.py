@@ -31,7 +31,7 @@ def describe_inputs(
         owners = [*fn.args, *fn.keywords.values()]
     paths = {id(x): leaf_name(p) for owner in owners for p, x in jax.tree.leaves_with_path(owner)}
     found = [(x, paths.get(id(x), ""), "", False) for x in traced.jaxpr.consts]
-    arguments = [*zip(_positional_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
+    arguments = [*zip(positional_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
     for index, (name, value) in enumerate(arguments):
         leaves = ((p, x) for p, x in jax.tree.leaves_with_path(value) if is_input(x))
         found += [(x, leaf_name(p), name, params_come_first and index == 0) for p, x in leaves]
@@ -59,7 +59,8 @@ def _is_one_byte(x: Array) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.number) and dtype.itemsize == 1
 
 
-def _positional_names(fn: Callable[..., object], count: int) -> list[str]:
+def positional_names(fn: Callable[..., object], count: int) -> list[str]:
+    """Returns the names of a function's first `count` arguments."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):

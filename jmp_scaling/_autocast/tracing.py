@@ -1,21 +1,18 @@
 """Tracing the user's function: refusing lost mutations, and showing it float32 parameters."""
 
 import functools
-import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmp_scaling._autocast.inputs import leaf_name
+from jmp_scaling._autocast.containers import call_checking_containers, has_tracers
 from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import PyTree, is_narrow, structure, widen
-from jmp_scaling._graph.graph import Value, graph_of
+from jmp_scaling._graph.lookups import with_casts_after_lookups
 from jmp_scaling._graph.widening import Stored, run_widened
-from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.trace import Traced, is_input, trace
-from jmp_scaling._jax.versions import opened
 
 ModelPath = QuantizedPath = str  # Pickled reports look for these two names in this module.
 
@@ -29,13 +26,14 @@ def trace_pure(
     fn: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
 ) -> Traced:
     """Traces `fn`. It works on a copy of its arguments, so changing one in place is an error."""
+    is_traced = has_tracers((args, kwargs))
 
     @functools.wraps(fn, updated=())
     def checked(*args: PyTree, **kwargs: PyTree) -> PyTree:
         call = args, kwargs
         objects = jax.tree.leaves(call, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
         before = [(x, _snapshot(x)) for x in objects if not is_input(x)]
-        result = fn(*args, **kwargs)
+        result = call_checking_containers(fn, args, kwargs, is_traced)
         for item, snapshot in before:
             if _snapshot(item) not in (snapshot, None):
                 raise ValueError(
@@ -72,32 +70,20 @@ def trace_widened(
     """
     shown = with_wide_params(args, lambda x: jax.typeof(x).update(dtype=jnp.float32))
     traced = tracer(shown)
-    leaves = zip(jax.tree.leaves_with_path(args[:1]), jax.tree.leaves(shown[:1]), strict=True)
-    params = [(i, p, x, x is not y) for i, ((p, x), y) in enumerate(leaves) if is_input(x)]
-    is_frozen = {n: i in frozen for n, (i, _, _, is_widened) in enumerate(params) if is_widened}
+    leaves = zip(jax.tree.leaves(args[:1]), jax.tree.leaves(shown[:1]), strict=True)
+    params = [(i, x, x is not y) for i, (x, y) in enumerate(leaves) if is_input(x)]
+    trained = [n for n, (i, _, _) in enumerate(params) if i not in frozen]
+    traced = traced._replace(jaxpr=with_casts_after_lookups(traced.jaxpr, trained))
+    is_frozen = {n: i in frozen for n, (i, _, is_widened) in enumerate(params) if is_widened}
     if not is_frozen:
         return traced
-    values = graph_of(traced.jaxpr).values(opened(traced.jaxpr).invars)
-    for n in is_frozen:
-        if not is_frozen[n] and _is_looked_up_in_16_bits(values[n]):
-            warnings.warn(
-                f"The model casts {leaf_name(params[n][1][1:])!r} back to 16 bits and then looks "
-                "up rows in it, so their gradients are summed in 16 bits, where frequent rows lose "
-                "most of theirs. Remove the cast. For an nnx.Embed, pass dtype=jnp.float32.",
-                stacklevel=2,
-            )
 
     def run(*xs: Array) -> list[Array]:
         stored = [Stored(x, is_frozen[n]) if n in is_frozen else x for n, x in enumerate(xs)]
         return run_widened(traced.jaxpr, stored)
 
-    inputs = [*(x for _, _, x, _ in params), *traced.inputs[len(params) :]]
+    inputs = [*(x for _, x, _ in params), *traced.inputs[len(params) :]]
     return Traced(jax.make_jaxpr(run)(*inputs), inputs, traced.rebuild)
-
-
-def _is_looked_up_in_16_bits(table: Value) -> bool:
-    casts = (user.outputs[0] for user in table.users if user.op == Op.CONVERT)
-    return any(u.op == Op.GATHER and x.aval.dtype.itemsize < 4 for x in casts for u in x.users)
 
 
 def with_wide_params(

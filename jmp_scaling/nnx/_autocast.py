@@ -12,6 +12,7 @@ from typing import Any
 from flax import nnx
 
 from jmp_scaling._autocast import transform
+from jmp_scaling._autocast.containers import call_checking_containers, has_tracers
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
@@ -44,7 +45,7 @@ def autocast(
     def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         objects, (callee, args, kwargs) = take_objects((target, args, kwargs))
         graphdef, state = nnx.split(objects)
-        graphdefs = []
+        graphdefs, is_traced = [], has_tracers((state, args, kwargs))
 
         def pure(*parts: PyTree, **kwargs: PyTree) -> PyTree:
             """Takes each object's state, then the arguments. Also returns changed variables."""
@@ -52,7 +53,7 @@ def autocast(
             copies = nnx.merge(graphdef, variables, copy=True)
             before = dict(array_ids(variables))
             call, args, kwargs = put_objects(copies, (callee, parts[len(state) :], kwargs))
-            result = call[0](*call[1:], *args, **kwargs)
+            result = call_checking_containers(call[0], (*call[1:], *args), kwargs, is_traced)
             new_graphdef, after = nnx.split(copies)
             graphdefs.append(new_graphdef)
             unchanged = {path for path, leaves in array_ids(after) if before.get(path) == leaves}

@@ -281,18 +281,6 @@ def test_donating_a_state_that_shares_arrays(make):
     assert all(step(model, optimizer, BATCH["x"]).applied for _ in range(2))
 
 
-def test_an_embedding_that_casts_itself_back_warns():
-    def train(**dtype):
-        model = nnx.Embed(8, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **dtype)
-        tx = js.mixed_precision(optax.sgd(1.0), "mixed_bfloat16")
-        step = js.nnx.make_train_step(lambda m, t: m(t).astype("float32").sum(), "mixed_bfloat16")
-        return step(model, nnx.Optimizer(model, tx, wrt=nnx.Param), jnp.zeros(4096, int))
-
-    with pytest.warns(UserWarning, match="'embedding' back to 16 bits.*dtype=jnp.float32"):
-        train()
-    assert train(dtype=jnp.float32).grad_norm == 2 * 4096
-
-
 def test_a_quantized_weight_is_frozen_outside_wrt_and_refused_inside():
     model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
     model.base = nnx.Param(base := js.quantize(jnp.eye(32), "mxfp8"))
