@@ -26,6 +26,7 @@ from jmp_scaling._formats.format import (
     Format,
     largest_of,
 )
+from jmp_scaling._formats.restored import check_format
 from jmp_scaling._formats.rounding import round_hashed, round_to_e2m1, via_bfloat16
 
 
@@ -183,9 +184,15 @@ def _no_derivative(*args: object) -> NoReturn:
 
 
 def dequantize(q: Quantized) -> jax.Array:
-    """Returns the float32 array that a result of `quantize` represents."""
+    """Returns the float32 array that a result of `quantize` represents.
+
+    Raises:
+        ValueError: If `q` was saved in one format and restored in another. Under `jit`, where `q`
+            has no values yet, that cannot be seen.
+    """
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be the result of quantize, not a {type(q).__name__}.")
+    check_format(q)
     (per_block, scale), largest = split_scales(q), jnp.finfo(jnp.float32).max
     x, finite = times_block_scales(q.values, per_block, FLOAT32), jnp.array(True)
     if scale is not None:

@@ -13,8 +13,18 @@ import optax
 
 from jmp_scaling._base.branch import with_types_of
 from jmp_scaling._base.checks import as_count
-from jmp_scaling._base.tree import PyTree, find_nodes, is_narrow, strongly_typed, widen
+from jmp_scaling._base.tree import (
+    PyTree,
+    find_nodes,
+    is_floating,
+    is_narrow,
+    path_name,
+    strongly_typed,
+    widen,
+)
+from jmp_scaling._formats.blocks import spread_over
 from jmp_scaling._formats.packing import BLOCK, pack, unpack
+from jmp_scaling._formats.restored import holds_codes
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._optax.inner import (
     as_transformation,
@@ -25,8 +35,14 @@ from jmp_scaling._optax.inner import (
 )
 from jmp_scaling._scale.state import LossScaleState
 
-# Fields that start as zeros and need all their bits: L-BFGS's copy of the parameters, Kahan
-# summation's errors, and the sums of `MultiSteps` and `apply_every`.
+# The fields that are known to work in 8 bits: averages of gradients and of their squares, which
+# reach the parameters only through a learning rate. Others, such as averages of the parameters or
+# of earlier updates, can feed their rounding errors back and grow them.
+_MOMENT_FIELDS = frozenset(
+    "mu nu nu_max trace m m1 m2 v n momentum velocity exp_avg exp_avg_sq sum_of_squares".split()
+)
+# Fields that have no entry in `scales`: L-BFGS's copy of the parameters, Kahan summation's errors,
+# and the sums of `MultiSteps` and `apply_every`. Checkpoints depend on this set.
 _EXACT_FIELDS = frozenset(
     map(jax.tree_util.GetAttrKey, ("params", "compensation", "acc_grads", "grad_acc"))
 )
@@ -38,6 +54,7 @@ class QuantizedState(NamedTuple):
     Attributes:
         updates: The number of updates so far, as `uint32`. It seeds the stochastic rounding.
         scales: For each leaf of `inner_state`, its blocks' scales, or None if it is not quantized.
+            An array that is unsafe in 8 bits has float32 zeros here, and stays as it is.
         inner_state: The state of the wrapped transformation, with int8 codes in place of each
             quantized array.
     """
@@ -52,9 +69,10 @@ def with_quantized_state(
 ) -> optax.GradientTransformationExtraArgs:
     """Stores an optimizer's moments in 8 bits, so that Adam takes 2.06 bytes a parameter, not 8.
 
-    It quantizes the arrays that the state holds for each parameter and that have its shape. Copies
-    of the parameters, such as master weights, are left alone. Values are rounded up or down at
-    random, so that a slow average still moves.
+    It quantizes the averages of gradients and of their squares, which it knows by the names of
+    their fields, such as `mu`, `nu` and `trace`. All other state is left alone, such as master
+    weights, `optax.ema` and the state of Adadelta. Values are rounded up or down at random, so that
+    a slow average still moves.
 
     Args:
         inner: The optimizer. It sees gradients, parameters and its state in at least float32.
@@ -83,12 +101,18 @@ def with_quantized_state(
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
         check_state(state, QuantizedState)
+        _check_no_stray_codes(
+            state, lambda: jax.eval_shape(wide_init, updates if params is None else params)
+        )
         old, wide = unpacked(state), params_for(tx, params)
         updates, new = tx.update(jax.tree.map(widen, updates), old, wide, **extra)
         leaves, treedef = jax.tree.flatten(with_types_of(new, old))
+        stored = zip(leaves, jax.tree.leaves(state.inner_state), state.scales, strict=True)
         pairs = [
-            (x, None) if scale is None else pack(x, state.updates, seed)
-            for seed, (x, scale) in enumerate(zip(leaves, state.scales, strict=True))
+            pack(x, state.updates, seed)
+            if scale is not None and before.dtype == jnp.int8
+            else (x, None if scale is None else jnp.zeros_like(scale))
+            for seed, (x, before, scale) in enumerate(stored)
         ]
         return updates, with_types_of(
             QuantizedState(state.updates + 1, *_unzip(pairs, treedef)), state
@@ -101,16 +125,48 @@ def unpacked(state: QuantizedState) -> optax.OptState:
     """Returns the wrapped optimizer's state with each quantized array back in float32."""
 
     def value(x: jax.Array, scale: jax.Array | None) -> jax.Array:
-        if scale is not None and x.dtype != jnp.int8:
+        if scale is None:
+            return x
+        scale = scale[...]  # This reads an NNX variable.
+        if x.dtype == jnp.int8:
+            return unpack(x, scale)
+        if scale.dtype != jnp.float32:
             raise TypeError(
                 f"A quantized array of the optimizer's state has become {x.dtype}. Leave such "
                 "arrays as they are, and read them with inner_state(opt_state)."
             )
-        return x if scale is None else unpack(x, scale[...])  # `[...]` reads an NNX variable.
+        # Its scales are zero, unless a checkpoint held it in 8 bits and orbax has cast the codes.
+        return jnp.where(spread_over(scale, x, BLOCK) == 0, x, unpack(x, scale).astype(x.dtype))
 
+    check_restored(state)
     leaves, treedef = jax.tree.flatten(state.inner_state)
     return jax.tree.unflatten(
         treedef, [value(*pair) for pair in zip(leaves, state.scales, strict=True)]
+    )
+
+
+def check_restored(state: QuantizedState) -> None:
+    """Raises if a moment holds 8-bit codes as values. It can tell only outside `jit`."""
+    leaves = jax.tree.leaves_with_path(state.inner_state)
+    for (path, x), scale in zip(leaves, state.scales, strict=True):
+        if scale is None and is_floating(x) and holds_codes(x):
+            raise _other_min_size(path, "smaller")
+
+
+def _check_no_stray_codes(state: QuantizedState, shapes: Callable[[], optax.OptState]) -> None:
+    """Raises if an array is int8 with no scales, and floating in the optimizer's own `shapes()`."""
+    leaves = jax.tree.leaves_with_path(state.inner_state)
+    for i, ((path, x), scale) in enumerate(zip(leaves, state.scales, strict=True)):
+        is_stray = scale is None and getattr(x, "dtype", None) == jnp.int8
+        if is_stray and jax.tree.leaves(shapes())[i].dtype != jnp.int8:
+            raise _other_min_size(path, "larger")
+
+
+def _other_min_size(path: Sequence[object], comparison: str) -> ValueError:
+    return ValueError(
+        f"The optimizer's {path_name(path)!r} was saved with a {comparison} min_size than it was "
+        "restored with, which corrupts its values. Give with_quantized_state the min_size of the "
+        "run that saved it, and restore it again."
     )
 
 
@@ -129,8 +185,9 @@ def _packed_init(
 ) -> tuple[list[jax.Array | None], optax.OptState]:
     """Runs `init` and packs the moments, in one program so the float32 state never exists whole.
 
-    A leaf is a moment if its path ends in a parameter's path, it has that parameter's shape, and
-    its initial value does not depend on the parameters.
+    A leaf gets scales if its path ends in a parameter's path, it has that parameter's shape, and
+    its initial value does not depend on the parameters. It is packed only if it is also a moment.
+    The scales of the others are there to receive those of a checkpoint that holds them packed.
     """
     jaxpr, shapes = jax.make_jaxpr(init, return_shape=True)(params)
     if find_nodes(shapes, (LossScaleState, QuantizedState)):
@@ -140,24 +197,31 @@ def _packed_init(
         )
     by_path = dict(jax.tree.leaves_with_path(params))
     leaves, treedef = jax.tree.flatten_with_path(shapes)
-    chosen, shardings = [], []
+    chosen, moments, shardings = [], [], []
     centered = [
         path
         for path, x in jax.tree.leaves_with_path(shapes, is_leaf=_is_centered)
         if _is_centered(x)
     ]
     for (path, x), is_copy in zip(leaves, depend_on_inputs(jaxpr), strict=True):
-        matches = (by_path.get(path[i:]) for i in range(len(path) + 1))
-        param = next((p for p in matches if p is not None and jnp.shape(p) == x.shape), None)
+        matches = ((path[:i], by_path.get(path[i:])) for i in range(len(path) + 1))
+        fitting = ((f, p) for f, p in matches if p is not None and jnp.shape(p) == x.shape)
+        field, param = next(fitting, ((), None))
+        moments.append(path_name(field[-1:]) in _MOMENT_FIELDS)
         is_exact = _EXACT_FIELDS.intersection(path) or any(path[: len(p)] == p for p in centered)
-        is_moment = param is not None and not is_copy and not is_exact
+        is_per_parameter = param is not None and not is_copy and not is_exact
         is_real = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
-        chosen.append(is_moment and is_real and x.ndim > 0 and x.size >= min_values)
+        chosen.append(is_per_parameter and is_real and x.ndim > 0 and x.size >= min_values)
         shardings.append(_shardings_like(param, chosen[-1]))
 
+    def stored(x: jax.Array, has_scales: bool, is_moment: bool) -> tuple[jax.Array, PyTree]:
+        if not has_scales:
+            return x, None
+        codes, scale = pack(widen(x))
+        return (codes, scale) if is_moment else (x, jnp.zeros_like(scale, jnp.float32))
+
     def packed(params: PyTree) -> list[tuple[jax.Array, jax.Array | None]]:
-        pairs = zip(jax.tree.leaves(init(params)), chosen, strict=True)
-        return [pack(widen(x)) if take else (x, None) for x, take in pairs]
+        return list(map(stored, jax.tree.leaves(init(params)), chosen, moments))
 
     return _unzip(jax.jit(packed, out_shardings=shardings)(params), treedef)
 

@@ -11,6 +11,7 @@ import jax
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._train.arguments import NUMBERS, Arguments, unwrap, wrap
 from jmp_scaling._train.frozen import Filter, Frozen, partition
+from jmp_scaling._train.restored import RestoreCheck
 from jmp_scaling._train.stages import SplitStage
 from jmp_scaling._train.trainer import StepMetrics, TrainState
 
@@ -59,6 +60,7 @@ class JittedStep:
             self._returns_static |= returned is not result
             return returned
 
+        self._restored = RestoreCheck()
         merged_step.__name__ = split_step.__name__ = self.__name__ = "step"
         self._merged_step, self._split_step = (
             jax.jit(f, donate_argnums=0 if donate else ()) for f in (merged_step, split_step)
@@ -68,9 +70,13 @@ class JittedStep:
     def __call__(
         self, state: TrainState, /, *args: PyTree, **kwargs: PyTree
     ) -> tuple[TrainState, StepMetrics]:
-        if self._find_frozen(_checked(state).params):
-            return self._run_split(self._split_step, state, *args, **kwargs)
-        return self._unwrap(self._call(self._merged_step, state, args, kwargs))
+        self._restored.check(_checked(state).step, state.params, state.opt_state)
+        if self._find_frozen(state.params):
+            state, metrics = self._run_split(self._split_step, state, *args, **kwargs)
+        else:
+            state, metrics = self._unwrap(self._call(self._merged_step, state, args, kwargs))
+        self._restored.trust(state.step)
+        return state, metrics
 
     def lower(self, state: TrainState, /, *args: PyTree, **kwargs: PyTree) -> Any:
         if not self._find_frozen(_checked(state).params):

@@ -25,6 +25,7 @@ from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
 from jmp_scaling._train.batch import Call
 from jmp_scaling._train.frozen import Frozen, is_stored_quantized
+from jmp_scaling._train.restored import RestoreCheck
 from jmp_scaling._train.stages import SplitStage
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
 from jmp_scaling.nnx._functional import call_with_pure_loss, frozen_variables, temporary_values
@@ -112,15 +113,19 @@ class _Step:
         self._jitted, self._split_update = jitted, split_update
         self._arguments = Arguments()
         self.__name__ = "step"
+        self._restored = RestoreCheck()
 
     def __call__(
         self, model: nnx.Module, optimizer: nnx.Optimizer, *args: PyTree, **kwargs: PyTree
     ) -> StepMetrics:
-        return self._call(self._run, model, optimizer, (args, kwargs))
+        metrics = self._call(self._run, model, optimizer, (args, kwargs))
+        self._restored.trust(optimizer.step.get_raw_value())
+        return metrics
 
     def _run(
         self, model: nnx.Module, optimizer: nnx.Optimizer, /, *args: PyTree, **kwargs: PyTree
     ) -> StepMetrics:
+        self._restored.check(optimizer.step.get_raw_value(), model, optimizer.opt_state)
         if self._donates and id(optimizer) not in self._copied:
             # A new optimizer state may share a buffer with a parameter, or hold one buffer twice.
             # Such a buffer cannot be donated, so copy the state once.
