@@ -38,8 +38,8 @@ def _was_cast(q: Quantized) -> bool:
         return False
     if (values := _corner(q.values)) is None:
         return False
-    if dtype == E4M3:  # E5M2 overflows to NaN. `quantize` gives NaN only under a non-finite scale.
-        scale = _corner(q.scale) if np.isnan(values).any() else None
+    if dtype == E4M3:  # Most of E5M2 overflows to NaN. `quantize` would have a NaN scale too.
+        scale = _corner(q.scale) if np.isnan(values).sum() > values.size / 8 else None
         return scale is not None and bool(np.isfinite(scale).all())
     # FP8 values are mostly beyond the range of int8 or FP4, so the cast saturates them.
     magnitudes = np.abs(values[values != 0])

@@ -62,13 +62,11 @@ def test_another_min_size_in_nnx():
 def test_a_running_loop_reads_nothing(monkeypatch):
     state, step = start(8192)
     state, _ = step(state)
-    monkeypatch.setattr(restored, "_corner", lambda x, axis: check_is_traced(x))
+    read = []
+    monkeypatch.setattr(restored, "_corner", lambda x, axis: read.append(x))
     for _ in range(2):
         state, _ = step(state)
-
-
-def check_is_traced(x):
-    assert isinstance(x, jax.core.Tracer)
+    assert all(isinstance(x, jax.core.Tracer) for x in read)
 
 
 @pytest.mark.parametrize(
