@@ -30,7 +30,8 @@ def emulated(name):
     w, x = emulation.rounded(W, name, (0, 1)), emulation.rounded(X, name, 1)
 
     def rounded_cotangent(scale, axis):
-        return emulation.rounded(G * scale, name, axis, is_cotangent=True) / scale
+        used = G * OWNERS.sum(1, keepdims=True)  # Rows in no group do not count for a scale.
+        return emulation.rounded(used * scale, name, axis, is_cotangent=True) / scale
 
     for_w = rounded_cotangent(emulation.scales(np.float64(X), name, 1), 0)
     for_x = rounded_cotangent(emulation.scales(np.float64(W), name, (0, 1))[0], 1)
