@@ -77,6 +77,5 @@ def test_flan_t5_trains_in_float16_with_no_rules():
     state, metrics = step(init(params), *batch)
     while not metrics.applied and metrics.loss_scale > 1:
         state, metrics = step(state, *batch)
-    print(loss, metrics, error(jax.tree.map(np.subtract, params, state.params), grads))
     assert error(metrics.loss, loss) < 0.01
     assert error(jax.tree.map(np.subtract, params, state.params), grads) < 0.05
