@@ -14,11 +14,12 @@ Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLik
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A policy and the options of `autocast`, checked. The train steps set the last two fields.
+    """A policy and the options of `autocast`, checked. The train steps set the last three fields.
 
     Attributes:
         accumulates: Whether a train step adds the gradients up over micro-batches.
         frozen: The indices of the first argument's leaves that are never differentiated.
+        lacks_loss_scale: Whether a train step runs with the policy's default of no loss scaling.
     """
 
     policy: Policy
@@ -31,6 +32,7 @@ class Options:
     widen_params: bool
     accumulates: bool = False
     frozen: frozenset[int] = frozenset()
+    lacks_loss_scale: bool = False
 
     @classmethod
     def create(

@@ -10,8 +10,8 @@ from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
-from jmp_scaling._autocast.idle_options import check_rules, warn_of_idle_options
 from jmp_scaling._autocast.inputs import describe_inputs
+from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, warn_of_idle_options
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.plan import Planner
 from jmp_scaling._autocast.residuals import SavePolicy
@@ -157,4 +157,6 @@ def analyze_call(
     analysis = analyze(frame, list(map(Provenance.of_input, inputs)), outputs, Location())
     if options.strict_rules:
         check_rules(analysis.matmuls, options)
+    if options.lacks_loss_scale:
+        check_loss_scale(analysis.matmuls)
     return AnalyzedCall(traced, inputs, analysis, Planner(options, small_matmuls(analysis.matmuls)))

@@ -129,7 +129,10 @@ class Trainer:
         )
         kwargs = dict(kwargs)
         user_args = _as_extra_args(kwargs.pop("optimizer_args", None))
-        options = dataclasses.replace(self.options, frozen=frozenset(frozen.leaves))
+        is_unscaled = config == self.scale_config and not (config.enabled and config.dynamic)
+        options = dataclasses.replace(
+            self.options, frozen=frozenset(frozen.leaves), lacks_loss_scale=is_unscaled
+        )
         scale = get_loss_scale(opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
 

@@ -187,3 +187,13 @@ def test_a_float16_result_that_joins_a_residual_stream_does_not_overflow(add):
     assert error(jax.jit(js.autocast(model, F16))(W, X), jax.jit(model)(W, X)) < 5e-3
     assert js.explain(model, F16)(W, X).flop_shares == {"float16": 1}
     assert "residual" not in str([row.result_reason for row in js.explain(model, BF16)(W, X).rows])
+
+
+@pytest.mark.parametrize("policy", ["float32", BF16])
+def test_a_float16_scope_needs_a_loss_scale(policy):
+    loss = js.precision_scope(F16)(lambda w, x: 1e-8 * jnp.tanh(x @ w).sum())
+    init, step = js.make_train_step(loss, optax.sgd(1.0), policy)
+    with pytest.raises(ValueError, match="does not scale the loss.*with_loss_scaling"):
+        step(init(W), X)
+    init, step = js.make_train_step(loss, js.with_loss_scaling(optax.sgd(1.0)), policy)
+    assert error(step(init(W), X)[1].grad_norm, jnp.linalg.norm(jax.grad(loss)(W, X))) < 5e-3

@@ -1,4 +1,4 @@
-"""Telling the user when a policy, a rule or an option has no effect on a function."""
+"""Checking that a policy, its rules, scopes and options make sense for a traced function."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from jmp_scaling._autocast.patterns.attention.recognition import attentions
 from jmp_scaling._autocast.patterns.logits import is_output_layer
 from jmp_scaling._autocast.plan import Planner, all_rewrites
 from jmp_scaling._autocast.rewrites import Plan
-from jmp_scaling._formats.format import is_wide
-from jmp_scaling._jax import matmuls
+from jmp_scaling._formats.format import FLOAT16, is_wide
+from jmp_scaling._jax import matmuls, sources
 from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 from jmp_scaling._policy import recipe_of
 from jmp_scaling._roles.analysis import Analysis
@@ -30,6 +30,17 @@ def check_rules(found: Sequence[Matmul], options: Options) -> None:
                 f"The rule {pattern.pattern!r} matches no matmul or convolution. Correct it, "
                 f"remove it, or pass strict_rules=False. The scopes and parameter paths here "
                 f"are:{listing}"
+            )
+
+
+def check_loss_scale(found: Sequence[Matmul]) -> None:
+    """Raises an error if a scope asks for float16, whose gradients underflow with no loss scale."""
+    for matmul in found:
+        if (policy := matmul.location.policy) and policy.compute_dtype == FLOAT16:
+            raise ValueError(
+                f"A precision_scope runs the matmul at {sources.source_line(matmul.eqn)} in "
+                "float16, but this step's policy does not scale the loss, so small gradients would "
+                "be lost. Pass with_loss_scaling(optimizer), or use bfloat16 in the scope."
             )
 
 
