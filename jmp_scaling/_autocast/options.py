@@ -43,7 +43,7 @@ class Options:
         recompute: bool = False,
         enabled: bool = True,
         attention: str = "auto",
-        logits: str = "whole",
+        logits: str = "auto",
         strict_rules: bool = True,
         widen_params: bool = False,
         **unknown: object,
@@ -59,7 +59,7 @@ class Options:
             as_flag(recompute, "recompute"),
             as_flag(enabled, "enabled"),
             as_choice(attention, "attention", "auto", "fused", "blockwise", "plain"),
-            as_choice(logits, "logits", "whole", "blockwise"),
+            as_choice(logits, "logits", "auto", "whole", "blockwise"),
             as_flag(strict_rules, "strict_rules"),
             as_flag(widen_params, "widen_params"),
         )

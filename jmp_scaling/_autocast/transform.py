@@ -41,7 +41,7 @@ def autocast(
     strict_rules: bool = True,
     widen_params: bool = False,
     attention: Literal["auto", "fused", "blockwise", "plain"] = "auto",
-    logits: Literal["whole", "blockwise"] = "whole",
+    logits: Literal["auto", "whole", "blockwise"] = "auto",
     recompute: bool = False,
     enabled: bool = True,
 ) -> Callable[P, R]:
@@ -69,8 +69,9 @@ def autocast(
             needs no live device. "blockwise" is like "auto", but without a kernel it takes a block
             of queries at a time, so that no device holds all the scores. "plain" leaves attention
             as written.
-        logits: "blockwise" evaluates a wide output layer and its loss a block of rows at a time. It
-            saves memory and costs time.
+        logits: "auto" runs a large output layer and its loss a block of rows at a time, if that
+            takes no extra matmul. "blockwise" does so at any size, and recomputes each block if it
+            must. "whole" leaves the logits as written.
         recompute: Saves memory in the backward pass by recomputing the matmuls' operands, at the
             cost of more memory traffic. No matmul is computed twice either way.
         enabled: False leaves `fn` as written, also inside another `autocast`.

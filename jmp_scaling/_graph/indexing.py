@@ -212,7 +212,7 @@ def indexed_component(eqn: Eqn, sub: SubAxis) -> int | None:
     That is 0 for the rows of `x[rows, labels]`. Returns None unless the equation gathers scalars
     and has no fill value for indices that are out of bounds.
     """
-    if op(eqn) != Op.GATHER or sub.is_merged:
+    if op(eqn) != Op.GATHER:
         return None
     numbers, fills = eqn.params["dimension_numbers"], lax.GatherScatterMode.FILL_OR_DROP
     if (
@@ -222,6 +222,22 @@ def indexed_component(eqn: Eqn, sub: SubAxis) -> int | None:
     ):
         return None
     return numbers.start_index_map.index(sub.axis)
+
+
+def axis_of_one_pick(eqn: Eqn) -> int | None:
+    """For a float32 gather of one element along an axis, as in `take_along_axis`, that axis."""
+    operand = eqn.invars[0].aval if op(eqn) == Op.GATHER else None
+    if operand is None or operand.dtype != jnp.float32:
+        return None
+    (of_operand, _), _ = _gather_labels(eqn)
+    long = [axis for axis, size in enumerate(operand.shape) if size != 1]
+    picked = [axis for axis in long if of_operand[axis] is None]
+    kept = [label for axis in long if (label := of_operand[axis]) is not None]
+    if len(picked) != 1 or kept != sorted(kept) or operand.shape[picked[0]] > 2**22:
+        return None
+    return (
+        picked[0] if eqn.outvars[0].aval.size * operand.shape[picked[0]] == operand.size else None
+    )
 
 
 def unsharded(eqn: Eqn) -> Eqn:

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jmp_scaling._base.axes import vary, varying
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._jax import calls, sources, traits
 from jmp_scaling._jax.names import SOFTMAX_FUNCTION, Op
-from jmp_scaling._jax.types import Shape
+from jmp_scaling._jax.types import Eqn, Shape
 
 Name = TypeVar("Name", bound=Hashable)  # Of a logical axis, such as "rows".
 # A whole array, or a function that returns the requested slice when given that slice's shape.
@@ -98,6 +99,8 @@ class BlockEvaluator(Generic[Name]):
         with sources.line_of((*node.inside, node.eqn)[0]):
             if node.op == Op.DOT and self.matmul:
                 return self.matmul(node, args)
+            if self.tracked and (axis := indexing.axis_of_one_pick(node.eqn)) is not None:
+                return [_pick(node.eqn, axis, *args)]
             starts = {sub.axis: self.windows[name].start + sub.shift for name, sub in axes.items()}
             results = indexing.bind_part(node.eqn, args, self._shape(node.outputs[0], axes), starts)
         # The graph inlines softmax without its custom derivative, which treats the maximum that is
@@ -108,10 +111,13 @@ class BlockEvaluator(Generic[Name]):
     def _gather_in_window(self, node: Node, window: Window, sub: SubAxis, component: int) -> Array:
         """Returns a gather's result, with zeros for the indices that point outside the window."""
         block, indices = map(self.get, node.inputs)
-        last = node.inputs[0].shape[sub.axis] - 1
-        row = jnp.clip(indices[..., component], 0, last) - (window.start + sub.shift)
+        shape = node.inputs[0].shape
+        index = jnp.clip(indices[..., component], 0, shape[sub.axis] - 1)
+        outer, rest = divmod(index, sub.length(shape) * sub.inner)
+        row = rest // sub.inner - (window.start + sub.shift)
         inside = jnp.clip(row, 0, window.size - 1)
-        moved = indices.at[..., component].set(inside.astype(indices.dtype))
+        index = (outer * window.size + inside) * sub.inner + rest % sub.inner
+        moved = indices.at[..., component].set(index.astype(indices.dtype))
         (found,) = indexing.bind_part(node.eqn, [block, moved], (), {})
         return jnp.where(row == inside, found, jnp.zeros_like(found))
 
@@ -125,6 +131,21 @@ class BlockEvaluator(Generic[Name]):
             else:
                 x = lax.dynamic_slice_in_dim(x, start + sub.shift, size, sub.axis)
         return x
+
+
+def _pick(gather: Eqn, axis: int, x: Array, indices: Array) -> Array:
+    """Runs a gather of one element from each row, such as a label's logit, as a masked sum.
+
+    That fuses with the other sums over the row, and its gradient with the kernel that reads it. A
+    gather's gradient is a scatter into zeros, which XLA writes out whole.
+    """
+    # Gathering the columns' numbers treats an index that is out of range as the model does. The
+    # half tells them from the gather's fill value.
+    columns = vary(lax.broadcasted_iota(x.dtype, x.shape, axis) + 0.5, varying(x))
+    (picked,) = indexing.bind_part(gather, [columns, indices], (), {})
+    is_picked = columns == picked.reshape(SubAxis(axis).resized(x.shape, 1))
+    found = jnp.where(is_picked, x, 0).sum(axis).reshape(picked.shape)
+    return jnp.where(picked % 1 == 0.5, found, picked)
 
 
 def slice_of(

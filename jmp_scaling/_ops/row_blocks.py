@@ -19,6 +19,7 @@ ATTENTION_BLOCK = 128
 # Blocks that need different numbers of keys are separate loops, each of which must be compiled.
 _MAX_LOOPS = 4
 
+Arrays: TypeAlias = list[jax.Array]
 Spans: TypeAlias = Sequence[tuple[int, int]]  # For each block, the range of keys that it needs.
 
 
@@ -28,6 +29,7 @@ def map_rows(
     size: int,
     row_axes: Sequence[SubAxis | None],
     spans: Spans | None = None,
+    totals: Sequence[jax.Array] = (),
 ) -> list[jax.Array]:
     """Calls `fn(rows, keys)` on the windows of each block, and joins the results.
 
@@ -37,6 +39,7 @@ def map_rows(
         size: The number of rows in a block. The last block may be shorter.
         row_axes: For each result, the axis that holds the rows, or None to sum over the blocks.
         spans: The keys that each block needs, which `keys` then covers. Otherwise `keys` is None.
+        totals: Zeros for any further results, which are too large to stack and are summed in place.
     """
     starts = list(rows[::size])
     count = len(rows) // size
@@ -44,24 +47,28 @@ def map_rows(
     if len(rows) % size:
         groups.append((range(count, count + 1), len(rows) % size))
 
-    def loop(group: range, size: int) -> list[jax.Array]:
+    def loop(sums: Arrays, group: range, size: int) -> tuple[Arrays, Arrays]:
         width, firsts = 0, [0] * len(group)
         if spans:
             width = max(spans[i][1] - spans[i][0] for i in group)
             firsts = [max(spans[i][1] - width, 0) for i in group]
 
-        def body(_: None, i: jax.Array) -> tuple[None, list[jax.Array]]:
+        def body(sums: Arrays, i: jax.Array) -> tuple[Arrays, Arrays]:
             # Indexing an array of `firsts` would add a constant, which a checkpoint's body forbids.
             first = lax.select_n(i, *map(np.int32, firsts)) if len(set(firsts)) > 1 else firsts[0]
             window = Window(starts[group[0]] + i * size, size)
-            return None, list(fn(window, Window(first, width) if spans else None))
+            results = list(fn(window, Window(first, width) if spans else None))
+            return list(map(lax.add, sums, results[len(row_axes) :])), results[: len(row_axes)]
 
         # XLA unrolls a loop of one block, and would then merge its recomputation with the original.
         body = jax.checkpoint(body, prevent_cse=len(group) == 1)
-        return lax.scan(body, None, lax.iota(np.int32, len(group)))[1]
+        return lax.scan(body, sums, lax.iota(np.int32, len(group)))
 
-    stacks = zip(*(loop(*group) for group in groups), strict=True)
-    return [_joined(parts, row_axis) for parts, row_axis in zip(stacks, row_axes, strict=True)]
+    sums, stacks = list(totals), []
+    for group in groups:
+        sums, stack = loop(sums, *group)
+        stacks.append(stack)
+    return [*map(_joined, zip(*stacks, strict=True), row_axes), *sums]
 
 
 def _loops(count: int, spans: Spans | None) -> list[range]:

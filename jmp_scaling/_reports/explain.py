@@ -66,7 +66,7 @@ class Explanation(Report):
         opaque: The calls that `autocast` does not look into, as "primitive at file:line".
         rewrites: The other changes that `autocast` makes, each with a count.
         attentions: Each attention, and how it runs.
-        whole_logits: The output layers that `logits="blockwise"` could not split, and why.
+        whole_logits: The output layers whose logits are not computed in blocks, and why.
     """
 
     rows: tuple[MatmulInfo, ...]

@@ -8,11 +8,12 @@ linear recurrence (`recurrence`). It then describes each jaxpr in the function w
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.dataflow import Call, Frame
+from jmp_scaling._graph.graph import Value
 from jmp_scaling._graph.uses import Use, find_uses
 from jmp_scaling._jax import calls, matmuls, sources
 from jmp_scaling._jax.names import CUSTOM_RULES, Op
@@ -59,11 +60,13 @@ class Analysis:
 
     Attributes:
         constants: Which of its inputs have values that are known while tracing.
+        is_logged: Whether a value reaches none of the function's main results.
         found: The matmuls and calls, by the index of their equations.
     """
 
     jaxpr: Jaxpr
     constants: Constants
+    is_logged: Callable[[Value], bool]
     found: dict[int, Matmul | CallSite | Opaque] = dataclasses.field(default_factory=dict)
 
     def bodies(self) -> Iterator["Analysis"]:
@@ -124,7 +127,11 @@ class _Analyzer:
         return next(filter(None, joined), Use.NONE)
 
     def describe(self, frame: Frame, location: Location, constants: Constants) -> Analysis:
-        result = Analysis(frame.jaxpr, constants.with_closure_of(frame.jaxpr))
+        result = Analysis(
+            frame.jaxpr,
+            constants.with_closure_of(frame.jaxpr),
+            lambda value: not self.uses[0].of(frame, [value])[0],
+        )
         for node in frame.graph.nodes:
             call, eqn = Call(frame, node), node.eqn
             if node.inside:  # The graph inlines only calls that have nothing to lower.

@@ -143,25 +143,23 @@ class Blockwise(Rewrite):
         return Match(downstream.indices, self, downstream.expansions(graph, size))
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
-        loop = self.loop
-
         def run(*args: Array) -> list[Array]:
             known = dict(zip(subgraph.inputs, args, strict=True))
-            wide = {value: widen(x) for value, x in known.items() if is_narrow(x)}
-
-            def block(rows: Window, keys: Window | None) -> list[Array]:
-                narrow = {
-                    value: _with_gradient_to(lax.stop_gradient(known[value]), x)
-                    for value, x in wide.items()
-                }
-                return self._run_block(known | narrow, rows, keys)
-
-            spans = self.skipping.spans if self.skipping else None
-            results = map_rows(block, loop.rows, self.size, list(loop.results.values()), spans)
-            after = BlockEvaluator[str](known | dict(zip(loop.results, results, strict=True)), {})
-            return list(map(after.get, subgraph.outputs))
+            known |= zip(self.loop.results, self.run_loop(known), strict=True)
+            return list(map(BlockEvaluator[str](known, {}).get, subgraph.outputs))
 
         return without_explicit_axes(run, [v.aval.sharding for v in subgraph.outvars])(*args)
+
+    def run_loop(self, known: Mapping[Value, Array]) -> list[Array]:
+        """Returns the loop's results, from the subgraph's inputs."""
+        wide = {value: widen(x) for value, x in known.items() if is_narrow(x)}
+
+        def block(rows: Window, keys: Window | None) -> list[Array]:
+            narrow = {v: _with_gradient_to(lax.stop_gradient(known[v]), x) for v, x in wide.items()}
+            return self._run_block({**known, **narrow}, rows, keys)
+
+        spans = self.skipping.spans if self.skipping else None
+        return map_rows(block, self.loop.rows, self.size, list(self.loop.results.values()), spans)
 
     def _run_block(
         self, known: Mapping[Value, Array], rows: Window, keys: Window | None

@@ -37,12 +37,12 @@ class Downstream:
     large: frozenset[Value]
 
     @classmethod
-    def of(cls, graph: Graph, dot: Node, row_size: int) -> "Downstream":
-        """Searches from `dot`. Raises `Unsupported` if there are too many nodes."""
+    def of(cls, graph: Graph, dot: Node, row_size: int, until: int = 0) -> "Downstream":
+        """Searches from `dot`, at least to the equation `until`. Raises if it finds too much."""
         # A small value has at most a quarter of the dot's elements, and at most 64 for each row.
         small = dot.outputs[0].size // row_size * max(1, min(row_size // 4, 64))
         nodes: list[Node] = []
-        large, pending, end = {dot.outputs[0]}, [dot.position], dot.index
+        large, pending, end = {dot.outputs[0]}, [dot.position], max(dot.index, until)
         while pending and graph.nodes[pending[0]].index <= end and len(nodes) < _MOST_NODES:
             if (node := graph.nodes[heapq.heappop(pending)]) in nodes[-1:]:
                 continue

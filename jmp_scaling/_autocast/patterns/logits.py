@@ -4,13 +4,16 @@
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 The logits, which are rows by vocabulary, are then never in memory whole. Any loss matches that
-exponentiates the logits and treats each row independently. `logits="blockwise"` turns this on.
+exponentiates the logits and treats each row independently. If it is a weighted sum over the rows,
+it runs in one pass with its gradients, at no extra cost. `logits="auto"` does so for large layers.
+`logits="blockwise"` also takes other losses, and recomputes their blocks in the backward pass.
 """
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.patterns.blockwise import Blockwise, RowLoop
 from jmp_scaling._autocast.patterns.downstream import (
     Downstream,
@@ -18,18 +21,23 @@ from jmp_scaling._autocast.patterns.downstream import (
     free_axes,
     has_static_shape,
 )
+from jmp_scaling._autocast.patterns.loss_total import WeightedSum
+from jmp_scaling._autocast.patterns.one_pass import OnePassLogits
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.uses import Use
-from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax import traits
+from jmp_scaling._jax.names import MATMULS, Op, op
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.role import Role
 
-# For each device. Every block reads the weight and adds to its gradient, so large blocks are best.
-_ROWS_IN_A_BLOCK = 1024
+# For each device. Every block reads the weight and adds to its float32 gradient. With this many
+# rows, that takes less time than the block's arithmetic.
+_ROWS_IN_A_BLOCK = 2048
 _LEAST_BLOCKS = 4
+_LEAST_LOGITS = 2**22  # Fewer take too little memory to matter.
 
 
 class BlockwiseLogits(Blockwise):
@@ -46,7 +54,7 @@ class Outcome(NamedTuple):
 
 
 def is_output_layer(rewrite: Rewrite) -> bool:
-    return isinstance(rewrite, BlockwiseLogits)
+    return isinstance(rewrite, BlockwiseLogits | OnePassLogits)
 
 
 def find(context: Context) -> Iterator[Match]:
@@ -55,41 +63,81 @@ def find(context: Context) -> Iterator[Match]:
 
 def outcomes(context: Context) -> Iterator[Outcome]:
     """Yields the outcome for each output layer."""
-    if context.options.logits != "blockwise":
+    if context.options.logits == "whole":
         return
     for index, matmul in context.matmuls.items():
         # Contrastive losses have logits that are a product of two activations.
         is_last = matmul.role in (Role.HEAD, Role.ACTIVATIONS) and Use.MATMUL not in matmul.uses
         if is_last and op(matmul.eqn) == Op.DOT and Use.EXPONENTIAL in matmul.uses:
             try:
-                yield Outcome(matmul, _match(context, context.graph.nodes_at(index)[0]))
+                yield Outcome(matmul, _match(context, matmul, context.graph.nodes_at(index)[0]))
             except Unsupported as why:
                 yield Outcome(matmul, None, str(why))
 
 
-def _match(context: Context, dot: Node) -> Match:
-    """Returns the match along the first axis whose rows are independent, or raises."""
+def _match(context: Context, matmul: Matmul, dot: Node) -> Match:
+    """Returns the match for one output layer, or raises `Unsupported`."""
     if not has_static_shape(dot):
         raise Unsupported("its shape is symbolic")
-    logits, error = dot.outputs[0], None
+    logits, insists = dot.outputs[0], context.options.logits == "blockwise"
+    if not insists and logits.size < _LEAST_LOGITS:
+        raise Unsupported("they are small")
     mesh = logits.aval.sharding.mesh
     devices = math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+    loop, axis = _find_loop(context, dot, devices)
+    columns, width = loop.downstream.row_size, matmul.sizes.contracted
+    rows_per_position = logits.size // columns // axis.length(logits.shape)
+    most = max(_ROWS_IN_A_BLOCK * devices // rows_per_position, 1)
+    # With fewer rows than this, adding up the weight's gradient costs more than blocks save.
+    least = 1 if insists else math.ceil(width / 2 * devices / rows_per_position)
+    size = min(most, max(least, math.ceil(len(loop.rows) / _LEAST_BLOCKS)))
+    size = next((n for n in range(size, size * 3 // 4, -1) if len(loop.rows) % n == 0), size)
+    if not insists and (columns < 4 * width or size >= len(loop.rows)):
+        raise Unsupported("they are small beside the layer's input or its weight")
+    try:
+        if devices > 1:  # XLA would gather a sharded weight, or sum its gradient, for every block.
+            raise Unsupported("on a mesh, blocks would send more bytes between devices")
+        return _one_pass(context, matmul, loop, axis, size).as_match(context.graph)
+    except Unsupported:
+        if not insists:
+            raise
+    matmuls = context.rewrites_of(loop.downstream.indices)
+    return BlockwiseLogits(loop, axis, size, matmuls).as_match(context.graph)
+
+
+def _one_pass(
+    context: Context, matmul: Matmul, loop: RowLoop, axis: SubAxis, size: int
+) -> OnePassLogits:
+    dot = loop.downstream.dot
+    if not isinstance(rewrite := context.chosen[dot.index], HalfMatmul):
+        raise Unsupported("the layer is not lowered to 16 bits")
+    if matmul.location.in_jvp_rule or traits.has_partial_sums(dot.eqn):
+        raise Unsupported("the layer is in a custom_jvp function, or has a reduced sharding")
+    found = WeightedSum.of(context.graph, loop.downstream, axis, context.analysis.is_logged)
+    if any(node.op in MATMULS for node in found.loop.downstream.nodes[1:]):
+        raise Unsupported("another matmul follows")
+    if dot.inputs[0] is dot.inputs[1] or not free_axes(dot, 0) or not free_axes(dot, 1):
+        raise Unsupported("it is not a matrix times another")
+    matmuls, dtype = ((dot.index, rewrite),), rewrite.recipe.result
+    is_required = context.options.logits == "blockwise"
+    return OnePassLogits(
+        found.loop, axis, size, matmuls, found=found, dtype=dtype, is_required=is_required
+    )
+
+
+def _find_loop(context: Context, dot: Node, devices: int) -> tuple[RowLoop, SubAxis]:
+    """Returns the loop along the first axis whose rows are independent, or raises."""
+    error = None
     # Try each operand as the activations. The weight's axis always fails, as the softmax mixes it.
     for operand in (0, 1):
-        columns = math.prod(logits.shape[axis] for axis in free_axes(dot, 1 - operand))
+        columns = math.prod(dot.outputs[0].shape[axis] for axis in free_axes(dot, 1 - operand))
         downstream = Downstream.of(context.graph, dot, columns)
         for axis in _axes_to_try(downstream, free_axes(dot, operand), devices):
             try:
-                loop = RowLoop.of(downstream, axis)
+                return RowLoop.of(downstream, axis), axis
             except Unsupported as why:
                 if operand == 0 or error is None:  # The activations are usually on the left.
                     error = why
-                continue
-            rows_per_position = logits.size // columns // axis.length(logits.shape)
-            size = max(_ROWS_IN_A_BLOCK * devices // rows_per_position, 1)
-            size = min(size, math.ceil(len(loop.rows) / _LEAST_BLOCKS))
-            matmuls = context.rewrites_of(downstream.indices)
-            return BlockwiseLogits(loop, axis, size, matmuls).as_match(context.graph)
     raise error or Unsupported("it has one row")
 
 

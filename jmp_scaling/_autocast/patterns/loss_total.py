@@ -1,0 +1,106 @@
+"""Finds the scalar that a loss adds its rows up to, if that is a weighted sum.
+
+    losses = cross_entropy(x @ w, labels)           # Anything that treats each row on its own.
+    total = (losses * mask).sum() / mask.sum()      # Linear, with weights that ignore the logits.
+
+The weight of each row is then known before the logits are, so a block of rows can compute its share
+of the gradients at once. DPO's `log_sigmoid(losses.sum(1))` is not such a sum.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jmp_scaling._autocast.patterns.blockwise import RowLoop
+from jmp_scaling._autocast.patterns.downstream import Downstream, Unsupported
+from jmp_scaling._graph.graph import Graph, Node, Value
+from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._jax import traits
+from jmp_scaling._jax.names import Op
+
+_ADDITIVE = traits.REARRANGEMENTS | {
+    *(Op.ADD, Op.SUBTRACT, Op.REDUCE_SUM, Op.CONVERT, Op.BROADCAST, Op.CONCATENATE, "neg", "stack")
+}
+
+
+class WeightedSum(NamedTuple):
+    """A loop over rows, and the scalar through which all its gradient flows.
+
+    Attributes:
+        loop: The loop. The nodes after it include those that compute `total`.
+        total: The scalar.
+        terms: The loop's results that `total` is linear in.
+        differentiable: All the values that have a gradient with respect to the logits.
+    """
+
+    loop: RowLoop
+    total: Value
+    terms: list[Value]
+    differentiable: frozenset[Value]
+
+    @classmethod
+    def of(
+        cls, graph: Graph, start: Downstream, axis: SubAxis, is_logged: Callable[[Value], bool]
+    ) -> "WeightedSum":
+        """Extends `start` to the end of the sum, or raises `Unsupported`."""
+        total, differentiable = _find_total(graph, start.dot, is_logged)
+        assert total.maker is not None
+        downstream = Downstream.of(graph, start.dot, start.row_size, total.maker.index)
+        loop = RowLoop.of(downstream, axis)
+        dependents = {x for node in downstream.nodes for x in node.outputs}
+        terms, seen, pending = [], {total}, [total]
+        while pending:
+            if (value := pending.pop()) in loop.results:
+                terms.append(value)
+                continue
+            assert value.maker is not None
+            if not _is_linear(value.maker, dependents):
+                raise Unsupported(f"its loss goes through {value.maker.op} after a sum over rows")
+            new = [x for x in value.maker.inputs if x in differentiable and x not in seen]
+            seen.update(new)
+            pending += dict.fromkeys(new)
+        return cls(loop, total, terms, differentiable)
+
+
+def _find_total(
+    graph: Graph, dot: Node, is_logged: Callable[[Value], bool]
+) -> tuple[Value, frozenset[Value]]:
+    """Returns the first scalar on every differentiable path from a dot to the main results."""
+    differentiable, total = set(dot.outputs), None
+
+    def last_reader(value: Value) -> int:
+        """Returns the position of the last node that passes a value on to a main result."""
+        users = (user for user in value.users if any(map(_carries_gradient, user.outputs)))
+        return max((u.position for u in users if not all(map(is_logged, u.outputs))), default=-1)
+
+    unread = {x: last_reader(x) for x in dot.outputs}
+    for node in graph.nodes[dot.position + 1 :]:
+        if differentiable.isdisjoint(node.inputs):
+            continue
+        results = [x for x in node.outputs if _carries_gradient(x)]
+        differentiable.update(results)
+        if total is None and (main := [x for x in results if not is_logged(x)]):
+            unread = {x: last for x, last in unread.items() if last > node.position}
+            if not unread and len(main) == 1 and main[0].size == 1:
+                total = main[0]
+            unread |= {x: last_reader(x) for x in main}
+    if total is None:
+        raise Unsupported("its loss is not added up to one number here")
+    return total, frozenset(differentiable)
+
+
+def _carries_gradient(value: Value) -> bool:
+    is_float = hasattr(value.aval, "dtype") and jnp.issubdtype(value.aval.dtype, jnp.floating)
+    return is_float and not value.made_by(Op.STOP_GRADIENT)
+
+
+def _is_linear(node: Node, dependents: set[Value]) -> bool:
+    """Whether a node is linear in the loop's results, with factors that do not depend on them."""
+    if node.op in (Op.MULTIPLY, Op.DIVIDE):
+        left, right = node.inputs
+        return right not in dependents or (node.op == Op.MULTIPLY and left not in dependents)
+    if node.op == Op.SELECT:
+        return node.inputs[0] not in dependents
+    indices = node.inputs[1:] if node.op == Op.DYNAMIC_SLICE else ()
+    return node.op in _ADDITIVE and dependents.isdisjoint(indices)

@@ -1,0 +1,222 @@
+"""Runs an output layer, its loss and their gradients in one pass over blocks of rows.
+
+    for block in blocks(x):
+        loss, dlogits = value_and_grad(f)(block @ w)
+        dx[block], dw = dlogits @ w.T, dw + block.T @ dlogits
+
+That takes three matmuls, like the whole logits, where recomputing each block takes four. The
+backward pass only multiplies `dx` and `dw` by the gradient of the loss, which is one number.
+`loss_total.py` says which losses allow this.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from jmp_scaling._autocast.patterns.blockwise import Blockwise
+from jmp_scaling._autocast.patterns.loss_total import WeightedSum
+from jmp_scaling._autocast.patterns.output_layer import OutputLayer
+from jmp_scaling._autocast.rewrites import Subgraph
+from jmp_scaling._base.axes import vary
+from jmp_scaling._base.tree import PyTree, is_floating, replaced, widen
+from jmp_scaling._graph.graph import Value
+from jmp_scaling._graph.windows import (
+    BlockEvaluator,
+    Known,
+    Window,
+    slice_of,
+    without_explicit_axes,
+)
+from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.target import Target, by_target
+from jmp_scaling._jax.types import FlatFunction
+from jmp_scaling._ops.row_blocks import map_rows
+
+_Known = Mapping[Value, Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnePassLogits(Blockwise):
+    """Without a gradient it runs as `Blockwise` does.
+
+    Attributes:
+        found: The loop and its weighted sum. Like `loop`, it follows from the other fields.
+        dtype: That of the three matmuls' operands.
+        is_required: Whether the user asked for blocks, whatever they cost.
+    """
+
+    found: WeightedSum = dataclasses.field(compare=False)
+    dtype: np.dtype
+    is_required: bool
+
+    def describe(self) -> str:
+        return f"an output layer and its gradients run in one pass, in blocks of {self.size} rows"
+
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
+        def named(args: Sequence[Array]) -> _Known:
+            return dict(zip(subgraph.inputs, args, strict=True))
+
+        def results_and_total(*args: Array) -> tuple[list[Array], Array]:
+            results = self._for_target(lambda rewrite, *xs: rewrite.run_loop(named(xs)), args)
+            return results, self._total(named(args), results)
+
+        with_rule = jax.custom_jvp(results_and_total)
+        with_rule.defjvp(functools.partial(self._derivative, subgraph), symbolic_zeros=True)
+
+        def run(*args: Array) -> list[Array]:
+            results, total = with_rule(*args)
+            values = [*subgraph.inputs, *self.loop.results, self.found.total]
+            after = BlockEvaluator[str](
+                dict(zip(values, [*args, *results, total], strict=True)), {}
+            )
+            return list(map(after.get, subgraph.outputs))
+
+        return without_explicit_axes(run, [v.aval.sharding for v in subgraph.outvars])(*args)
+
+    def _for_target(self, loop: FlatFunction, args: Sequence[Array]) -> list[Array]:
+        """Returns `loop(self, *args)`, in one block if XLA turns out to partition the program.
+
+        `by_target` also hides the loop from JAX, which would move large broadcasts out of it.
+        """
+        whole = functools.partial(loop, dataclasses.replace(self, size=len(self.loop.rows)))
+
+        def choose(target: Target) -> FlatFunction | None:
+            return whole if target.partitioned and not self.is_required else None
+
+        return by_target(functools.partial(loop, self), choose, *args)
+
+    def _total(self, known: _Known, results: Sequence[Array]) -> Array:
+        known = {**known, **dict(zip(self.loop.results, results, strict=True))}
+        return BlockEvaluator[str](known, {}).get(self.found.total)
+
+    def _derivative(
+        self, subgraph: Subgraph, args: Sequence[Array], tangents: Sequence[Array]
+    ) -> PyTree:
+        active = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+        primals, active_tangents = [args[i] for i in active], [tangents[i] for i in active]
+
+        def known_with(args: Sequence[Array], primals: Sequence[Array]) -> _Known:
+            return dict(zip(subgraph.inputs, replaced(args, active, primals), strict=True))
+
+        found = self._results_and_gradients(subgraph, active, args)
+        results, gradients = found[: len(self.loop.results)], found[len(self.loop.results) :]
+        # The total may depend on inputs outside the loop too, such as its terms' weights.
+        total, total_tangent = jax.jvp(
+            lambda xs: self._total(known_with(args, xs), results), [primals], [active_tangents]
+        )
+        for gradient, tangent in zip(gradients, active_tangents, strict=True):
+            total_tangent += jnp.sum(widen(gradient) * widen(tangent)).astype(total.dtype)
+
+        def tangent_by_recomputing(index: int) -> Array:
+            """For a result beside the total. This is traced only if that is differentiated."""
+
+            def result(args: Sequence[Array], *primals: Array) -> Array:
+                return self.run_loop(known_with(args, primals))[index]
+
+            def forward(tangents: list[Array], *args: Array) -> Array:
+                fn = functools.partial(result, args)
+                return jax.jvp(fn, [args[i] for i in active], tangents)[1]
+
+            def backward(cotangent: Array, *args: Array) -> Sequence[Array]:
+                fn = functools.partial(result, args)
+                return jax.vjp(fn, *(args[i] for i in active))[1](cotangent)
+
+            return linear(forward, backward, active_tangents, args, like=results[index])
+
+        result_tangents = [
+            tangent_by_recomputing(index)
+            if value in self.found.differentiable and value is not self.found.total and active
+            else zero_from_primal(results[index], symbolic_zeros=True)
+            for index, value in enumerate(self.loop.results)
+        ]
+        return (results, total), (result_tangents, total_tangent)
+
+    def _results_and_gradients(
+        self, subgraph: Subgraph, active: list[int], args: Sequence[Array]
+    ) -> list[Array]:
+        """Returns the loop's results, and then the total's gradient by each `active` argument."""
+        inputs = [subgraph.inputs[i] for i in active]
+
+        @jax.custom_jvp
+        def in_one_pass(*args: Array) -> list[Array]:
+            return self._for_target(lambda own, *xs: own._one_pass(subgraph, inputs, *xs), args)
+
+        def by_recomputing(*args: Array) -> list[Array]:
+            def total(primals: list[Array]) -> PyTree:
+                known = dict(zip(subgraph.inputs, replaced(args, active, primals), strict=True))
+                results = self.run_loop(known)
+                fixed = dict(zip(subgraph.inputs, args, strict=True))
+                return self._total(fixed, results).sum(), results
+
+            gradients, results = jax.grad(total, has_aux=True)([args[i] for i in active])
+            return [*results, *gradients]
+
+        @in_one_pass.defjvp
+        def second_derivative(args: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
+            # Tangents would not survive the scaling that the one pass gives to float16.
+            found, (_, dots) = in_one_pass(*args), jax.jvp(by_recomputing, args, tangents)
+            pairs = zip(found, dots, strict=True)
+            return found, [dot.astype(x.dtype) if is_floating(x) else dot for x, dot in pairs]
+
+        return in_one_pass(*args)
+
+    def _term_weights(self, known: _Known) -> dict[Value, Array]:
+        """Returns the derivative of the total by each term, which does not depend on the terms."""
+        zeros = {
+            x: vary(jnp.zeros(x.shape, x.aval.dtype), x.aval.manual_axis_type.varying)
+            for x in self.loop.results
+        }
+
+        def total(terms: list[Array]) -> Array:
+            results = zeros | dict(zip(self.found.terms, terms, strict=True))
+            return self._total(known, list(results.values())).sum()
+
+        weights = jax.grad(total)([zeros[x] for x in self.found.terms])
+        return dict(zip(self.found.terms, weights, strict=True))
+
+    def _one_pass(self, subgraph: Subgraph, active: list[Value], *args: Array) -> list[Array]:
+        known = dict(zip(subgraph.inputs, args, strict=True))
+        loop, weights, dot = self.loop, self._term_weights(known), self.loop.downstream.dot
+        head = OutputLayer(dot, self.axis, self.dtype, known)
+        # The inputs that are read after the logits, as a bias or a temperature is.
+        eqns = {id(eqn) for eqn in subgraph.eqns if eqn is not dot.eqn}
+        others = [x for x in active if any(id((*u.inside, u.eqn)[0]) in eqns for u in x.users)]
+        needs_dx, needs_dw = head.x in active, head.w in active
+
+        def block(rows: Window, _: Window | None) -> list[Array]:
+            def terms_and_results(logits: Array, arrays: list[Array]) -> PyTree:
+                given: dict[Value, Known] = {**known, **dict(zip(others, arrays, strict=True))}
+                given[dot.outputs[0]] = lambda _: head.without_padding(logits)
+                values = BlockEvaluator(given, {"rows": rows}, {"rows": loop.row_axes})
+                return list(map(values.get, weights)), list(map(values.get, loop.results))
+
+            x, arrays = head.rows_of_x(rows), [known[value] for value in others]
+            _, pullback, results = jax.vjp(terms_and_results, head.logits(x), arrays, has_aux=True)
+            windows = ({axis: rows} if (axis := loop.results[term]) else {} for term in weights)
+            dlogits, of_others = pullback(list(map(slice_of, weights, windows, repeat(weights))))
+            return [
+                *results,
+                *head.gradients(x, dlogits, needs_dx, needs_dw),
+                *map(widen, of_others),
+            ]
+
+        row_axes = [*loop.results.values(), *([head.x_rows] if needs_dx else [])]
+        summed = [*([head.weight] if needs_dw else []), *(known[value] for value in others)]
+        totals = [jnp.zeros_like(widen(array)) for array in summed]
+        found = iter(map_rows(block, loop.rows, self.size, row_axes, totals=totals))
+        results = [next(found) for _ in loop.results]
+        gradients = {head.x: head.with_all_rows(next(found), loop.rows)} if needs_dx else {}
+        if needs_dw:
+            gradients[head.w] = lax.slice(next(found), [0] * len(head.w.shape), head.w.shape)
+        for value, gradient in zip(others, found, strict=True):
+            gradients[value] = (
+                gradient + widen(gradients[value]) if value in gradients else gradient
+            )
+        return [*results, *(gradients[value] for value in active)]
