@@ -29,7 +29,9 @@ def works(toy: bool) -> dict[str, Work]:
     gpt = models.gpt_args(1, 64, 256, 2, 32) if toy else models.gpt_args(2, 256, 1024, 4, 128)
     convnet = models.convnet_args(1, 4, 2, 8) if toy else models.convnet_args(2, 32, 8, 28)
     stack = models.stack_args(2, 16) if toy else models.stack_args()
+    lm = models.gpt_args(1, 64, 512, 2, 32) if toy else models.gpt_args(1, 128, 32768, 4, 256)
     main = {
+        "large vocabulary": Work(models.gpt_loss, lm, "bfloat16"),
         "transformer": Work(models.gpt_loss, gpt, "bfloat16"),
         "convnet": Work(models.convnet_loss, convnet, "bfloat16"),
         "small batch": Work(models.stack_loss, stack),

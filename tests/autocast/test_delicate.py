@@ -287,6 +287,7 @@ def test_other_spellings_of_an_exponential(treat, dtype):
     assert js.explain(lambda w, x: treat(x @ w) @ w, BF16)(W, X).rows[0].result_dtype == dtype
 
 
+@pytest.mark.filterwarnings("ignore:attention=.blockwise. found no")  # It may be a custom rule.
 def test_attention_with_softmax_where_has_wide_scores():
     q, k, v = (exact_in(jnp.bfloat16, normal(i, 256, 32) + 8 * (i < 2)) for i in range(3))
     fn = lambda q, k, v: jax.nn.softmax(q @ k.T / 32**0.5, where=np.tri(256, dtype=bool)) @ v

@@ -59,8 +59,8 @@ def test_defaults_and_overrides():
     )
     assert [(r.dtype, r.reason) for r in js.explain(model, "mixed_float8")(*args).rows] == [
         (E4M3, "policy"),
-        ("bfloat16", "not FP8: a batched product"),
-        ("bfloat16", "not FP8: neither operand is a weight"),
+        ("float32", "neither operand is a weight"),
+        ("float32", "neither operand is a weight"),
         ("bfloat16", "not FP8: smaller than min_dim=64"),
         ("bfloat16", "not FP8: a convolution"),
     ]
@@ -68,7 +68,7 @@ def test_defaults_and_overrides():
     assert [pair[0] for pair in matmuls(cast, *args)] == [
         "bfloat16",
         E4M3,
-        "bfloat16",
+        "float32",
         E4M3,
         "bfloat16",
     ]
@@ -102,6 +102,7 @@ def test_the_linearised_function_can_be_differentiated(name):
 
 @pytest.mark.parametrize("name", ["fp8 tensor", "fp8 row"])
 @pytest.mark.parametrize("is_reduced", [False, True])
+@pytest.mark.filterwarnings("ignore:.*reduced or unreduced sharding")
 def test_operands_sharded_unlike_the_result(name, is_reduced):
     spec, g = jax.P(reduced={"d"}) if is_reduced else jax.P(None, "d"), cotangent(4, 8)
     loss = lambda w, x: (jnp.dot(x, jax.reshard(w, spec), out_sharding=jax.P("d")) * g).sum()

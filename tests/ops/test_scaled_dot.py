@@ -106,7 +106,8 @@ def test_a_custom_vjp_rule_quantizes_each_of_its_products(name):
 
 def test_a_custom_jvp_function_runs_in_bfloat16():
     fn = js.autocast(CONSTRUCTS["custom_jvp"](dense), POLICIES["fp8 tensor"])
-    y, *grads = jax.jit(pullback(fn))(W, X)
+    with pytest.warns(UserWarning, match="inside a custom_jvp function"):
+        y, *grads = jax.jit(pullback(fn))(W, X)
     w, x, g = emulation.bfloat16(W), emulation.bfloat16(X), 1.5 * cotangent(4, 8)
     assert min(error(y, x @ w), error(y, emulation.bfloat16(x @ w))) < 1e-6
     assert max(map(error, grads, (x.T @ g, g @ w.T))) < BFLOAT16_STEP

@@ -50,6 +50,7 @@ def one_step(params, policy=F16, fn=loss_fn, trainable="lora", **options):
 
 
 @pytest.mark.parametrize("policy", [F16, BF16, "bfloat16", "float16", "float32", "mixed_float8"])
+@pytest.mark.filterwarnings("ignore:.*smaller than min_dim")
 def test_a_frozen_leaf_is_the_very_array_that_was_given(policy):
     params = make_params()
     state, metrics, grads = one_step(params, policy)
