@@ -24,7 +24,8 @@ _DELICATE_USES = {
 
 def why_as_written(matmul: Matmul, small: Collection[int]) -> str | None:
     """Returns why the policy alone does not lower a matmul. A rule or a scope still can."""
-    if matmul.role == Role.ACTIVATIONS:
+    # An input times itself is rounded no more than an input times a weight.
+    if matmul.role == Role.ACTIVATIONS and any(x.kind != Kind.COPY for x in matmul.provenance):
         return "neither operand is a weight"
     if matmul.role == Role.RECURRENCE:
         return "carries a linear recurrence"
@@ -53,6 +54,8 @@ def why_wide_result(matmul: Matmul, dtype: np.dtype) -> str | None:
         return "an inner product"
     if not matmul.weights and matmul.role != Role.AVERAGE:
         return "neither operand is a weight"
+    if len(matmul.weights) == 2 and matmul.sizes.batch != 1:  # As in linear attention's `k.T @ v`.
+        return "both operands may be activations"
     return None
 
 

@@ -166,7 +166,8 @@ class _Analyzer:
         alike = [x for x in self.matmuls if frozenset(x.sizes) == sizes and not x.location.backward]
         if any(x.role.is_unsafe for x in alike):
             line = sources.source_line(eqn)
-            roles = {x.role for x in alike if sources.source_line(x.eqn) == line}
+            users_own = (x for x in alike if not sources.is_linear_algebra(x.eqn))
+            roles = {x.role for x in users_own if sources.source_line(x.eqn) == line}
             return next((role for role in Role if role.is_unsafe and role in roles), Role.GRADIENT)
         return Role.GRADIENT
 

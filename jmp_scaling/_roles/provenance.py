@@ -96,9 +96,12 @@ def find_provenance(frame: Frame, inputs: Sequence[Provenance]) -> Facts[Provena
 def weight_operands(node: Node, lhs: Provenance, rhs: Provenance) -> tuple[int, ...]:
     """Returns the operands of a matmul that may be its weight: one, both if in doubt, or none."""
     ranks = _rank_as_weight(lhs), _rank_as_weight(rhs)
+    kinds = {lhs.kind, rhs.kind}
+    if kinds == {Kind.COPY, Kind.PRODUCT} and max(ranks) == 1 and matmuls.has_batch_axes(node.eqn):
+        return ()  # Linear attention on queries, keys and values that are all inputs.
     if ranks[0] != ranks[1]:
         return (ranks.index(max(ranks)),)
-    if {lhs.kind, rhs.kind} == {Kind.PRODUCT, Kind.ACTIVATION} and not ranks[0]:
+    if kinds == {Kind.PRODUCT, Kind.ACTIVATION} and not ranks[0]:
         # `h @ (a @ b)` may have a factorized weight, if nothing shows that `a` or `b` is data.
         product = min(lhs, rhs, key=lambda operand: operand.kind)
         is_data = product.parameters or lhs.ancestors & rhs.ancestors

@@ -79,6 +79,7 @@ def test_bad_rules():
 
 def test_the_innermost_scope_wins():
     square = jax.jit(lambda x: x @ x)
+    dense = jax.jit(lambda x: x @ W)
 
     @js.precision_scope("float32")
     def region(x):
@@ -86,7 +87,7 @@ def test_the_innermost_scope_wins():
         with js.precision_scope("bf16"):
             return square(x)
 
-    fn = lambda x: square(region(region(square(x)))).sum()
+    fn = lambda x: dense(region(region(square(x)))).sum()
     assert chosen(js.autocast(fn, F16), W) == "16 32 bf 32 bf 16".split()
     assert chosen(js.autocast(fn, "float32", rules={"": F16}), W) == "16 32 bf 32 bf 16".split()
     assert (

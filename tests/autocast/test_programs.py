@@ -304,11 +304,11 @@ def test_every_second_sum_of_a_residual_stream_is_kept(recompute, kept):
             x = x + jnp.tanh(x) @ w
         return jnp.tanh(x) @ w
 
-    model = js.autocast(stream, F16, recompute=recompute)
+    model = js.autocast(stream, "mixed_bfloat16", recompute=recompute)
     value, pullback = jax.vjp(model, W)
     saved = [x for x in jax.tree.leaves(pullback) if x.shape == (4, 8) and x.dtype == jnp.float32]
     assert sum(x is not X for x in saved) == kept
-    assert np.array_equal(value, model(W)) and matmul_dtypes(model, W) == HALF
+    assert np.array_equal(value, model(W)) and matmul_dtypes(model, W) == {"bfloat16"}
 
 
 def test_a_residual_stream_can_be_transposed():

@@ -197,3 +197,12 @@ def test_a_float16_scope_needs_a_loss_scale(policy):
         step(init(W), X)
     init, step = js.make_train_step(loss, js.with_loss_scaling(optax.sgd(1.0)), policy)
     assert error(step(init(W), X)[1].grad_norm, jnp.linalg.norm(jax.grad(loss)(W, X))) < 5e-3
+
+
+def test_linear_attention_on_queries_keys_and_values_that_are_inputs():
+    def attend(q, k, v):
+        q, k = jax.nn.relu(q), jax.nn.relu(k)
+        return q @ (k.mT @ v) / (q * k.sum(1, keepdims=True)).sum(-1, keepdims=True)
+
+    args = [4 + normal(i, 2, 8192, 8) for i in range(3)]
+    assert 1e-7 < error(jax.jit(js.autocast(attend, F16))(*args), jax.jit(attend)(*args)) < 1e-3

@@ -244,7 +244,7 @@ def test_one_stored_scope_can_be_entered_again_and_again():
     def fn(x):
         with wide, wide:
             x = x @ x
-        x = x @ x
+        x = x @ jnp.eye(2)
         with wide:
             return x @ x
 
