@@ -104,6 +104,13 @@ def _shared_compilation_cache():
         compilation_cache.reset_cache()  # JAX looks for a cache only at its first compilation.
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _short_garbage_collections():
+    """Takes what earlier modules left in JAX's caches out of the collector's sight."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _quick_compilation(request):
     """Turns LLVM's optimizations off on a CPU, which halves the time. XLA's own passes stay on."""
