@@ -148,3 +148,8 @@ mlir.register_lowering(_barrier_p, mlir.lower_fun(lambda *xs: lax.optimization_b
 mlir.register_lowering(_barrier_p, lambda _, *xs: xs, platform="tpu")
 batching.primitive_batchers[_barrier_p] = lambda xs, axes: (_barrier_p.bind(*xs), axes)
 ad.primitive_jvps[_barrier_p] = lambda xs, tangents: (_barrier_p.bind(*xs), tangents)
+
+
+def barrier(x: Array) -> Array:
+    """Returns `x`, which XLA must write to memory as it is, except on a TPU."""
+    return _barrier_p.bind(x)[0]

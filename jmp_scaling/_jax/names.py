@@ -45,6 +45,7 @@ class Op(enum.StrEnum):
     STOP_GRADIENT = "stop_gradient"
     REDUCE_SUM = "reduce_sum"
     REDUCE_MAX = "reduce_max"
+    MAX_POOL = "reduce_window_max"
 
     BROADCAST = "broadcast_in_dim"
     RESHAPE = "reshape"
@@ -73,7 +74,8 @@ _HIJAX_OPS = {
 
 # JAX functions with a `custom_jvp` rule that is pure, has no matmul and is the true derivative.
 SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION = "_softmax", "_logsumexp_impl"
-ACTIVATION_FUNCTIONS = frozenset({"relu", "relu6", "logaddexp"})
+RELU_FUNCTION = "relu"
+ACTIVATION_FUNCTIONS = frozenset({RELU_FUNCTION, "relu6", "logaddexp"})
 PLAIN_RULE_FUNCTIONS = ACTIVATION_FUNCTIONS | {SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION}
 
 # Scopes that JAX adds itself.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from jmp_scaling._autocast import residuals
-from jmp_scaling._autocast.patterns import attention, logits, softmax
+from jmp_scaling._autocast.patterns import attention, convnets, logits, softmax
 from jmp_scaling._autocast.patterns.pattern import Context, Pattern
 from jmp_scaling._autocast.rewrites import Match, Plan
 
@@ -14,7 +14,13 @@ def _saved_sums(context: Context) -> Iterable[Match]:
 
 
 # If two match the same equation, the earlier one gets it.
-PATTERNS: tuple[Pattern, ...] = (attention.find, logits.find, softmax.find, _saved_sums)
+PATTERNS: tuple[Pattern, ...] = (
+    attention.find,
+    logits.find,
+    softmax.find,
+    convnets.find,
+    _saved_sums,
+)
 
 
 def apply(context: Context) -> Plan:
