@@ -117,11 +117,12 @@ class MaxPool:
 
     def _look_up(self, cotangent: Array, x: Array, labels: Array) -> list[Array]:
         """Returns the gradient. It reads only the type of `x`."""
+        sizes, strides, padding = self.window
         gradient, own = jnp.zeros_like(x), self._labels(x.shape)
         for steps_back in itertools.product(*map(range, self._overlaps)):
             values, winners, is_inside = cotangent, labels, jnp.bool_(True)
             for axis, back in enumerate(steps_back):
-                size, stride, (before, _) = (each[axis] for each in self.window)
+                size, stride, before = sizes[axis], strides[axis], padding[axis][0]
                 values, winners = (self._spread(y, x.shape, axis, back) for y in (values, winners))
                 if (back + 1) * stride > size:
                     offsets = (_coordinates(x.shape, axis) + before) % stride + back * stride

@@ -6,14 +6,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import reference_models as models
+from flax import nnx
 from jax import lax
 
 import jmp_scaling as js
+import jmp_scaling.nnx
 from jmp_scaling._jax.pooling import Window
 from jmp_scaling._ops.max_pool import MaxPool
-from tests.helpers import NOISE, equations, error, normal
+from tests.helpers import NOISE, equations, error, flat, normal
 
 POLICY = "mixed_bfloat16"
 NORM, STREAM = "sums in one pass", "stream is rounded"
@@ -99,9 +102,10 @@ def test_a_combined_norm_has_the_same_derivatives(name):
     assert error(derivatives(js.autocast(loss, POLICY))(p, x), derivatives(loss)(p, x)) < NOISE
 
 
-def test_a_norms_gradient_takes_two_sums():
+@pytest.mark.parametrize("name", ["standardize", "jitted", "BatchNorm", "GroupNorm"])
+def test_a_norms_gradient_takes_two_sums(name):
     def loss(p, x):
-        return conv(p, batch_norm(p, conv(p, x)))[0, 0, 0, 0]
+        return conv(p, NORMS[name](p, conv(p, x)))[0, 0, 0, 0]
 
     eqns = equations(jax.make_jaxpr(jax.grad(js.autocast(loss, POLICY)))(*layers(1), X))
     sums = [e for e in eqns if e.primitive.name == "reduce_sum" and e.invars[0].aval.size == X.size]
@@ -207,6 +211,36 @@ def test_transformations(name):
     assert all(count(text, net, params, X) for text in (NORM, STREAM, POOL))
     ours, exact = (TRANSFORMS[name](fn, params, X) for fn in (js.autocast(net, POLICY), net))
     assert NOISE < error(ours, exact) < 0.1
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.convs = nnx.List(nnx.Conv(8, 8, (3, 3), rngs=rngs) for _ in range(3))
+        self.norm = nnx.BatchNorm(8, momentum=0.0, rngs=rngs)
+
+    def __call__(self, x):
+        x = pool(self.convs[0](x))
+        return jnp.mean(self.convs[2](nnx.relu(x + self.norm(self.convs[1](x)))) ** 2)
+
+
+def test_the_nnx_step_updates_the_weights_and_the_statistics():
+    def change(policy):
+        model = Block(nnx.Rngs(0))
+        before = flat(nnx.state(model))
+        optimizer = nnx.Optimizer(model, js.mixed_precision(optax.sgd(1.0), policy), wrt=nnx.Param)
+        js.nnx.make_train_step(Block.__call__, policy)(model, optimizer, X)
+        return flat(nnx.state(model)) - before
+
+    graphdef, state = nnx.split(Block(nnx.Rngs(0)))
+    assert count(STREAM, lambda state, x: nnx.merge(graphdef, state, copy=True)(x), state, X) == 1
+    assert NOISE < error(change(POLICY), change("float32")) < 0.05
+
+
+def test_a_symbolic_batch():
+    (batch,) = jax.export.symbolic_shape("batch")
+    gradient, params = jax.jit(jax.grad(js.autocast(net, POLICY))), layers(2)
+    exported = jax.export.export(gradient)(params, models.f32(batch, *X.shape[1:]))
+    assert error(exported.call(params, X), gradient(params, X)) < NOISE
 
 
 WINDOWS = [

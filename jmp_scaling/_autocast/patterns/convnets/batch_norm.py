@@ -73,7 +73,7 @@ def _steps_up_to(result: Value) -> list[Step]:
             break
         steps.insert(0, step)
         if step.node.op == Op.SUBTRACT:
-            return steps if len(steps) > 2 and any(normalizes(x.node) for x in steps) else []
+            return steps if len(steps) > 2 else []
     return []
 
 
@@ -87,8 +87,9 @@ def _whole_norm(node: Node) -> list[Step]:
 
 def find(context: Context) -> Iterator[Match]:
     for steps in filter(None, map(_whole_norm, context.graph.nodes)):
-        *earlier, last = sorted({step.node.index for step in steps})
-        yield Match((last,), CombinedNorm(), tuple(earlier))
+        if any(normalizes(step.node) for step in steps):
+            *earlier, last = sorted({step.node.index for step in steps})
+            yield Match((last,), CombinedNorm(), tuple(earlier))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,7 @@ class CombinedNorm(Rewrite):
         graph = graph_of(jaxpr)
         known: dict[Value, Any] = dict(zip(graph.inputs, (*jaxpr.consts, *args), strict=True))
 
-        def read(value: Value) -> Array:
+        def read(value: Value) -> Any:  # An array or a literal.
             return known.get(value, value.literal)
 
         for node in graph.nodes:

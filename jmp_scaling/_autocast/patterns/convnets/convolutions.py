@@ -39,13 +39,14 @@ class Path(NamedTuple):
     nodes: list[Node]
 
 
-def path_to(value: Value, stop_at: Container[Node] = ()) -> Path:
+def path_to(value: Value, stop_at: Container[Node | None] = ()) -> Path:
     """Follows a value back through elementwise operations. Broadcast operands do not count.
 
     For `relu(batch_norm(conv(x) + bias))`, the source is the convolution. A value that is computed
     from two arrays, or from an input, has none.
     """
-    starts, nodes, seen, pending = [], [], {value}, [value]
+    starts: list[Node | None] = []
+    nodes, seen, pending = [], {value}, [value]
     while pending and len(starts) < 2:
         # The latest first, so that the walk does not go down a whole residual stream.
         pending.sort(key=lambda x: x.maker.position if x.maker else -1)
