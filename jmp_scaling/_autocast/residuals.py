@@ -16,6 +16,7 @@ from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Graph, Node, Value
 from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
 from jmp_scaling._jax.markers import RECOMPUTED_CAST, SAVED, mark
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn, Params
@@ -54,7 +55,7 @@ class SavePolicy:
         if name == Op.CONVERT:
             is_narrowing = params["new_dtype"].itemsize < min(operands[0].dtype.itemsize, 4)
             return is_narrowing and not self.recompute
-        return name not in CHEAP and name != RECOMPUTED_CAST
+        return name not in CHEAP and name not in (RECOMPUTED_CAST, GRADIENT_HINT)
 
 
 def applies_inside(call: Eqn) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from jmp_scaling._autocast import residuals
-from jmp_scaling._autocast.patterns import attention, convnets, logits, softmax
+from jmp_scaling._autocast.patterns import attention, biases, convnets, logits, softmax
 from jmp_scaling._autocast.patterns.pattern import Context, Pattern
 from jmp_scaling._autocast.rewrites import Match, Plan
 
@@ -19,6 +19,7 @@ PATTERNS: tuple[Pattern, ...] = (
     logits.find,
     softmax.find,
     convnets.find,
+    biases.find,
     _saved_sums,
 )
 
