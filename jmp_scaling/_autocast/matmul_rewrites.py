@@ -53,12 +53,16 @@ class HalfMatmul(LoweredMatmul):
         in_jvp_rule: Whether it is in a `custom_jvp` function, where an operand may be a tangent.
         dequantized: The operands that are dequantized weights. The backward pass dequantizes them
             again, because saving them would keep a 16-bit copy of every layer.
+        rounded_on_gpu: The weights whose gradients a GPU keeps in bfloat16.
+        shared_operand: The operand that other matmuls read too, if any.
     """
 
     wide_result: bool
     wide_gradients: tuple[int, ...]
     in_jvp_rule: bool
     dequantized: tuple[int, ...]
+    rounded_on_gpu: tuple[int, ...] = ()
+    shared_operand: int | None = None
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         return [] if self.dequantized else super().shapes_shared_with_backward(subgraph)
@@ -69,7 +73,14 @@ class HalfMatmul(LoweredMatmul):
             recomputed_cast(x, dtype) if i in self.dequantized else x for i, x in enumerate(args)
         ]
         product = matmuls.Product.of(subgraph.eqn)
-        dot = HalfDot(product, dtype, self.wide_result, self.wide_gradients)
+        dot = HalfDot(
+            product,
+            dtype,
+            self.wide_result,
+            self.wide_gradients,
+            self.rounded_on_gpu,
+            self.shared_operand,
+        )
         if traits.has_partial_sums(subgraph.eqn):
             result = dot.plain(*args)
         else:

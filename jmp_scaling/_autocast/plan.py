@@ -5,20 +5,25 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
+import numpy as np
 from jax import Array
 
 from jmp_scaling._autocast import interpreter, patterns, residuals
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice, choose
+from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.residuals import SavePolicy
 from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
+from jmp_scaling._autocast.weight_gradients import sole_reader_of_operand
 from jmp_scaling._base.tree import PyTree
+from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax import cache, calls, versions
 from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.trace import is_input, trace
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._roles.analysis import Analysis, CallSite, RuleContext, analyze
@@ -37,14 +42,33 @@ class Planner:
         options: The options of `autocast`.
         small: The numbers of the matmuls that are too small a share of the work to lower.
         watch: Lets `diagnose` instrument each matmul.
+        sole_readers: The matmul's number and the operand for each weight that nothing else reads.
     """
 
     options: Options
     small: frozenset[int]
     watch: Watch | None = None
+    sole_readers: frozenset[tuple[int, int]] = frozenset()
 
     def choose(self, matmul: Matmul) -> Choice:
-        return choose(matmul, self.options, self.small)
+        choice = choose(matmul, self.options, self.small)
+        # In a scan, the gradient is written into a stack, so the stack's dtype decides.
+        if isinstance(choice.rewrite, HalfMatmul) and matmul.location.repeats == 1:
+            rounded = self._rounded_gradients(matmul, choice.rewrite)
+            return choice._replace(
+                rewrite=dataclasses.replace(choice.rewrite, rounded_on_gpu=rounded)
+            )
+        return choice
+
+    def _rounded_gradients(self, matmul: Matmul, rewrite: Rewrite | None) -> tuple[int, ...]:
+        """Returns the weights of a matmul whose gradients a GPU may keep in bfloat16."""
+        if not isinstance(rewrite, HalfMatmul) or rewrite.recipe.result != BFLOAT16:
+            return ()
+        if rewrite.wide_result or self.options.accumulates or matmul.role.is_attention:
+            return ()
+        if not matmul.location.is_differentiated:  # A derivative rule numbers its matmuls anew.
+            return ()
+        return tuple(i for i in rewrite.wide_gradients if (matmul.number, i) in self.sole_readers)
 
     def plan(self, analysis: Analysis, saves_memory: bool = True) -> Plan:
         """Plans a jaxpr. `saves_memory` says whether we decide what its backward pass keeps."""
@@ -75,14 +99,32 @@ class Planner:
         if call.rules is not None:
             return RewrittenCustomRule(plans, None, self, call.rules)
         saves = SavePolicy(self.options.recompute) if saves_memory else None
+        if stacks := self._narrow_stacks(call, eqn):
+            return ScanOverNarrowStacks(plans, saves, stacks)
         return RewrittenCall(plans, saves) if any(plans) else None
+
+    def _narrow_stacks(self, call: CallSite, eqn: Eqn) -> tuple[int, ...]:
+        """Returns the operands of a scan that are stacks of trained weights with rounded gradients.
+
+        Only a train step knows that a weight is trained. Otherwise the cast would only cost memory.
+        """
+        if op(eqn) != Op.SCAN or self.watch or self.options.recompute:
+            return ()
+        stacks = []
+        for position in range(sum(versions.scan_layout(eqn)), len(eqn.invars)):
+            if reader := sole_reader_of_operand(call, position):
+                matmul, operand = reader
+                is_trained = any(x.is_parameter for x in matmul.provenance[operand].copy_of)
+                rounded = self._rounded_gradients(matmul, self.choose(matmul).rewrite)
+                stacks += [position] if is_trained and operand in rounded else []
+        return tuple(stacks)
 
 
 @dataclasses.dataclass(frozen=True)
 class RewrittenCall(Rewrite):
     """A call, a loop or a branch, with a plan for each body.
 
-    No value changes its type, so the equation's other parameters stay as they are.
+    No result changes its type, so the equation's other parameters stay as they are.
 
     Attributes:
         saves: The checkpoint policy for the bodies, unless our checkpoint is around the whole call.
@@ -102,9 +144,12 @@ class RewrittenCall(Rewrite):
         return self._bind(subgraph.eqn, args, self.saves)
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
+        dtypes = _narrowed_weights(eqn, args)
+
         def rewritten(jaxpr: Jaxpr, plan: Plan) -> Jaxpr:
             body = functools.partial(interpreter.run, jaxpr, plan, saves)
-            return cache.rewritten(jaxpr, (plan, saves), lambda: calls.retrace(body, jaxpr))
+            how = plan, saves, dtypes
+            return cache.rewritten(jaxpr, how, lambda: calls.retrace(body, jaxpr, dtypes))
 
         bodies = [body.jaxpr for body in calls.bodies(eqn)]
         if versions.is_hijax_call(eqn):
@@ -114,6 +159,24 @@ class RewrittenCall(Rewrite):
             return calls.bind_shard_map(eqn, args, lambda: rewritten(bodies[0], self.plans[0]))
         new_bodies = list(map(rewritten, bodies, self.plans))
         return calls.bind(eqn, args, calls.with_bodies(eqn, new_bodies))
+
+
+@dataclasses.dataclass(frozen=True)
+class ScanOverNarrowStacks(RewrittenCall):
+    """A scan whose stacked weights are cast to bfloat16 before the loop, on a GPU.
+
+    The loop then stacks their gradients in bfloat16, and the backward pass casts nothing again.
+
+    Attributes:
+        stacks: The positions of those operands.
+    """
+
+    stacks: tuple[int, ...]
+
+    def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
+        if is_probably_on_gpu(args[self.stacks[0]]):
+            args = [x.astype(BFLOAT16) if i in self.stacks else x for i, x in enumerate(args)]
+        return super()._bind(eqn, args, saves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +207,14 @@ class RewrittenCustomRule(RewrittenCall):
         analysis = analyze(frame, inputs, [uses] * len(frame.graph.outputs), location)
         plan = self.planner.plan(analysis, saves_memory=False)
         return traced.rebuild(interpreter.run(traced.jaxpr, plan, None, *traced.inputs))
+
+
+def _narrowed_weights(call: Eqn, args: Sequence[Array]) -> tuple[np.dtype | None, ...]:
+    """Returns bfloat16 for each operand that `ScanOverNarrowStacks` has cast, or else None."""
+    pairs = zip(call.invars, args, strict=True)
+    is_cast = (getattr(x, "dtype", None) == BFLOAT16 != v.aval.dtype for v, x in pairs)
+    dtypes = tuple(BFLOAT16 if flag else None for flag in is_cast)
+    return dtypes if any(x is not None for x in dtypes) else ()
 
 
 def all_rewrites(plan: Plan) -> Iterator[Rewrite]:

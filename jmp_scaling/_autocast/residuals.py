@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._graph.graph import Graph, Node, Value
+from jmp_scaling._graph.graph import Graph, Node, Value, graph_of
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
 from jmp_scaling._jax.markers import RECOMPUTED_CAST, SAVED, mark
@@ -41,21 +41,50 @@ class SavePolicy:
 
     Attributes:
         recompute: Whether the matmuls' narrow operands are recomputed too.
+        row_sums: Whether sums along the last axis are saved.
     """
 
     recompute: bool
+    row_sums: bool = False
+
+    def for_graph(self, graph: Graph) -> "SavePolicy":
+        return dataclasses.replace(self, row_sums=_has_two_moments(graph))
 
     def __call__(self, name: str, operands: Sequence[ShapedArray], params: Params) -> bool:
         if name == Op.REDUCE_SUM:
-            # XLA fuses a sum along rows, as in LayerNorm, into the kernel that uses it. Any other
+            # XLA fuses a sum along rows, as in RMSNorm, into the kernel that uses it. Any other
             # sum, as in BatchNorm, would need another pass over memory.
-            return tuple(params["axes"]) != (operands[0].ndim - 1,)
+            return self.row_sums or tuple(params["axes"]) != (operands[0].ndim - 1,)
         if name == Op.CHECKPOINT_NAME:  # The FP8 dot names its operands.
             return not self.recompute
         if name == Op.CONVERT:
             is_narrowing = params["new_dtype"].itemsize < min(operands[0].dtype.itemsize, 4)
             return is_narrowing and not self.recompute
         return name not in CHEAP and name not in (RECOMPUTED_CAST, GRADIENT_HINT)
+
+
+def _has_two_moments(graph: Graph) -> bool:
+    """Whether a graph sums both `x` and its square along rows, as Flax's LayerNorm does.
+
+    XLA gives those two sums a kernel of their own, and would repeat it in the backward pass. Other
+    norms run as one kernel, which saving their statistics would split.
+    """
+
+    def is_row_sum(node: Node) -> bool:
+        last = len(node.inputs[0].shape) - 1 if node.inputs else -1
+        return node.op == Op.REDUCE_SUM and traits.reduced_axes(node.eqn) == (last,)
+
+    def is_summed_square(node: Node) -> bool:
+        is_square = sum(traits.operand_powers(node.eqn) or ()) == 2 and len(set(node.inputs)) == 1
+        return is_square and any(map(is_row_sum, node.outputs[0].users))
+
+    if _has_two_moments not in graph.analyses:
+        summed = (node.inputs[0] for node in graph.nodes if is_row_sum(node))
+        inner = (calls.bodies(node.eqn)[0].jaxpr for node in graph.nodes if node.op == Op.JIT)
+        graph.analyses[_has_two_moments] = any(
+            is_summed_square(user) for x in summed for user in x.users
+        ) or any(_has_two_moments(graph_of(jaxpr)) for jaxpr in inner)
+    return graph.analyses[_has_two_moments]
 
 
 def applies_inside(call: Eqn) -> bool:

@@ -16,13 +16,14 @@ from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.plan import Planner
 from jmp_scaling._autocast.residuals import SavePolicy
 from jmp_scaling._autocast.tracing import trace_pure, trace_widened, with_wide_params
+from jmp_scaling._autocast.weight_gradients import sole_readers
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
-from jmp_scaling._jax.trace import Traced, trace
+from jmp_scaling._jax.trace import Traced, is_input, trace
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._roles.analysis import Analysis, analyze
 from jmp_scaling._roles.logged import main_outputs
@@ -160,4 +161,8 @@ def analyze_call(
         check_rules(analysis.matmuls, options)
     if options.lacks_loss_scale:
         check_loss_scale(analysis.matmuls)
-    return AnalyzedCall(traced, inputs, analysis, Planner(options, small_matmuls(analysis.matmuls)))
+    arrays = [i for i, x in enumerate(jax.tree.leaves(args[:1])) if is_input(x)]
+    frozen = {n for n, i in enumerate(arrays, len(traced.jaxpr.consts)) if i in options.frozen}
+    readers = sole_readers(analysis, frozen)
+    planner = Planner(options, small_matmuls(analysis.matmuls), sole_readers=readers)
+    return AnalyzedCall(traced, inputs, analysis, planner)

@@ -10,6 +10,8 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jmp_scaling._jax.target import by_target, on_gpu
+
 GRADIENT_HINT = "gradient_hint"
 _hint_p = core.Primitive(GRADIENT_HINT)
 
@@ -23,15 +25,15 @@ def _transpose(cotangent: Array, _: Array, *, hint: object, is_gradient: bool) -
     return [_hint_p.bind(cotangent, hint=hint, is_gradient=not is_gradient)]
 
 
-def _lower_on_gpu(ctx: Any, x: Any, *, hint: Callable[[Array], Array], is_gradient: bool) -> Any:
-    if not is_gradient or ctx.module_context.lowering_parameters.for_export:
-        return [x]
-    return mlir.lower_fun(hint, multiple_results=False)(ctx, x)
+def _lower(ctx: Any, x: Any, *, hint: Callable[[Array], Array], is_gradient: bool) -> Any:
+    def hinted(x: Array) -> list[Array]:
+        return by_target(lambda x: [x], on_gpu(lambda x: [hint(x)]), x)
+
+    return mlir.lower_fun(hinted)(ctx, x) if is_gradient else [x]
 
 
 _hint_p.def_impl(lambda x, **_: x)
 _hint_p.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_hint_p, lambda _, x, **params: [x])
-mlir.register_lowering(_hint_p, _lower_on_gpu, platform="cuda")
+mlir.register_lowering(_hint_p, _lower)
 batching.defvectorized(_hint_p)
 ad.deflinear2(_hint_p, _transpose)

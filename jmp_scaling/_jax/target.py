@@ -67,6 +67,18 @@ class Target(NamedTuple):
         return tuple(map(int, self.device.compute_capability.split(".")))
 
 
+def is_probably_on_gpu(x: Array) -> bool:
+    """Guesses while tracing whether `x` is on an NVIDIA GPU, from its mesh or the default device.
+
+    This is for a choice that changes types, which cannot wait for `by_target`. Both of its
+    outcomes must be correct on any device.
+    """
+    mesh = jax.typeof(x).sharding.mesh
+    if device := mesh.abstract_device:
+        return "NVIDIA" in device.device_kind
+    return Target.default(mesh).platform == "cuda"
+
+
 Chooser: TypeAlias = Callable[[Target], FlatFunction | None]
 
 _by_target_p = wrapper_primitive("by_target")
@@ -86,6 +98,11 @@ def by_target(
     """
     call = jax.make_jaxpr(default)(*args)
     return _by_target_p.bind(*args, call=call, choose=choose, mapped=mapped)
+
+
+def on_gpu(fn: FlatFunction) -> Chooser:
+    """Returns the chooser that takes `fn` on an NVIDIA GPU, and the default elsewhere."""
+    return lambda target: fn if target.platform == "cuda" else None
 
 
 def _batch(

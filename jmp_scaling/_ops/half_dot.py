@@ -6,7 +6,7 @@ matmul with a float32 result into two backward matmuls in float32.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax import old_cpu
 from jmp_scaling._jax.linear import bilinear, linear
 from jmp_scaling._jax.matmuls import Product
-from jmp_scaling._jax.target import by_target
+from jmp_scaling._jax.target import by_target, on_gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +32,17 @@ class HalfDot:
         dtype: What the operands are cast to, also in the backward products.
         wide_result: Whether the result is float32 rather than `dtype`.
         wide_gradients: The operands whose gradients are written in float32, without rounding.
+        rounded_on_gpu: Those among them whose gradients a GPU rounds to `dtype` after all.
+        shared_operand: An operand that other matmuls read too. XLA would copy their cotangents
+            into one array, to merge the matmuls for their weights' gradients. A barrier stops that.
     """
 
     product: Product
     dtype: np.dtype
     wide_result: bool
     wide_gradients: tuple[int, ...] = ()
+    rounded_on_gpu: tuple[int, ...] = ()
+    shared_operand: int | None = None
 
     def __call__(self, *args: Array) -> Array:
         if not (self.wide_result or self.wide_gradients):
@@ -118,8 +123,25 @@ class HalfDot:
     def _backward(
         self, operand: int, aval: ShapedArray, wide: bool, cotangent: Array, *fixed: Array
     ) -> list[Array]:
-        via = self._wide_gradient if wide else lambda product, *xs: product(*xs, dtype=self.dtype)
-        return [self.product.transpose(operand, aval, self._narrow(cotangent), *fixed, via=via)]
+        def gradient(via: Callable[..., Array], *args: Array) -> list[Array]:
+            return [self.product.transpose(operand, aval, *args, via=via)]
+
+        def narrow(*args: Array) -> list[Array]:
+            return gradient(lambda product, *xs: product(*xs, dtype=self.dtype), *args)
+
+        def rounded(*args: Array) -> list[Array]:
+            # The cast comes last, so that XLA folds any transpose into the matmul.
+            return [narrow(*args)[0].astype(FLOAT32)]
+
+        args = self._narrow(cotangent), *fixed
+        if self.shared_operand == 1 - operand:
+            args = by_target(
+                lambda *xs: list(xs), on_gpu(lambda *xs: lax.optimization_barrier(xs)), *args
+            )
+        unrounded = functools.partial(gradient, self._wide_gradient)
+        if wide and operand in self.rounded_on_gpu:
+            return by_target(unrounded, on_gpu(rounded), *args)
+        return unrounded(*args) if wide else narrow(*args)
 
     def _wide_gradient(self, product: Product, *args: Array) -> Array:
         """Runs a backward product and returns float32, unrounded unless that would be slow."""
@@ -136,5 +158,5 @@ class HalfDot:
             return rounded(*args)[0]
         # cuDNN has no 16-bit convolution with a float32 result, so XLA would widen the operands.
         if product.is_convolution:
-            return by_target(wide, lambda to: rounded if to.platform == "cuda" else None, *args)[0]
+            return by_target(wide, on_gpu(rounded), *args)[0]
         return wide(*args)[0]

@@ -3,7 +3,14 @@
 from collections.abc import Iterable
 
 from jmp_scaling._autocast import residuals
-from jmp_scaling._autocast.patterns import attention, biases, convnets, logits, softmax
+from jmp_scaling._autocast.patterns import (
+    attention,
+    biases,
+    convnets,
+    logits,
+    shared_casts,
+    softmax,
+)
 from jmp_scaling._autocast.patterns.pattern import Context, Pattern
 from jmp_scaling._autocast.rewrites import Match, Plan
 
@@ -19,6 +26,7 @@ PATTERNS: tuple[Pattern, ...] = (
     logits.find,
     softmax.find,
     convnets.find,
+    shared_casts.find,
     biases.find,
     _saved_sums,
 )

@@ -30,7 +30,7 @@ from jmp_scaling._jax.names import Op
 
 
 def find(context: Context) -> Iterator[Match]:
-    for node in context.graph.nodes:
+    for node in context.graph.nodes if context.rewrites else ():
         if node.op != Op.ADD or node.inside or traits.has_partial_sums(node.eqn):
             continue
         result, operand = node.outputs[0], int(node.inputs[1].size < node.inputs[0].size)
@@ -40,7 +40,8 @@ def find(context: Context) -> Iterator[Match]:
         if not 1 < bias.size < result.size:
             continue
         dtype = _cotangent_dtype(other, context)
-        is_table = sum(size != 1 for size in bias.shape) > 1
+        # Only a stream of (batch, tokens, features) is known to be best in row-major order.
+        is_table = len(bias.shape) == 3 and bias.shape[2] != 1 and bias.shape[:2] != (1, 1)
         if dtype is not None or is_table:
             yield Match((node.index,), BiasAdd(operand, dtype, is_table))
 

@@ -1,0 +1,32 @@
+"""The passes over memory that a transformer's layers make on a GPU."""
+
+import plans
+import pytest
+import workloads
+
+from tests.helpers import needs_compiler
+
+pytestmark = needs_compiler("H100")
+
+
+def plan_of(workload, cards=1):
+    step = workloads.our_step(workload, "mixed_bfloat16", **plans.FUSED)
+    return plans.plan_of(step, workload.args, cards=cards)
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+def test_a_vit_neither_transposes_its_stream_nor_writes_wide_cotangents(cards):
+    plan = plan_of(workloads.vit(layers=1, width=256, batch=256 * cards, tokens=34), cards)
+    results = [x for kernel in plan.kernels for x in kernel.instruction.results]
+    assert not [x for x in results if x.dtype == "f32" and x.size == 256 * 34 * 1024]
+    assert not [x for x in results if x.shape == (34, 256, 256)]
+    assert plan.collective_mib("all-gather") == 0
+
+
+def test_a_scan_stacks_its_gradients_in_bfloat16_and_joins_no_cotangents():
+    sizes = dict(layers=3, width=256, hidden=384, vocab=512, batch=2, length=160, kv_heads=2)
+    kernels = plan_of(workloads.llama(**sizes)).kernels
+    in_loops = [x for kernel in kernels if kernel.repeats > 1 for x in kernel.instruction.results]
+    assert {x.dtype for x in in_loops if x.shape == (3, 256, 384)} == {"bf16"}
+    writers = [k for k in kernels if k.instruction.results[0].shape == (320, 256 + 2 * 128)]
+    assert not [k for k in writers if k.kind == "other"]
