@@ -55,6 +55,7 @@ class HalfMatmul(LoweredMatmul):
             again, because saving them would keep a 16-bit copy of every layer.
         rounded_on_gpu: The weights whose gradients a GPU keeps in bfloat16.
         shared_operand: The operand that other matmuls read too, if any.
+        stays_separate: Whether XLA must not merge it with those matmuls.
     """
 
     wide_result: bool
@@ -63,6 +64,7 @@ class HalfMatmul(LoweredMatmul):
     dequantized: tuple[int, ...]
     rounded_on_gpu: tuple[int, ...] = ()
     shared_operand: int | None = None
+    stays_separate: bool = False
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         return [] if self.dequantized else super().shapes_shared_with_backward(subgraph)
@@ -80,6 +82,7 @@ class HalfMatmul(LoweredMatmul):
             self.wide_gradients,
             self.rounded_on_gpu,
             self.shared_operand,
+            self.stays_separate,
         )
         if traits.has_partial_sums(subgraph.eqn):
             result = dot.plain(*args)

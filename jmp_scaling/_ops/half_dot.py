@@ -35,6 +35,7 @@ class HalfDot:
         rounded_on_gpu: Those among them whose gradients a GPU rounds to `dtype` after all.
         shared_operand: An operand that other matmuls read too. XLA would copy their cotangents
             into one array, to merge the matmuls for their weights' gradients. A barrier stops that.
+        stays_separate: Whether a barrier also stops XLA from merging the forward matmuls.
     """
 
     product: Product
@@ -43,6 +44,7 @@ class HalfDot:
     wide_gradients: tuple[int, ...] = ()
     rounded_on_gpu: tuple[int, ...] = ()
     shared_operand: int | None = None
+    stays_separate: bool = False
 
     def __call__(self, *args: Array) -> Array:
         if not (self.wide_result or self.wide_gradients):
@@ -56,7 +58,9 @@ class HalfDot:
 
     def plain(self, lhs: Array, rhs: Array, *rest: Array) -> Array:
         """Returns the product, with JAX's default derivative."""
-        args = self._narrow(lhs), self._narrow(rhs), *rest
+        args: Sequence[Array] = self._narrow(lhs), self._narrow(rhs), *rest
+        if self.stays_separate:
+            args = _behind_barrier_on_gpu(*args)
         if self.wide_result:
             return old_cpu.wide_dot(lambda *xs: self.product(*xs, dtype=FLOAT32), *args)
         return self.product(*args, dtype=self.dtype)
@@ -117,7 +121,7 @@ class HalfDot:
     def _tangent_term(
         self, operand: int, tangents: list[Array], other: Array, *rest: Array
     ) -> Array:
-        with_rule = dataclasses.replace(self, wide_gradients=())
+        with_rule = dataclasses.replace(self, wide_gradients=(), stays_separate=False)
         return with_rule(*((other, *tangents) if operand else (*tangents, other)), *rest)
 
     def _backward(
@@ -133,11 +137,9 @@ class HalfDot:
             # The cast comes last, so that XLA folds any transpose into the matmul.
             return [narrow(*args)[0].astype(FLOAT32)]
 
-        args = self._narrow(cotangent), *fixed
+        args: Sequence[Array] = self._narrow(cotangent), *fixed
         if self.shared_operand == 1 - operand:
-            args = by_target(
-                lambda *xs: list(xs), on_gpu(lambda *xs: lax.optimization_barrier(xs)), *args
-            )
+            args = _behind_barrier_on_gpu(*args)
         unrounded = functools.partial(gradient, self._wide_gradient)
         if wide and operand in self.rounded_on_gpu:
             return by_target(unrounded, on_gpu(rounded), *args)
@@ -160,3 +162,9 @@ class HalfDot:
         if product.is_convolution:
             return by_target(wide, on_gpu(rounded), *args)[0]
         return wide(*args)[0]
+
+
+def _behind_barrier_on_gpu(*arrays: Array) -> list[Array]:
+    return by_target(
+        lambda *xs: list(xs), on_gpu(lambda *xs: lax.optimization_barrier(xs)), *arrays
+    )

@@ -106,7 +106,7 @@ def test_only_a_trained_stack_is_cast_before_its_scan():
 
 def test_the_nnx_step_rounds_gradients_too():
     model = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, js.with_loss_scaling(optax.trace(0.0), POLICY), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, js.mixed_precision(optax.trace(0.0), POLICY), wrt=nnx.Param)
     js_nnx.make_train_step(lambda m, x: head(jnp.tanh(m(x))), POLICY)(model, optimizer, X)
     (grad,) = (x for x in jax.tree.leaves(nnx.state(optimizer)) if x.shape == (16, 16))
     assert grad.any() and is_rounded(grad)
@@ -167,6 +167,27 @@ def test_a_bias_adds_up_rounded_cotangents_in_float32():
 
 @pytest.mark.parametrize("readers, policy", [(3, POLICY), (4, POLICY), (3, "mixed_float16")])
 def test_a_few_matmuls_add_their_input_gradients_in_bfloat16(readers, policy):
-    loss = lambda ws, x: head(sum(layer(h, w) for h in [x * 1.0] for w in ws))
+    loss = lambda ws, x: head(sum(layer(h, w) for h in [x + layer(X, weights(2))] for w in ws))
     grad = jax.jit(jax.grad(js.autocast(loss, policy), 1))([*weights(1, readers)], X)
     assert is_rounded(grad) == ((readers, policy) == (3, POLICY))
+
+
+def attention(p, x):
+    x = layer(x, weights(3))
+    parts = jnp.split(x @ p["w"] + p["b"] if "b" in p else x @ p["w"], 3, -1)
+    q, k, v = (z.reshape(8, 6, 2, 8) for z in parts)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4
+    return head(jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v).reshape(x.shape))
+
+
+@pytest.mark.parametrize("name, names", [("grad", "w"), ("grad", "wb"), ("hvp", "wb")])
+def test_a_joint_projection_is_split_by_its_weight(name, names):
+    params = {"w": normal(1, 16, 48, scale=0.25), "b": normal(2, 48, scale=0.25)}
+    params = {key: params[key] for key in names}
+    loss = js.autocast(attention, POLICY, attention="plain", widen_params=True)
+    shapes = {
+        v.aval.shape for eqn in equations(jax.make_jaxpr(loss)(params, X)) for v in eqn.outvars
+    }
+    assert (8, 6, 48) not in shapes
+    actual, expected = (jax.jit(TRANSFORMS[name](f))(params, X) for f in (loss, attention))
+    assert max(jax.tree.leaves(jax.tree.map(error, actual, expected))) < 0.02
