@@ -54,8 +54,7 @@ class HalfMatmul(LoweredMatmul):
         dequantized: The operands that are dequantized weights. The backward pass dequantizes them
             again, because saving them would keep a 16-bit copy of every layer.
         rounded_on_gpu: The weights whose gradients a GPU keeps in bfloat16.
-        shared_operand: The operand that other matmuls read too, if any.
-        stays_separate: Whether XLA must not merge it with those matmuls.
+        barriers: As in `HalfDot`, to keep it separate from matmuls that share an operand.
     """
 
     wide_result: bool
@@ -63,8 +62,7 @@ class HalfMatmul(LoweredMatmul):
     in_jvp_rule: bool
     dequantized: tuple[int, ...]
     rounded_on_gpu: tuple[int, ...] = ()
-    shared_operand: int | None = None
-    stays_separate: bool = False
+    barriers: tuple[int, int] = (0, 0)
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         return [] if self.dequantized else super().shapes_shared_with_backward(subgraph)
@@ -81,8 +79,7 @@ class HalfMatmul(LoweredMatmul):
             self.wide_result,
             self.wide_gradients,
             self.rounded_on_gpu,
-            self.shared_operand,
-            self.stays_separate,
+            self.barriers,
         )
         if traits.has_partial_sums(subgraph.eqn):
             result = dot.plain(*args)

@@ -33,9 +33,9 @@ class HalfDot:
         wide_result: Whether the result is float32 rather than `dtype`.
         wide_gradients: The operands whose gradients are written in float32, without rounding.
         rounded_on_gpu: Those among them whose gradients a GPU rounds to `dtype` after all.
-        shared_operand: An operand that other matmuls read too. XLA would copy their cotangents
-            into one array, to merge the matmuls for their weights' gradients. A barrier stops that.
-        stays_separate: Whether a barrier also stops XLA from merging the forward matmuls.
+        barriers: How many optimization barriers a GPU puts on each operand. XLA merges matmuls
+            that share an operand, and copies their other operands and results to do so. Matmuls
+            with different numbers of barriers stay separate.
     """
 
     product: Product
@@ -43,8 +43,7 @@ class HalfDot:
     wide_result: bool
     wide_gradients: tuple[int, ...] = ()
     rounded_on_gpu: tuple[int, ...] = ()
-    shared_operand: int | None = None
-    stays_separate: bool = False
+    barriers: tuple[int, int] = (0, 0)
 
     def __call__(self, *args: Array) -> Array:
         if not (self.wide_result or self.wide_gradients):
@@ -58,9 +57,7 @@ class HalfDot:
 
     def plain(self, lhs: Array, rhs: Array, *rest: Array) -> Array:
         """Returns the product, with JAX's default derivative."""
-        args: Sequence[Array] = self._narrow(lhs), self._narrow(rhs), *rest
-        if self.stays_separate:
-            args = _behind_barrier_on_gpu(*args)
+        args = *map(_behind_barriers, map(self._narrow, (lhs, rhs)), self.barriers), *rest
         if self.wide_result:
             return old_cpu.wide_dot(lambda *xs: self.product(*xs, dtype=FLOAT32), *args)
         return self.product(*args, dtype=self.dtype)
@@ -121,7 +118,7 @@ class HalfDot:
     def _tangent_term(
         self, operand: int, tangents: list[Array], other: Array, *rest: Array
     ) -> Array:
-        with_rule = dataclasses.replace(self, wide_gradients=(), stays_separate=False)
+        with_rule = dataclasses.replace(self, wide_gradients=(), barriers=(0, 0))
         return with_rule(*((other, *tangents) if operand else (*tangents, other)), *rest)
 
     def _backward(
@@ -137,9 +134,8 @@ class HalfDot:
             # The cast comes last, so that XLA folds any transpose into the matmul.
             return [narrow(*args)[0].astype(FLOAT32)]
 
-        args: Sequence[Array] = self._narrow(cotangent), *fixed
-        if self.shared_operand == 1 - operand:
-            args = _behind_barrier_on_gpu(*args)
+        other = _behind_barriers(fixed[0], self.barriers[1 - operand])
+        args = self._narrow(cotangent), other, *fixed[1:]
         unrounded = functools.partial(gradient, self._wide_gradient)
         if wide and operand in self.rounded_on_gpu:
             return by_target(unrounded, on_gpu(rounded), *args)
@@ -164,7 +160,10 @@ class HalfDot:
         return wide(*args)[0]
 
 
-def _behind_barrier_on_gpu(*arrays: Array) -> list[Array]:
-    return by_target(
-        lambda *xs: list(xs), on_gpu(lambda *xs: lax.optimization_barrier(xs)), *arrays
-    )
+def _behind_barriers(x: Array, count: int) -> Array:
+    def nested(x: Array) -> list[Array]:
+        for _ in range(count):
+            x = lax.optimization_barrier(x)
+        return [x]
+
+    return by_target(lambda x: [x], on_gpu(nested), x)[0] if count else x

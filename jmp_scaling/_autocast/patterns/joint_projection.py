@@ -104,9 +104,11 @@ class SplitProjection(Rewrite):
                 )
 
             return evaluate.run_equations(subgraph.eqns, known, subgraph.outvars, apply)
-        dot = dataclasses.replace(self.dot, shared_operand=0, stays_separate=True)
-        x = x.astype(dot.recipe.result)
-        parts = [dot.apply(product, [x, part])[0] for part in lax.split(w, self.sizes, 1)]
+        x = x.astype(self.dot.recipe.result)
+        parts = [
+            dataclasses.replace(self.dot, barriers=(i, 0)).apply(product, [x, part])[0]
+            for i, part in enumerate(lax.split(w, self.sizes, 1))
+        ]
         for addition in additions:
             bias = known[addition.invars[1]]
             biases = lax.split(bias, self.sizes, bias.ndim - 1)

@@ -5,6 +5,7 @@
 
 Their gradients for `h` are then added in bfloat16, which cuBLAS does inside the matmuls. Otherwise
 each gradient is written to memory, and every kernel of the norm's backward pass reads all of them.
+The matmuls also stay separate: to merge them, XLA would copy their weights, results and cotangents.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.target import is_probably_on_gpu
 
+_MAKERS = traits.ELEMENTWISE | {Op.RESHAPE, Op.TRANSPOSE}
 _MOST_READERS = 3  # Each addition rounds, so a longer sum stays in float32.
 
 
@@ -31,17 +33,21 @@ def find(context: Context) -> Iterator[Match]:
         (value,) = node.outputs
         if value.is_output or value.aval.dtype != FLOAT32:
             continue
-        if 1 < len(value.users) <= _MOST_READERS:
-            if all(_rounds(user, value, context) for user in value.users):
-                yield Match((node.index,), SharedCast())
-                for user in value.users:
-                    dot = context.rewrites[user.index]
-                    assert isinstance(dot, HalfMatmul)
-                    operand = user.inputs.index(value)
-                    yield Match((user.index,), dataclasses.replace(dot, shared_operand=operand))
+        if not 1 < len(value.users) <= _MOST_READERS:
+            continue
+        if all(_rounds(user, value, context) for user in value.users):
+            yield Match((node.index,), SharedCast())
+            yield from _kept_separate(value, context)
 
 
-_MAKERS = traits.ELEMENTWISE | {Op.RESHAPE, Op.TRANSPOSE}
+def _kept_separate(value: Value, context: Context) -> Iterator[Match]:
+    """Stops XLA from merging the matmuls that read `value`, unless they have few rows."""
+    for count, user in enumerate(value.users):
+        dot = context.rewrites[user.index]
+        assert isinstance(dot, HalfMatmul)
+        if count and dot.wide_gradients and value.size >= user.inputs[dot.weights[0]].size:
+            barriers = (count, 0) if dot.weights == (1,) else (0, count)
+            yield Match((user.index,), dataclasses.replace(dot, barriers=barriers))
 
 
 def _rounds(user: Node, value: Value, context: Context) -> bool:
