@@ -7,18 +7,21 @@ SAVED)` saves it, and `recomputed_cast` does not. `_graph/remat.py` is the mecha
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
+from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Graph, Node, Value, graph_of
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
-from jmp_scaling._jax.markers import RECOMPUTED_CAST, SAVED, mark
+from jmp_scaling._jax.markers import RECOMPUTED_CAST, SAVED, mark, recomputed_cast
 from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.types import Eqn, Params
 from jmp_scaling._jax.versions import opened
 
@@ -142,3 +145,50 @@ class _SavedSum(Rewrite):
 
     def describe(self) -> str:
         return "a residual sum is kept"
+
+
+def gated_products(graph: Graph, rewrites: Mapping[int, Rewrite]) -> Iterator[Match]:
+    """Recomputes `silu(gate) * up` in a GPU's backward pass, although a 16-bit matmul reads it.
+
+    The kernel for the product's gradient reads both factors anyway. So one more write saves a third
+    of the largest values that a layer keeps.
+    """
+
+    def half_dot(node: Node) -> HalfMatmul | None:
+        found = rewrites.get(node.index) if node.op == Op.DOT else None
+        return found if isinstance(found, HalfMatmul) and len(found.weights) == 1 else None
+
+    def sources(value: Value) -> set[Node | None]:
+        """The nodes that an elementwise function starts from, with None for an input."""
+        found, pending, seen = set[Node | None](), [value], {value}
+        while pending:
+            node = pending.pop().maker
+            if node and node.op in traits.ELEMENTWISE:
+                whole = {x for x in node.inputs if x.shape == value.shape} - seen
+                seen |= whole
+                pending += whole
+            else:
+                found.add(node)
+        return found
+
+    for node in graph.nodes:
+        if node.op != Op.MULTIPLY or node.inside or traits.has_partial_sums(node.eqn):
+            continue
+        (product,) = node.outputs
+        if len(product.users) != 1 or product.is_output or not (dot := half_dot(product.users[0])):
+            continue
+        operand = product.users[0].inputs.index(product)
+        if dot.wide_result or dot.in_jvp_rule or operand in (*dot.weights, *dot.wide_gradients):
+            continue
+        makers = sources(product)
+        if len(makers) == 2 and all(maker and half_dot(maker) for maker in makers):
+            yield Match((node.index,), _RecomputedProduct(dot.recipe.result))
+
+
+@dataclasses.dataclass(frozen=True)
+class _RecomputedProduct(Rewrite):
+    dtype: np.dtype
+
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        (product,) = subgraph.as_written(args)
+        return [recomputed_cast(product, self.dtype) if is_probably_on_gpu(product) else product]

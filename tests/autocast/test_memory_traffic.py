@@ -191,3 +191,14 @@ def test_a_joint_projection_is_split_by_its_weight(name, names):
     assert (8, 6, 48) not in shapes
     actual, expected = (jax.jit(TRANSFORMS[name](f))(params, X) for f in (loss, attention))
     assert max(jax.tree.leaves(jax.tree.map(error, actual, expected))) < 0.02
+
+
+def test_a_gated_product_is_recomputed():
+    def loss(p, x):
+        h = layer(x, p["in"])
+        return head(layer(jax.nn.silu(h @ p["gate"]) * (h @ p["up"]), p["down"]))
+
+    shapes = {"in": (16, 16), "gate": (16, 24), "up": (16, 24), "down": (24, 16)}
+    params = {k: normal(i, *shape, scale=0.25) for i, (k, shape) in enumerate(shapes.items())}
+    pullback = jax.eval_shape(lambda p: jax.vjp(js.autocast(loss, POLICY), p, X)[1], params)
+    assert sum(x.shape == (8, 6, 24) for x in jax.tree.leaves(pullback)) == 2

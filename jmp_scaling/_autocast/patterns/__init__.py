@@ -16,6 +16,10 @@ from jmp_scaling._autocast.patterns.pattern import Context, Pattern
 from jmp_scaling._autocast.rewrites import Match, Plan
 
 
+def _gated_products(context: Context) -> Iterable[Match]:
+    return residuals.gated_products(context.graph, context.rewrites) if context.saves_memory else ()
+
+
 def _saved_sums(context: Context) -> Iterable[Match]:
     applies = context.saves_memory and not context.options.recompute
     return residuals.saved_sums(context.graph, context.rewrites) if applies else ()
@@ -30,6 +34,7 @@ PATTERNS: tuple[Pattern, ...] = (
     joint_projection.find,
     shared_casts.find,
     biases.find,
+    _gated_products,
     _saved_sums,
 )
 
