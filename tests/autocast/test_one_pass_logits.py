@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jmp_scaling as js
 from jmp_scaling._autocast.patterns import logits as pattern
+from jmp_scaling._autocast.patterns import online_softmax
 from tests.helpers import equations, error, normal
 
 F16, BF16 = "mixed_float16", "mixed_bfloat16"
@@ -248,3 +249,12 @@ def test_in_shard_map_and_with_shardings_that_only_jit_knows():
     compiled = jitted.lower(PARAMS, TOKENS).compile()
     assert error(compiled(PARAMS, TOKENS), expected) < 2e-3
     assert " while(" not in compiled.as_text()  # A loop would sum over devices in every block.
+
+
+def test_a_gpus_running_maximum_and_sum_match_float64():
+    z = np.array(normal(0, 5, 300, scale=30))
+    z[1, :200], z[2], z[3, 7] = -np.inf, -np.inf, np.nan
+    largest, total = jax.jit(online_softmax._in_one_pass, static_argnums=0)((1,), z)
+    with np.errstate(divide="ignore"):
+        expected = np.log(np.exp(np.float64(z)).sum(1))
+    np.testing.assert_allclose(largest + jnp.log(total), expected, rtol=1e-6)

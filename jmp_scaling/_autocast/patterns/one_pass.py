@@ -22,6 +22,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jmp_scaling._autocast.patterns.blockwise import Blockwise
 from jmp_scaling._autocast.patterns.loss_total import WeightedSum
+from jmp_scaling._autocast.patterns.online_softmax import evaluate_softmax_sums
 from jmp_scaling._autocast.patterns.output_layer import OutputLayer
 from jmp_scaling._autocast.rewrites import Subgraph
 from jmp_scaling._base.axes import vary
@@ -195,6 +196,7 @@ class OnePassLogits(Blockwise):
                 given: dict[Value, Known] = {**known, **dict(zip(others, arrays, strict=True))}
                 given[dot.outputs[0]] = lambda _: head.without_padding(logits)
                 values = BlockEvaluator(given, {"rows": rows}, {"rows": loop.row_axes})
+                evaluate_softmax_sums(loop.downstream, values, given)
                 return list(map(values.get, weights)), list(map(values.get, loop.results))
 
             x, arrays = head.rows_of_x(rows), [known[value] for value in others]

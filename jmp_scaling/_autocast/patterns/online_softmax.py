@@ -1,0 +1,119 @@
+"""Takes a softmax's maximum and its sum in one pass over the logits, on a GPU.
+
+    largest = z.max(-1)
+    total = exp(z - largest[..., None]).sum(-1)
+
+As written, the sum must wait for the maximum, so the logits are read twice. One reduction over
+pairs of a running maximum and a running sum reads them once.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jmp_scaling._autocast.patterns.downstream import Downstream
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.windows import BlockEvaluator, Known
+from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.names import Op
+from jmp_scaling._jax.target import by_target
+
+_LOWEST = np.finfo(np.float32).min
+
+
+class SoftmaxSum(NamedTuple):
+    """`total = exp(logits - shift).sum(axes)`, beside `largest = logits.max(axes)`."""
+
+    logits: Value
+    shift: Value
+    exp: Value
+    largest: Value
+    total: Value
+    axes: tuple[int, ...]
+
+    @classmethod
+    def at(cls, node: Node) -> "SoftmaxSum | None":
+        exp = node.inputs[0].made_by(Op.EXP) if node.op == Op.REDUCE_SUM else None
+        if not exp or not (subtract := exp.inputs[0].made_by(Op.SUBTRACT)):
+            return None
+        (logits, shift), axes = subtract.inputs, traits.reduced_axes(node.eqn)
+        keepdims = tuple(1 if axis in axes else n for axis, n in enumerate(logits.shape))
+        is_by_row = len(axes) == 1 and shift.shape == keepdims and logits.aval.dtype == FLOAT32
+        for user in logits.users if is_by_row else ():
+            if user.op == Op.REDUCE_MAX and traits.reduced_axes(user.eqn) == axes:
+                return cls(logits, shift, exp.outputs[0], user.outputs[0], node.outputs[0], axes)
+        return None
+
+
+def evaluate_softmax_sums(
+    downstream: Downstream, block: BlockEvaluator[str], known: dict[Value, Known]
+) -> None:
+    """Adds a block's softmax maxima and sums to `known`, which `block` reads."""
+    for found in filter(None, map(SoftmaxSum.at, downstream.nodes)):
+        is_in_loop = all(found.total in values for values in block.tracked.values())
+        if is_in_loop and found.largest not in known and _is_constant_shift(found.largest):
+            _evaluate(found, block, known)
+
+
+def _evaluate(found: SoftmaxSum, block: BlockEvaluator[str], known: dict[Value, Known]) -> None:
+    one_pass = functools.partial(_in_one_pass, found.axes)
+    largest, total = by_target(
+        functools.partial(_in_two_passes, found.axes),
+        lambda target: one_pass if target.platform == "cuda" else None,
+        lax.stop_gradient(block.get(found.logits)),
+    )
+    known[found.largest] = lambda _: largest
+    # The model's shift may differ from the maximum, as it does in a row that is all -inf.
+    shift = lax.stop_gradient(block.get(found.shift)).squeeze(found.axes)
+    shifted = _sum_with_value(found.axes, total * jnp.exp(largest - shift), block.get(found.exp))
+    known[found.total] = lambda _: shifted
+
+
+def _is_constant_shift(largest: Value) -> bool:
+    """Whether a maximum has no gradient. JAX's own softmax rules give it none."""
+    inside = largest.maker.inside if largest.maker else ()
+    return any(map(calls.plain_rule_name, inside)) or _has_no_gradient(largest)
+
+
+def _has_no_gradient(value: Value, depth: int = 6) -> bool:
+    """Whether every use of a value goes through `stop_gradient` within a few operations."""
+    return (
+        bool(value.users)
+        and all(
+            user.op in (Op.STOP_GRADIENT, "is_finite")
+            or (depth and all(_has_no_gradient(x, depth - 1) for x in user.outputs))
+            for user in value.users
+        )
+        and not value.is_output
+    )
+
+
+def _in_two_passes(axes: tuple[int, ...], logits: Array) -> list[Array]:
+    largest = logits.max(axes, keepdims=True)
+    total = jnp.exp(jnp.maximum(logits, _LOWEST) - jnp.maximum(largest, _LOWEST)).sum(axes)
+    return [largest.squeeze(axes), total]
+
+
+def _in_one_pass(axes: tuple[int, ...], logits: Array) -> list[Array]:
+    def combine(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+        largest = lax.max(a[0], b[0])
+        shift = lax.max(largest, _LOWEST)  # Or two values of -inf would give NaN.
+        return largest, a[1] * lax.exp(a[0] - shift) + b[1] * lax.exp(b[0] - shift)
+
+    start = np.float32(-np.inf), np.float32(0)
+    return list(lax.reduce((logits, jnp.ones_like(logits)), start, combine, axes))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sum_with_value(axes: tuple[int, ...], value: Array, terms: Array) -> Array:
+    """Returns `value`, which equals `terms.sum(axes)` and has that sum's derivative."""
+    return value
+
+
+_sum_with_value.defjvp(lambda axes, xs, tangents: (xs[0], tangents[1].sum(axes)))
