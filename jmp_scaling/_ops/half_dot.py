@@ -6,7 +6,7 @@ matmul with a float32 result into two backward matmuls in float32.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -124,22 +124,15 @@ class HalfDot:
     def _backward(
         self, operand: int, aval: ShapedArray, wide: bool, cotangent: Array, *fixed: Array
     ) -> list[Array]:
-        def gradient(via: Callable[..., Array], *args: Array) -> list[Array]:
-            return [self.product.transpose(operand, aval, *args, via=via)]
-
-        def narrow(*args: Array) -> list[Array]:
-            return gradient(lambda product, *xs: product(*xs, dtype=self.dtype), *args)
-
-        def rounded(*args: Array) -> list[Array]:
-            # The cast comes last, so that XLA folds any transpose into the matmul.
-            return [narrow(*args)[0].astype(FLOAT32)]
-
         other = _behind_barriers(fixed[0], self.barriers[1 - operand])
         args = self._narrow(cotangent), other, *fixed[1:]
-        unrounded = functools.partial(gradient, self._wide_gradient)
         if wide and operand in self.rounded_on_gpu:
-            return by_target(unrounded, on_gpu(rounded), *args)
-        return unrounded(*args) if wide else narrow(*args)
+            return _gradient_rounded_on_gpu(self, operand, aval, *args)
+        via = self._wide_gradient if wide else self._narrow_gradient
+        return [self.product.transpose(operand, aval, *args, via=via)]
+
+    def _narrow_gradient(self, product: Product, *args: Array) -> Array:
+        return product(*args, dtype=self.dtype)
 
     def _wide_gradient(self, product: Product, *args: Array) -> Array:
         """Runs a backward product and returns float32, unrounded unless that would be slow."""
@@ -158,6 +151,21 @@ class HalfDot:
         if product.is_convolution:
             return by_target(wide, on_gpu(rounded), *args)[0]
         return wide(*args)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # Traced once for equal layers.
+def _gradient_rounded_on_gpu(
+    dot: HalfDot, operand: int, aval: ShapedArray, *args: Array
+) -> list[Array]:
+    def wide(*args: Array) -> list[Array]:
+        return [dot.product.transpose(operand, aval, *args, via=dot._wide_gradient)]
+
+    def rounded(*args: Array) -> list[Array]:
+        # The cast comes last, so that XLA folds any transpose into the matmul.
+        gradient = dot.product.transpose(operand, aval, *args, via=dot._narrow_gradient)
+        return [gradient.astype(FLOAT32)]
+
+    return by_target(wide, on_gpu(rounded), *args)
 
 
 def _behind_barriers(x: Array, count: int) -> Array:

@@ -125,7 +125,7 @@ TRANSFORMS = {
     "grad": jax.grad,
     "jvp": lambda f: lambda p, x: jax.jvp(lambda p: f(p, x), (p,), (p,))[1],
     "hvp": lambda f: lambda p, x: jax.jvp(lambda p: jax.grad(f)(p, x), (p,), (p,))[1],
-    "grad of grad": lambda f: jax.grad(lambda p, x: js.global_norm(jax.grad(f)(p, x))),
+    "grad of grad": lambda f: jax.grad(lambda p, x: jnp.square(jax.grad(f)(p, x)["up"]).sum()),
     "vmap": lambda f: lambda p, x: jax.vmap(jax.grad(f), (None, 0))(p, jnp.stack([x, -x])),
 }
 

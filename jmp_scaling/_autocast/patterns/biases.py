@@ -75,9 +75,10 @@ class BiasAdd(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         bias, other = args[self.operand], args[1 - self.operand]
         whole = lax.add(lax.full_like(other, -0.0), bias)  # With the sharding of `other`.
-        return [lax.add(other, with_gradient_hint(whole, self._before_sum))]
+        return [lax.add(other, with_gradient_hint(whole, self))]
 
-    def _before_sum(self, cotangent: Array) -> Array:
+    def __call__(self, cotangent: Array) -> Array:
+        """The hint. Unlike a bound method it compares by value, so JAX lowers equal ones once."""
         x = cotangent
         if self.dtype is not None:
             # XLA would remove the two casts if nothing stood between them.
