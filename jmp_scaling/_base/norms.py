@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jmp_scaling._base.axes import Axes, AxisName, as_axes, is_tracked, sharded_axes, vary
+from jmp_scaling._base.axes import (
+    Axes,
+    AxisName,
+    as_axes,
+    is_tracked,
+    may_be_split,
+    sharded_axes,
+    vary,
+)
 from jmp_scaling._base.tree import PyTree, is_inexact
 
 
@@ -118,7 +126,10 @@ def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
 
     def in_one_pass() -> Norm:
         scaled = [x.astype(dtype) * factor for x in parts]
-        return _in_best_unit(lambda unit: _sum_of_squares(scaled, dtype, unit), dtype)
+        units = 1.0, _limits(dtype)[1], 1 / _limits(dtype)[1]
+        factors = [_inverse(unit, dtype) for unit in units]
+        totals = _add([_squares_in_units(x, factors) for x in scaled])
+        return _in_best_unit(lambda unit: totals[units.index(unit)], dtype)
 
     def relative_to_largest() -> Norm:
         largest = jnp.stack([_largest(x.astype(dtype)) for x in parts]).max()
@@ -163,9 +174,23 @@ def _in_best_unit(total: Callable[[float], jax.Array], dtype: np.dtype) -> Norm:
 
 
 def _sum_of_squares(parts: Sequence[jax.Array], dtype: np.dtype, unit: float) -> jax.Array:
-    # Given a constant, XLA may rewrite (x * c)^2 as x^2 * c^2, which is the overflow to avoid.
-    factor = None if unit == 1 else lax.optimization_barrier(jnp.asarray(1 / unit, dtype))
+    factor = _inverse(unit, dtype)
     return _add([_squares(x.astype(dtype), factor) for x in parts] or [jnp.zeros((), dtype)])
+
+
+def _inverse(unit: float, dtype: np.dtype) -> jax.Array | None:
+    # Given a constant, XLA may rewrite (x * c)^2 as x^2 * c^2, which is the overflow to avoid.
+    return None if unit == 1 else lax.optimization_barrier(jnp.asarray(1 / unit, dtype))
+
+
+@jax.jit
+def _squares_in_units(x: jax.Array, factors: list[jax.Array | None]) -> jax.Array:
+    """Returns a vector with `_squares` for each factor."""
+    # A GPU sums a large array in two kernels. With the rows' sums stacked, all share the second.
+    is_long = x.ndim > 1 and isinstance(x.shape[-1], int) and x.shape[-1] >= 128
+    axis = -1 if is_long and not may_be_split(x) else None
+    sums = jnp.stack([jnp.square(x if f is None else x * f).sum(axis) for f in factors])
+    return sums.sum(range(1, sums.ndim))
 
 
 def _add(scalars: Sequence[jax.Array]) -> jax.Array:
