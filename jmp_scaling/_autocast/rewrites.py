@@ -93,7 +93,7 @@ class Match(NamedTuple):
     """A rewrite, and the equations that it replaces.
 
     Attributes:
-        indices: Those of the equations. The rewrite runs in place of the last.
+        indices: Those of the equations. The rewrite runs in place of the last one listed.
         inlined: The indices of earlier equations that the rewrite computes for itself, such as a
             mask's. They also run as written if anything else needs them.
     """

@@ -19,6 +19,7 @@ from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import calls, evaluate, matmuls, traits
+from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.types import Eqn, Shape
@@ -105,8 +106,11 @@ class SplitProjection(Rewrite):
 
             return evaluate.run_equations(subgraph.eqns, known, subgraph.outvars, apply)
         x = x.astype(self.dot.recipe.result)
+        later = with_gradient_hint(x, lax.optimization_barrier)  # As in `LastTwoReaders`.
         parts = [
-            dataclasses.replace(self.dot, barriers=(i, 0)).apply(product, [x, part])[0]
+            dataclasses.replace(self.dot, barriers=(i, 0)).apply(
+                product, [later if i else x, part]
+            )[0]
             for i, part in enumerate(lax.split(w, self.sizes, 1))
         ]
         for addition in additions:

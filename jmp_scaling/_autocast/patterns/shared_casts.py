@@ -18,9 +18,11 @@ from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._jax import traits
+from jmp_scaling._jax import traits, versions
+from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.target import is_probably_on_gpu
+from jmp_scaling._jax.types import Shape
 
 _MAKERS = traits.ELEMENTWISE | {Op.RESHAPE, Op.TRANSPOSE}
 _MOST_READERS = 3  # Each addition rounds, so a longer sum stays in float32.
@@ -37,17 +39,25 @@ def find(context: Context) -> Iterator[Match]:
             continue
         if all(_rounds(user, value, context) for user in value.users):
             yield Match((node.index,), SharedCast())
-            yield from _kept_separate(value, context)
+            yield from _readers(value, context)
 
 
-def _kept_separate(value: Value, context: Context) -> Iterator[Match]:
+def _readers(value: Value, context: Context) -> Iterator[Match]:
     """Stops XLA from merging the matmuls that read `value`, unless they have few rows."""
+    dots = {}
     for count, user in enumerate(value.users):
         dot = context.rewrites[user.index]
         assert isinstance(dot, HalfMatmul)
         if count and dot.wide_gradients and value.size >= user.inputs[dot.weights[0]].size:
             barriers = (count, 0) if dot.weights == (1,) else (0, count)
-            yield Match((user.index,), dataclasses.replace(dot, barriers=barriers))
+            dots[user] = dataclasses.replace(dot, barriers=barriers)
+    if len(dots) == 2:
+        second, third = dots
+        # The third can run right after the second if its weight needs no computing.
+        ready = [*second.eqn.invars, *versions.opened(context.analysis.jaxpr).invars]
+        if all(any(x is y for y in ready) for x in third.eqn.invars):
+            yield Match((third.index, second.index), LastTwoReaders(dots[second], dots[third]))
+    yield from (Match((user.index,), dot) for user, dot in dots.items())
 
 
 def _rounds(user: Node, value: Value, context: Context) -> bool:
@@ -69,3 +79,28 @@ class SharedCast(Rewrite):
         if is_probably_on_gpu(result):
             return [lax.convert_element_type(result, BFLOAT16)]
         return [result]
+
+
+@dataclasses.dataclass(frozen=True)
+class LastTwoReaders(Rewrite):
+    """The second and third of three matmuls, with a barrier on the sum of their input's gradients.
+
+    XLA does not fuse an addition into a matmul if it sees another such sum as the other operand.
+    """
+
+    second: HalfMatmul
+    third: HalfMatmul
+
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        known = dict(zip(subgraph.invars, args, strict=True))
+        shared = subgraph.eqn.invars[1 - self.third.weights[0]]
+        known[shared] = with_gradient_hint(known[shared], lax.optimization_barrier)
+        for dot, part in self._parts(subgraph):
+            (known[part.outvars[0]],) = dot.apply(part, [known[v] for v in part.invars])
+        return [known[v] for v in subgraph.outvars]
+
+    def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
+        return [s for dot, x in self._parts(subgraph) for s in dot.shapes_shared_with_backward(x)]
+
+    def _parts(self, subgraph: Subgraph) -> Iterator[tuple[HalfMatmul, Subgraph]]:
+        return zip((self.second, self.third), map(Subgraph.of_equation, subgraph.eqns), strict=True)
