@@ -10,6 +10,7 @@ from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.markers import recomputed_cast
+from jmp_scaling._jax.target import is_probably_on_one_gpu
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._ops.block_dot import BlockDot
 from jmp_scaling._ops.dot_axes import label_axes
@@ -25,10 +26,22 @@ class LoweredMatmul(Rewrite):
         recipe: The formats that the policy asks for. `effective_recipe` is what runs.
         weights: The operands that may be the weight: (0,) or (1,) if that is known, (0, 1) if both
             are inputs and the graph cannot tell, and () if neither is a weight.
+        rounded_on_gpu: The weights whose gradients a GPU keeps in bfloat16.
+        adds_to_stream: Whether a GPU writes the result in float32, in order to add it to a
+            residual stream in the same kernel.
     """
 
     recipe: Recipe
     weights: tuple[int, ...]
+    _: dataclasses.KW_ONLY
+    rounded_on_gpu: tuple[int, ...] = ()
+    adds_to_stream: bool = False
+
+    @property
+    def can_add_to_stream(self) -> bool:
+        """Whether its kernel can also add. cuBLAS can, with at most one scale for each operand."""
+        format = self.recipe.forward.lhs
+        return self.weights == (1,) and format.block_scale is None and format.block != "row"
 
     @property
     def effective_recipe(self) -> Recipe:
@@ -53,7 +66,6 @@ class HalfMatmul(LoweredMatmul):
         in_jvp_rule: Whether it is in a `custom_jvp` function, where an operand may be a tangent.
         dequantized: The operands that are dequantized weights. The backward pass dequantizes them
             again, because saving them would keep a 16-bit copy of every layer.
-        rounded_on_gpu: The weights whose gradients a GPU keeps in bfloat16.
         barriers: As in `HalfDot`, to keep it separate from matmuls that share an operand.
     """
 
@@ -61,7 +73,6 @@ class HalfMatmul(LoweredMatmul):
     wide_gradients: tuple[int, ...]
     in_jvp_rule: bool
     dequantized: tuple[int, ...]
-    rounded_on_gpu: tuple[int, ...] = ()
     barriers: tuple[int, int] = (0, 0)
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
@@ -76,7 +87,7 @@ class HalfMatmul(LoweredMatmul):
         dot = HalfDot(
             product,
             dtype,
-            self.wide_result,
+            self.wide_result or (self.adds_to_stream and is_probably_on_one_gpu(args[0])),
             self.wide_gradients,
             self.rounded_on_gpu,
             self.barriers,

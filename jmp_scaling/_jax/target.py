@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh
 
+from jmp_scaling._base.axes import may_be_split
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._jax.wrapper import batch_as_call, wrapper_primitive
@@ -77,6 +78,11 @@ def is_probably_on_gpu(x: Array) -> bool:
     if device := mesh.abstract_device:
         return "NVIDIA" in device.device_kind
     return Target.default(mesh).platform == "cuda"
+
+
+def is_probably_on_one_gpu(x: Array) -> bool:
+    """Like `is_probably_on_gpu`, if XLA will not partition `x`. A `shard_map`'s shard counts."""
+    return not may_be_split(x) and is_probably_on_gpu(x)
 
 
 Chooser: TypeAlias = Callable[[Target], FlatFunction | None]

@@ -202,3 +202,16 @@ def test_a_gated_product_is_recomputed():
     params = {k: normal(i, *shape, scale=0.25) for i, (k, shape) in enumerate(shapes.items())}
     pullback = jax.eval_shape(lambda p: jax.vjp(js.autocast(loss, POLICY), p, X)[1], params)
     assert sum(x.shape == (8, 6, 24) for x in jax.tree.leaves(pullback)) == 2
+
+
+def test_a_matmul_adds_its_unrounded_result_to_the_stream():
+    w = jnp.zeros((16, 16)).at[0].set(1).at[1].set(2.0**-10)  # bfloat16 cannot hold their sum.
+    seen = []
+
+    def loss(w, x):
+        new = x + jnp.sign(x @ weights(1)) ** 2 @ w
+        jax.debug.callback(lambda y: seen.append(y), new - x)
+        return head(layer(new, weights(2)))
+
+    jax.block_until_ready(jax.jit(js.autocast(loss, POLICY))(w, X))
+    np.testing.assert_allclose(seen[0], 1 + 2.0**-10, rtol=1e-5)

@@ -11,6 +11,7 @@ from jmp_scaling._autocast.patterns import (
     logits,
     shared_casts,
     softmax,
+    stream_sums,
 )
 from jmp_scaling._autocast.patterns.pattern import Context, Pattern
 from jmp_scaling._autocast.rewrites import Match, Plan
@@ -32,6 +33,7 @@ PATTERNS: tuple[Pattern, ...] = (
     softmax.find,
     convnets.find,
     joint_projection.find,
+    stream_sums.find,
     shared_casts.find,
     biases.find,
     _gated_products,

@@ -1,0 +1,98 @@
+"""Matches a dense layer that is added to a float32 residual stream, and lets its matmul add it.
+
+    x = x + (h @ w + bias)
+
+On a GPU the matmul then writes the float32 sum itself, while it computes. Otherwise it writes a
+16-bit result, which a second kernel adds to the stream.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
+from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.residual_stream import residual_adds
+from jmp_scaling._jax import matmuls, traits
+from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.markers import SAVED, mark
+from jmp_scaling._jax.names import Op
+from jmp_scaling._jax.target import is_probably_on_one_gpu
+
+
+def find(context: Context) -> Iterator[Match]:
+    if not context.rewrites or context.options.recompute:  # That option saves fewer sums.
+        return
+    for node in sorted(residual_adds(context.graph), key=lambda node: node.position):
+        if node.inside or node.outputs[0].aval.dtype != FLOAT32:
+            continue
+        if traits.has_partial_sums(node.eqn) or len(node.outputs[0].shape) < 2:
+            continue
+        for operand in (1, 0):
+            dot = _dense_layer(node.inputs[operand])
+            rewrite = context.rewrites.get(dot.index) if dot else None
+            if dot and isinstance(rewrite, LoweredMatmul) and rewrite.can_add_to_stream:
+                yield Match((dot.index,), dataclasses.replace(rewrite, adds_to_stream=True))
+                yield Match((node.index,), StreamSum(operand, rewrite.recipe.result))
+                break
+
+
+def _dense_layer(value: Value) -> Node | None:
+    """Returns the dot that makes `value`, perhaps with a bias, if nothing else reads its result."""
+    while len(value.users) == 1 and not value.is_output and (node := value.maker):
+        if node.inside or value.aval.dtype != FLOAT32:
+            break
+        if node.op == Op.DOT:
+            columns = len(node.inputs[1].shape) - len(matmuls.dimension_numbers(node.eqn)[0][1])
+            return node if columns == 1 and not matmuls.has_batch_axes(node.eqn) else None
+        if node.op != Op.ADD or node.inputs[1].size != value.shape[-1]:
+            break
+        value = node.inputs[0]
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamSum(Rewrite):
+    """An addition in the form that XLA fuses into a matmul.
+
+    Attributes:
+        operand: The index of the operand that is the matmul's result.
+        dtype: What the matmul's backward pass rounds its cotangent to.
+    """
+
+    operand: int
+    dtype: np.dtype
+
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        branch, stream = args[self.operand], args[1 - self.operand]
+        if not is_probably_on_one_gpu(branch):
+            return subgraph.as_written(args)
+        return [_add(self.dtype, branch, stream)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _add(dtype: np.dtype, branch: Array, stream: Array) -> Array:
+    a, b = (x.reshape(-1, x.shape[-1]) for x in (branch, stream))
+    # With the barrier as a second reader, XLA leaves the old stream intact. Otherwise it would add
+    # in place, after copying the stream for the backward pass.
+    return lax.optimization_barrier((a + b, b))[0].reshape(stream.shape)
+
+
+@_add.defjvp
+def _add_jvp(
+    dtype: np.dtype, args: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    def backward(cotangent: Array) -> list[Array]:
+        # One kernel writes both, so that neither is computed again by each of its readers.
+        narrow, wide = lax.optimization_barrier((cotangent.astype(dtype), cotangent))
+        return [narrow.astype(FLOAT32), wide]
+
+    total = _add(dtype, *args)
+    return mark(total, SAVED), linear(lambda ts: ts[0] + ts[1], backward, tangents, [], like=total)
