@@ -12,6 +12,7 @@ import numpy as np
 
 from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._graph import dataflow
+from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import calls, traits, versions
@@ -62,7 +63,8 @@ class TwoSizes:
         self.has_rows = [a.shape != b.shape for a, b in zip(whole.inputs, part.inputs, strict=True)]
         self.in_part: dict[Call, Call] = {}
         self._constants: dict[tuple[Frame, Value], Degree] = {}
-        self._pair(whole, part)
+        self._scalars: dict[tuple[Frame, Value], list[tuple[Constants, Value]]] = {}
+        self._pair(whole, part, [Constants(), Constants()])
         self.sums = [
             a
             for a, b in self.in_part.items()
@@ -79,10 +81,15 @@ class TwoSizes:
             degree = _degree_of_result(node, operands)
             if degree is not None and call in self.in_part:
                 degree += self._growth(node, self.in_part[call].node)
-            return [degree] * len(node.outputs)
+            return [self._by_value(frame, x) if degree == UNKNOWN else degree for x in node.outputs]
 
         inputs = [0] * len(self.whole.inputs)
         return dataflow.forward(Flow(None, _join, transfer), self.whole, inputs, self._constants)
+
+    def _by_value(self, frame: Frame, value: Value) -> Degree:
+        """Returns the degree of a scalar that only constants make, as in `jnp.prod(shape)`."""
+        numbers = [known.number(x) for known, x in self._scalars.get((frame, value), ())]
+        return self._degree_of_constant(*numbers) if numbers else UNKNOWN
 
     def _growth(self, a: Node, b: Node) -> float:
         """Returns the degree that a node adds by combining rows, or by reading their number."""
@@ -99,7 +106,8 @@ class TwoSizes:
         pools = _sizes(a.inputs) != _sizes(b.inputs) and _sizes(a.outputs) == _sizes(b.outputs)
         return UNKNOWN if pools and a.op not in _EXTREMES else 0
 
-    def _pair(self, whole: Frame, part: Frame) -> None:
+    def _pair(self, whole: Frame, part: Frame, known: list[Constants]) -> None:
+        known = [k.with_closure_of(f.jaxpr) for k, f in zip(known, (whole, part), strict=True)]
         ours, theirs = ([n for n in f.graph.nodes if n.op not in LAYOUT] for f in (whole, part))
         if list(map(_signature, ours)) != list(map(_signature, theirs)):
             raise UnclearGraphError
@@ -111,8 +119,16 @@ class TwoSizes:
             self.in_part[Call(whole, a)] = Call(part, b)
             twins.update(zip(a.outputs, b.outputs, strict=True))
             operands += zip(a.inputs, b.inputs, strict=True)
-            for bodies in zip(whole.bodies.get(a, ()), part.bodies.get(b, ()), strict=True):
-                self._pair(*bodies)
+            bodies = zip(whole.bodies.get(a, ()), part.bodies.get(b, ()), strict=True)
+            for i, (first, second) in enumerate(bodies):
+                inside = [
+                    k.inside(frame.graph, node.eqn, calls.bodies(node.eqn)[i])
+                    for k, frame, node in zip(known, (whole, part), (a, b), strict=True)
+                ]
+                self._pair(first, second, inside)
+        for pair in (*twins.items(), *operands):
+            if pair[0].size == pair[1].size == 1:
+                self._scalars[whole, pair[0]] = list(zip(known, pair, strict=True))
         closures = {
             value: array
             for frame in (whole, part)
