@@ -68,7 +68,7 @@ class TwoSizes:
         self.sums = [
             a
             for a, b in self.in_part.items()
-            if _terms(a.node) == count * _terms(b.node) > 0
+            if any(n(a.node) == count * n(b.node) > 0 for n in (_terms, _scattered_terms))
             and a.node.outputs[0].shape == b.node.outputs[0].shape
         ]
 
@@ -198,6 +198,15 @@ def _terms(node: Node) -> int:
     else:
         return 0
     return math.prod(node.inputs[0].shape[axis] for axis in axes)
+
+
+def _scattered_terms(node: Node) -> int:
+    """Returns how many numbers a node adds into zeros, as `segment_sum` and `bincount` do.
+
+    The result has no known degree, because each row may have a segment of its own.
+    """
+    is_sum = node.op == "scatter-add" and Constants().number(node.inputs[0]) == 0
+    return math.prod(node.inputs[2].shape) if is_sum else 0
 
 
 def _numbers_inside(eqn: Eqn) -> list[object]:
