@@ -6,23 +6,20 @@ Most losses are a short formula, here called the tail, of a few sums over rows:
 
 `mask.sum()` is a *count*: it can be computed for the whole batch without running the model. The
 other sum is a *term*. If the tail is affine in the terms, slices can be differentiated one by one.
+`loss_tail.py` checks that, and finds the parts of the tail that are not.
 """
 
-import enum
-import functools
 import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node
-from jmp_scaling._graph.taps import find_needed
-from jmp_scaling._graph.two_sizes import LINEAR, SELECTIONS, UNKNOWN, TwoSizes, UnclearGraphError
-from jmp_scaling._jax import calls, matmuls
-from jmp_scaling._jax.names import Op
+from jmp_scaling._graph.loss_tail import Reads, added_terms
+from jmp_scaling._graph.taps import Operand, Tap, find_needed, within_reach
+from jmp_scaling._graph.two_sizes import UNKNOWN, Degree, TwoSizes, UnclearGraphError
+from jmp_scaling._jax import matmuls
 
 
 class BatchSums(NamedTuple):
@@ -30,25 +27,17 @@ class BatchSums(NamedTuple):
 
     Attributes:
         counts: The sums that do not need the model.
-        terms: The other sums that the tail reads.
+        terms: The other sums that the tail reads, and its unclear terms.
         shared: The counts that each slice needs for its terms, as in `(e * (w / w.sum())).sum()`.
         factors: For each count and term, the whole batch's value over the total of the slices'.
-        degree: The degree of the loss in the number of rows: 0 for a mean, and 1 for a sum.
+        reduction: "mean" or "sum" if that of the slices' own losses is right, and otherwise None.
     """
 
     counts: list[Call]
-    terms: list[Call]
+    terms: list[Tap]
     shared: list[Call]
-    factors: dict[Call, float]
-    degree: float | None
-
-
-class _Reads(enum.Flag):
-    """How a value depends on the batch."""
-
-    NOTHING = 0  # Or only on counts.
-    TERMS = enum.auto()  # It is affine in the terms.
-    OTHER = enum.auto()
+    factors: dict[Tap, float]
+    reduction: str | None
 
 
 def find_sums(traces: TwoSizes, is_model: Sequence[bool]) -> BatchSums:
@@ -58,82 +47,86 @@ def find_sums(traces: TwoSizes, is_model: Sequence[bool]) -> BatchSums:
         traces: The loss function.
         is_model: For each input, whether a count must not depend on it.
     """
-    whole, sums = traces.whole, set(traces.sums)
-    is_loss = [i == 0 for i in range(len(whole.graph.outputs))]
+    cheap, frames = _cheap_sums(traces, is_model, set(traces.sums)), within_reach(traces.whole)
+    hidden = {call for call in traces.sums if call.frame not in frames}
+    inner = set(_sums_read(traces, _sums_read(traces, loss=True, stops=traces.sums)))
+    # Sharing a count must not change what a slice returns beside its loss, or the model's own
+    # statistics. It is all or none, so that a mean and a variance come from the same rows.
+    shareable = inner & _cheap_sums(traces, is_model, ())
+    if not cheap.difference(hidden, _sums_read(traces, inner - shareable, aux=True)) >= shareable:
+        shareable = set()
+    sums = _split(traces, cheap, shareable, ())
+    if sums.reduction or hidden.isdisjoint(sums.factors):
+        return sums
+    return _split(traces, cheap, shareable, hidden)
 
-    def reaching(outputs: list[bool], stops: Collection[Call], taps: list[Call]) -> list[Call]:
-        needed = find_needed(whole, outputs, stops, taps)
-        return [c for c in traces.sums if needed.of(c.frame, c.node.outputs)[0]]
 
-    outer = reaching(is_loss, sums, [])
-    inner = reaching([False] * len(is_loss), (), outer)
-    cheap = _cheap_sums(traces, is_model)
-    terms = [call for call in outer if call not in cheap]
-    if not outer or not set(terms).isdisjoint(inner):
+def _split(
+    traces: TwoSizes, cheap: set[Call], shareable: set[Call], hidden: Collection[Call]
+) -> BatchSums:
+    """Does the work of `find_sums`. A term that reads one of the `hidden` sums is unclear."""
+    assumed: dict[Call, Degree] = dict.fromkeys(shareable, 0)
+    degrees = traces.degrees(assumed)
+    summands = {c: [d or 0 for d in degrees.of(c.frame, c.node.inputs)] for c in traces.sums}
+    unknown = {call for call in traces.sums if UNKNOWN in summands[call]}
+    kinds = {call: Reads.COUNTS if call in cheap else Reads.TERMS for call in traces.sums}
+    added = added_terms(traces, kinds | dict.fromkeys([*unknown, *hidden], Reads.OTHER), degrees)
+    unclear = [term for term, reads in added.items() if Reads.OTHER in reads]
+    # An unclear term must see its slice alone.
+    if unshared := shareable & unknown.union(_sums_read(traces, unclear)):
+        return _split(traces, cheap, shareable - unshared, hidden)
+
+    outer = _sums_read(traces, loss=True, stops=[*traces.sums, *unclear])
+    if not outer:
         raise UnclearGraphError
-    _check_tail(traces, terms, is_loss)
-
-    # Sharing a count must not change what a slice returns beside its loss.
-    returned = reaching([not x for x in is_loss], (), [])
-    shared = inner if cheap.difference(returned).issuperset(inner) else []
+    shared = [call for call in _sums_read(traces, outer) if call in shareable]
     counts = list(dict.fromkeys([call for call in outer if call in cheap] + shared))
-    degrees, factors = traces.degrees(shared), {}
-    for call in counts + terms:
-        summands = [degree or 0 for degree in degrees.of(call.frame, call.node.inputs)]
-        if UNKNOWN in summands:
-            raise UnclearGraphError
-        factors[call] = traces.count ** sum(summands)
-    return BatchSums(counts, terms, shared, factors, degrees.of(whole, whole.graph.outputs)[0])
+    terms = [call for call in outer if call not in cheap]
+    factors: dict[Tap, float] = {c: traces.count ** sum(summands[c]) for c in counts + terms}
+    if unclear:
+        summed = _summed_terms(traces, added, unknown)
+        factors |= {term: 1 if term in summed else 1 / traces.count for term in unclear}
+    degree = degrees.of(traces.whole, traces.whole.graph.outputs)[0]
+    is_plain = not counts and not unclear and degree in (0, 1)
+    reduction = ("sum" if degree else "mean") if is_plain else None
+    return BatchSums(counts, [*terms, *unclear], shared, factors, reduction)
 
 
-def _cheap_sums(traces: TwoSizes, is_model: Sequence[bool]) -> set[Call]:
-    """Returns the sums that need no model, no product of matrices and no other sum."""
-    sums = set(traces.sums)
+def _summed_terms(
+    traces: TwoSizes, added: dict[Operand, Reads], unknown: set[Call]
+) -> set[Operand]:
+    """Returns the terms that grow with the number of rows, if an exact term is among them.
+
+    An unclear term is otherwise a mean over the slices. But the two halves of a contrastive
+    `unclear.sum() - e.sum()` balance each other, so both must be summed.
+    """
+    outer = unknown.intersection(_sums_read(traces, loss=True, stops=traces.sums))
+    degrees = traces.degrees(dict.fromkeys(outer, 1))
+    summed = {t for t in added if degrees.of(t.call.frame, t.call.node.inputs)[t.position] == 1}
+    return summed if any(added[t] == Reads.TERMS for t in summed) else set()
+
+
+def _sums_read(
+    traces: TwoSizes,
+    readers: Collection[Tap] = (),
+    *,
+    loss: bool = False,
+    aux: bool = False,
+    stops: Collection[Tap] = (),
+) -> list[Call]:
+    """Returns the sums that `readers`, the loss or the other outputs read, not through `stops`."""
+    outputs = [loss] + [aux] * (len(traces.whole.graph.outputs) - 1)
+    needed = find_needed(traces.whole, outputs, stops, readers)
+    return [call for call in traces.sums if needed.of(call.frame, call.node.outputs)[0]]
+
+
+def _cheap_sums(traces: TwoSizes, is_model: Sequence[bool], others: Collection[Call]) -> set[Call]:
+    """Returns the sums that need no model, no product of matrices and none of the `others`."""
 
     def transfer(frame: Frame, node: Node, costly: list[bool]) -> list[bool]:
         is_layer = matmuls.is_matmul_like(node.eqn) and all(len(x.shape) > 1 for x in node.inputs)
-        is_costly = any(costly) or is_layer or Call(frame, node) in sums
+        is_costly = any(costly) or is_layer or Call(frame, node) in others
         return [is_costly] * len(node.outputs)
 
     costly = dataflow.forward(Flow(False, operator.or_, transfer), traces.whole, is_model)
-    return {call for call in sums if not any(costly.of(call.frame, call.node.inputs))}
-
-
-def _check_tail(traces: TwoSizes, terms: list[Call], is_loss: list[bool]) -> None:
-    """Raises unless the loss reads the batch only through sums, and is affine in the terms."""
-    whole, sums = traces.whole, set(traces.sums)
-
-    def transfer(frame: Frame, node: Node, operands: list[_Reads]) -> list[_Reads]:
-        if (call := Call(frame, node)) in sums:
-            return [_Reads.TERMS if call in terms else _Reads.NOTHING]
-        reads = functools.reduce(operator.or_, operands, _Reads.NOTHING)
-        if reads and not _is_affine(node, [i for i, x in enumerate(operands) if x]):
-            reads = _Reads.OTHER
-        return [reads] * len(node.outputs)
-
-    inputs = [_Reads.OTHER if rows else _Reads.NOTHING for rows in traces.has_rows]
-    reads = dataflow.forward(Flow(_Reads.NOTHING, operator.or_, transfer), whole, inputs)
-    if _Reads.OTHER in reads.of(whole, whole.graph.outputs)[0]:
-        raise UnclearGraphError
-    # The flow above follows data, and so misses predicates and custom derivative rules.
-    needed = find_needed(whole, is_loss, sums, ())
-    for frame, node in traces.in_part:
-        operands = reads.of(frame, node.inputs)
-        is_unclear = (
-            (node.op == Op.COND and operands[0])
-            or (node.op == Op.WHILE and any(operands))
-            or (calls.has_user_rule(node.eqn) and _Reads.TERMS in operands)
-        )
-        if is_unclear and any(needed.of(frame, node.outputs)):
-            raise UnclearGraphError
-
-
-def _is_affine(node: Node, operands: list[int]) -> bool:
-    """Whether a node is affine in these operands together."""
-    if node.op in (Op.CONVERT, Op.DIVIDE):
-        return operands == [0] and jnp.issubdtype(node.outputs[0].aval.dtype, jnp.inexact)
-    if node.op in (Op.MULTIPLY, Op.DOT):
-        return len(operands) == 1
-    if node.op in SELECTIONS:
-        return set(operands) <= set(range(len(node.inputs))[SELECTIONS[node.op]])
-    return node.op in LINEAR
+    return {call for call in traces.sums if not any(costly.of(call.frame, call.node.inputs))}

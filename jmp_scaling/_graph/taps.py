@@ -1,4 +1,4 @@
-"""Evaluates a program while reading or replacing the results of some of its nodes.
+"""Evaluates a program while reading or replacing the results or operands of some nodes.
 
 The nodes may be inside `jit`, `checkpoint` and `scan`. In a scan, a node's result has a leading
 axis of iterations.
@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,60 +22,75 @@ from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn
 
+_OPENED = (Op.JIT, Op.CHECKPOINT, Op.SCAN)
 _Arrays: TypeAlias = Sequence[Any]  # None stands for an array that is not needed.
-_Results: TypeAlias = dict[int, Array]  # By a node's number, since the keys of a pytree must sort.
+_Results: TypeAlias = dict[int, Array]  # By a tap's number, since the keys of a pytree must sort.
+
+
+class Operand(NamedTuple):
+    """One operand of a node. Replacing it leaves the value's other readers as they are."""
+
+    call: Call
+    position: int
+
+
+Tap: TypeAlias = Call | Operand  # A `Call` stands for the node's only result.
 
 
 def find_needed(
-    frame: Frame, outputs: Sequence[bool], given: Collection[Call], taps: Collection[Call]
+    frame: Frame, outputs: Sequence[bool], given: Collection[Tap], taps: Collection[Tap]
 ) -> Facts[bool]:
-    """Finds the values that some outputs and the `taps` need, if the `given` results are known."""
+    """Finds the values that some outputs and the `taps` need, if those in `given` are known."""
+    given, taps = set(given), set(taps)
 
     def transfer(frame: Frame, node: Node, results: list[bool]) -> list[bool]:
         call = Call(frame, node)
-        return [call in taps or (any(results) and call not in given)] * len(node.inputs)
+        runs = call in taps or (any(results) and call not in given)
+        operands = (Operand(call, i) for i in range(len(node.inputs)))
+        return [x in taps or (runs and x not in given) for x in operands]
 
     return dataflow.backward(Flow(False, operator.or_, transfer, True), frame, outputs)
 
 
-def can_tap(frame: Frame, nodes: Collection[Call]) -> bool:
-    """Whether `run_tapped` can reach all of these nodes."""
-    return all(
-        can_tap(body, nodes)
-        if node.op in (Op.JIT, Op.CHECKPOINT, Op.SCAN)
-        else not any(call in nodes for call in body.primitives())
-        for node, bodies in frame.bodies.items()
-        for body in bodies
-    )
+def within_reach(frame: Frame) -> set[Frame]:
+    """Returns the frames whose nodes `run_tapped` can read and replace."""
+    bodies = (body for node, (body, *_) in frame.bodies.items() if node.op in _OPENED)
+    return {frame}.union(*map(within_reach, bodies))
 
 
 def run_tapped(
     frame: Frame,
     inputs: _Arrays,
-    given: Mapping[Call, Array],
-    taps: Sequence[Call],
+    given: Mapping[Tap, Array],
+    taps: Sequence[Tap],
     outputs: Sequence[bool] | None = None,
 ) -> tuple[_Arrays, list[Array]]:
-    """Returns a program's outputs, and the results of the nodes in `taps`.
+    """Returns a program's outputs, and the values of `taps`.
 
     Args:
         frame: The program.
         inputs: Its inputs. One that is not needed may be None.
-        given: Results to use in place of those of some nodes.
-        taps: The nodes to read. Their gradients flow only through the results returned here.
+        given: Arrays to use in place of some results and operands.
+        taps: What to read. Differentiate the values returned for these, and not the outputs.
         outputs: Which outputs are needed. Nothing else is then computed. None runs everything.
     """
-    numbers = {call: i for i, call in enumerate([*taps, *given])}
+    numbers = {tap: i for i, tap in enumerate([*taps, *given])}
+    marks: dict[Call, dict[int | None, int]] = {}
+    for tap, number in numbers.items():
+        call, position = tap if isinstance(tap, Operand) else (tap, None)
+        marks.setdefault(call, {})[position] = number
     needed = None if outputs is None else find_needed(frame, outputs, given, taps)
-    known = {numbers[call]: x for call, x in given.items()}
-    results, tapped = _Evaluation(numbers, needed).run(frame, inputs, known)
+    feeds_tap = find_needed(frame, [False] * len(frame.graph.outputs), given, taps)
+    known = {numbers[tap]: x for tap, x in given.items()}
+    results, tapped = _Evaluation(marks, needed, feeds_tap).run(frame, inputs, known)
     return results, [tapped[i] for i in range(len(taps))]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Evaluation:
-    numbers: Mapping[Call, int]
+    marks: Mapping[Call, Mapping[int | None, int]]  # Taps' numbers by operand. None is the result.
     needed: Facts[bool] | None
+    feeds_tap: Facts[bool]
 
     def run(self, frame: Frame, inputs: _Arrays, given: _Results) -> tuple[_Arrays, _Results]:
         tapped: _Results = {}
@@ -102,13 +117,19 @@ class _Evaluation:
     def _apply(
         self, frame: Frame, node: Node, args: _Arrays, given: _Results
     ) -> tuple[_Arrays, _Results]:
-        if (number := self.numbers.get(Call(frame, node))) is not None:
+        marks = self.marks.get(Call(frame, node), {})
+        if (number := marks.get(None)) is not None:
             if number in given:
                 return [given[number]], {}
             (result,) = calls.bind(node.eqn, args)
             # Otherwise a zero cotangent could meet a division by this slice's count of zero.
-            return [lax.stop_gradient(result)], {number: result}
-        if node.op not in (Op.JIT, Op.CHECKPOINT, Op.SCAN):
+            is_last = not any(self.feeds_tap.of(frame, node.outputs))
+            return [lax.stop_gradient(result) if is_last else result], {number: result}
+        if marks:
+            args = [given.get(marks.get(i, -1), x) for i, x in enumerate(args)]
+            read = {n: args[i] for i, n in marks.items() if i is not None and n not in given}
+            return calls.bind(node.eqn, _filled(args, node.inputs)), read
+        if node.op not in _OPENED:
             return calls.bind(node.eqn, _filled(args, node.inputs)), {}
         (body,) = frame.bodies[node]
         given = {i: given[i] for i in self._marks(frame, node) if i in given}
@@ -139,7 +160,7 @@ class _Evaluation:
     def _marks(self, frame: Frame, node: Node) -> list[int]:
         """Returns the numbers of the tapped and given nodes among a node and its bodies."""
         inside = (call for body in frame.bodies.get(node, ()) for call in body.primitives())
-        return [self.numbers[c] for c in (Call(frame, node), *inside) if c in self.numbers]
+        return [n for c in (Call(frame, node), *inside) for n in self.marks.get(c, {}).values()]
 
     def _is_needed(self, frame: Frame, node: Node) -> bool:
         is_read = self.needed is None or any(self.needed.of(frame, node.outputs))

@@ -5,7 +5,7 @@ can: whatever differs between them depends on the size of the batch.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -72,12 +72,12 @@ class TwoSizes:
             and a.node.outputs[0].shape == b.node.outputs[0].shape
         ]
 
-    def degrees(self, shared: Collection[Call]) -> Facts[Degree]:
-        """Returns each value's degree, if `part` is given the results of `shared` from `whole`."""
+    def degrees(self, assumed: Mapping[Call, Degree]) -> Facts[Degree]:
+        """Returns each value's degree, given the degrees of some nodes' results."""
 
         def transfer(frame: Frame, node: Node, operands: list[Degree]) -> list[Degree]:
-            if (call := Call(frame, node)) in shared:
-                return [0]
+            if (call := Call(frame, node)) in assumed:
+                return [assumed[call]]
             degree = _degree_of_result(node, operands)
             if degree is not None and call in self.in_part:
                 degree += self._growth(node, self.in_part[call].node)

@@ -75,7 +75,7 @@ def make_train_step(
         has_state: Whether `loss_fn` takes and returns a model state.
         microbatches: Splits the batch into this many slices of consecutive rows, and combines their
             gradients in float32 for one update. For means, masked means and sums the result is the
-            whole batch's. For other losses, slices count equally. Each slice gets its own split of
+            whole batch's. Any other term is a mean over slices. Each slice gets its own split of
             any random key.
         microbatch_weight: Overrides that with a weighted average. It is a function of a slice's
             arguments that gives the slice's weight. A slice of weight 0 is left out.

@@ -8,6 +8,7 @@ A short pass over the slices finds such counts first. `_graph/batch_sums.py` has
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from jax import lax
 from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.batch_sums import BatchSums, find_sums
-from jmp_scaling._graph.taps import can_tap, find_needed, run_tapped
+from jmp_scaling._graph.taps import Operand, Tap, find_needed, run_tapped
 from jmp_scaling._graph.two_sizes import TwoSizes, UnclearGraphError
 from jmp_scaling._jax.trace import Traced, is_input
 from jmp_scaling._train.batch import Call, Slices
@@ -87,17 +88,15 @@ def _rewrite(
     is_model = _is_model(model, traces.part)
     streams = _random_streams(model, part, traces.part, is_model)
     sums = find_sums(traces, [flag and i not in streams for i, flag in enumerate(is_model)])
-    if not sums.counts and sums.degree in (0, 1):  # A plain mean or sum needs no rewriting.
-        return SliceLoss(loss_fn, "sum" if sums.degree else "mean")
-    if not can_tap(traces.whole, sums.factors):
-        raise UnclearGraphError
+    if sums.reduction:  # A plain mean or sum needs no rewriting.
+        return SliceLoss(loss_fn, sums.reduction)
     totals, is_empty = _count(traces, sums, model, slices, streams)
 
     @functools.wraps(loss_fn, updated=())
     def rewritten(*args: PyTree, **kwargs: PyTree) -> PyTree:
         inputs, _ = split((args, kwargs), is_input)
-        shared = {traces.in_part[node]: totals[node] for node in sums.shared}
-        taps = [traces.in_part[node] for node in sums.terms]
+        shared = {_in_part(traces, node): totals[node] for node in sums.shared}
+        taps = [_in_part(traces, term) for term in sums.terms]
         outputs, terms = run_tapped(traces.part, inputs, shared, taps)
         given = totals | {
             node: _times(x, count * sums.factors[node])
@@ -110,6 +109,12 @@ def _rewrite(
 
     trace(rewritten, first)  # Any error must come here, where there is a fallback.
     return SliceLoss(rewritten, "mean", is_empty)
+
+
+def _in_part(traces: TwoSizes, tap: Tap) -> Tap:
+    if isinstance(tap, Operand):
+        return Operand(traces.in_part[tap.call], tap.position)
+    return traces.in_part[tap]
 
 
 def _check_returns_loss(traced: Traced, frame: dataflow.Frame) -> None:
@@ -157,7 +162,7 @@ def _random_streams(
 
 def _count(
     traces: TwoSizes, sums: BatchSums, model: Model, slices: Slices, streams: dict[int, int]
-) -> tuple[dict[dataflow.Call, jax.Array], jax.Array | None]:
+) -> tuple[dict[Tap, jax.Array], jax.Array | None]:
     """Returns the whole batch's counts, and which slices have a count of zero."""
     if not sums.counts:
         return {}, None
@@ -174,7 +179,7 @@ def _count(
 
     before, _ = split(model.args, is_input)
     _, counts = lax.scan(of_slice, {i: before[i] for i in streams}, slices.arrays)
-    totals = {
+    totals: dict[Tap, jax.Array] = {
         node: _times(x.sum(0).astype(x.dtype), sums.factors[node])
         for node, x in zip(sums.counts, counts, strict=True)
     }
@@ -183,4 +188,4 @@ def _count(
 
 
 def _times(x: jax.Array, factor: float) -> jax.Array:
-    return x if factor == 1 else x * jnp.asarray(factor, x.dtype)
+    return x if math.isclose(factor, 1) else x * jnp.asarray(factor, x.dtype)

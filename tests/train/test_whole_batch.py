@@ -90,7 +90,7 @@ UNCLEAR = {
     "root": lambda e, m: jnp.sqrt(e.mean()),
     "log of a sum": lambda e, m: jnp.log(e.sum()),
     "product": lambda e, m: e.sum() * e.mean(),
-    "largest": lambda e, m: e.max() + e.sum(),
+    "largest": lambda e, m: e.max(),
     "first row": lambda e, m: e[0].sum(),
     "count from the model": lambda e, m: masked(e, e > 0.1),
     "softmax over rows": lambda e, m: (jax.nn.softmax(e, 0) * e).sum(),
