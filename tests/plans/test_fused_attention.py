@@ -98,11 +98,14 @@ PADDED = {
 
 @pytest.mark.parametrize("name", PADDED)
 def test_key_padding_takes_linear_memory(name):
-    plan = compilers.plan(gradient(PADDED[name]), *arguments(4, 4096, 2, 64))
-    assert plan.temp_mib < 62  # A 16-bit mask of queries by keys would take 128.
+    # A constant mask takes long to examine, so those forms run at an eighth of the size.
+    is_causal = "causal" in name or "window" in name
+    sizes, limit = ((4, 4096, 2, 64), 500 / 8) if is_causal else ((4, 8192, 8, 64), 500)
+    plan = compilers.plan(gradient(PADDED[name]), *arguments(*sizes))
+    assert plan.temp_mib < limit  # One 16-bit mask of queries by keys would exceed that.
     assert not [kernel for kernel in plan.kernels if kernel.kind == "matmul"]
     assert kernels(plan) == (1, 1)
-    assert ("CAUSAL" in plan.hlo) == ("causal" in name or "window" in name)
+    assert ("CAUSAL" in plan.hlo) == is_causal
 
 
 @pytest.mark.parametrize("chip", ["A100", "H100", "B200"])

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._jax.linear import linear
 from jmp_scaling._ops.attention_spec import AttentionSpec, Band, has_keys, visible
 
 # `as_features` writes a key's float32 bias as `sum(factor * part)`, with three 16-bit parts. In
@@ -55,23 +56,31 @@ def encoding(spec: AttentionSpec, most_features: int) -> Callable[..., CudnnArgu
 def as_lengths(spec: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -> CudnnArguments:
     """Moves the visible keys to the front and passes their number. With no band, order is free."""
 
-    def compacted(is_visible: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
-        count, index = is_visible.sum(dtype=jnp.int32), jnp.arange(len(is_visible))
+    def orders(is_visible: Array) -> tuple[Array, Array]:
+        count, index = is_visible.sum(), jnp.arange(len(is_visible))
         destinations = (
             jnp.where(is_visible, jnp.cumsum(is_visible), count + jnp.cumsum(~is_visible)) - 1
         )
-        order = jnp.zeros_like(index).at[destinations].set(index, unique_indices=True)
-        # The select also discards whatever cuDNN leaves in the gradients beyond the length.
-        k, v = (
-            jnp.where(is_visible[:, None, None], x, jnp.zeros_like(x))
-            .at[order]
-            .get(unique_indices=True, mode="promise_in_bounds")
-            for x in (k, v)
-        )
-        return k, v, jnp.maximum(count, 1)
+        return jnp.zeros_like(index).at[destinations].set(index, unique_indices=True), destinations
 
-    k, v, lengths = jax.vmap(compacted)(jnp.broadcast_to(mask[:, 0, 0], k.shape[:2]), k, v)
-    return CudnnArguments(q, k, v, key_lengths=lengths)
+    is_visible = jnp.broadcast_to(mask[:, 0, 0], k.shape[:2])
+    order, inverse = jax.vmap(orders)(is_visible)
+    # The select also discards whatever cuDNN leaves in the gradients beyond the length.
+    k, v = (jnp.where(is_visible[..., None, None], x, jnp.zeros_like(x)) for x in (k, v))
+    k, v = (_permuted(x, order, inverse) for x in (k, v))
+    return CudnnArguments(q, k, v, key_lengths=jnp.maximum(is_visible.sum(1, dtype=jnp.int32), 1))
+
+
+def _permuted(x: Array, order: Array, inverse: Array) -> Array:
+    """Reorders each example's keys. The gradient is a gather too, where JAX's would scatter."""
+    take = jax.vmap(lambda x, order: x.at[order].get(unique_indices=True, mode="promise_in_bounds"))
+    return linear(
+        lambda xs, order, _: take(xs[0], order),
+        lambda cotangent, _, inverse: [take(cotangent, inverse)],
+        [x],
+        [order, inverse],
+        like=x,
+    )
 
 
 def as_features(spec: AttentionSpec, q: Array, k: Array, v: Array, extra: Array) -> CudnnArguments:
