@@ -90,19 +90,23 @@ def to_format(
     if format.block_scale is None:
         axes = contracted if format.block == "row" else None
         return round_with_scale(x, scale_for(x, format.dtype, axes), format.dtype)
-    x, length = _forbid_derivative(x), BLOCK_LENGTHS[format.block_scale]
+    x, length = forbid_derivative(x), BLOCK_LENGTHS[format.block_scale]
     axis = block_axis(x.shape, format, contracted)
     x = via_bfloat16(blocks.rotated(x, axis)) if format.rotated else x
     # As integers, magnitudes keep their order, and NaN is the largest on every device.
-    largest = blocks.block_max(lax.bitcast_convert_type(jnp.abs(x), jnp.int32), axis, length)
-    if format.square and free:
-        squares = blocks.block_max(largest, block_axis(x.shape, format, free), length)
-        largest = blocks.spread(squares, largest.shape, length)
+    largest = lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
+    # With one order of a square's axes, XLA sees that both products quantize a weight alike.
+    others = [block_axis(x.shape, format, free)] if format.square and free else []
+    for along in sorted([axis, *others], reverse=True):
+        largest = blocks.block_max(largest, along, length)
     scale: Any
     if format.block_scale == E8M0:
         scale, inverse = _powers_of_two(largest, format.dtype)
     else:
         scale, inverse = _two_level_scales(lax.bitcast_convert_type(largest, FLOAT32), format.dtype)
+    if others:  # A kernel takes a scale for each row of a square.
+        rows = [largest.shape[i] if i == axis else size for i, size in enumerate(x.shape)]
+        scale = Quantized(blocks.spread(scale.values, rows, length), scale.scale)
     top = largest_of(format.dtype)
     scaled = jnp.clip(x * blocks.spread(inverse, x.shape, length), -top, top)
     if format.stochastic:
@@ -135,14 +139,16 @@ def _two_level_scales(largest: jax.Array, dtype: np.dtype) -> tuple[Quantized, j
     """Returns NVFP4's scales, E4M3 per block times one float32, and the products' inverses."""
     top, least = largest_of(dtype), float(jnp.finfo(E4M3).tiny)
     # The floor keeps the inverses finite.
-    overall = jnp.maximum(largest.max(initial=0) / (top * largest_of(E4M3)), 2.0**-119)
+    floor = 2.0**-119
+    overall = jnp.maximum(largest / (top * largest_of(E4M3)), floor)
+    overall = overall.max(initial=floor if largest.size == 0 else None)
     scales = jnp.clip(largest / top / overall, least, largest_of(E4M3)).astype(E4M3)
     return Quantized(scales, overall), 1 / overall / scales.astype(FLOAT32)
 
 
 def scale_for(x: jax.Array, dtype: np.dtype, axes: tuple[int, ...] | None) -> jax.Array:
     """Returns the scale that maps the largest magnitude along `axes` to the maximum of `dtype`."""
-    largest = jnp.max(jnp.abs(_forbid_derivative(x)), axes, keepdims=axes is not None, initial=0)
+    largest = jnp.max(jnp.abs(forbid_derivative(x)), axes, keepdims=axes is not None, initial=0)
     return jnp.maximum(largest / largest_of(dtype), jnp.finfo(jnp.float32).tiny)
 
 
@@ -169,11 +175,12 @@ def times_block_scales(values: jax.Array, scales: jax.Array | None, dtype: np.dt
 
 
 @jax.custom_jvp
-def _forbid_derivative(x: jax.Array) -> jax.Array:
+def forbid_derivative(x: jax.Array) -> jax.Array:
+    """Returns `x`, with a clear error in place of the derivative of what is computed from it."""
     return x
 
 
-@_forbid_derivative.defjvp
+@forbid_derivative.defjvp
 def _no_derivative(*args: object) -> NoReturn:
     # JAX's own rule would round tangents to FP8 with no scale of their own, and lose most of them.
     raise TypeError(
