@@ -156,3 +156,13 @@ def twin(request, monkeypatch):
     if request.node.get_closest_marker("kernel_trial") is None:
         monkeypatch.setattr(Twin, "check", lambda *_: None)
     return Twin.forms
+
+
+@pytest.fixture
+def as_if_on_gpu(monkeypatch):
+    """Makes the package take the CPU for an NVIDIA GPU, so that a GPU's rewrites run here."""
+    from jmp_scaling._jax import target
+
+    real, gpu = target._target, dict(platform="cuda", device=None)
+    monkeypatch.setattr(target, "_target", lambda *args: real(*args)._replace(**gpu))
+    monkeypatch.setattr(target.Target, "default", lambda mesh: target.Target("cuda", None))

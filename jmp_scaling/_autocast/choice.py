@@ -63,9 +63,8 @@ def choose(matmul: Matmul, options: Options, small: Collection[int]) -> Choice:
     if why:
         reason = f"not {'FP8' if recipe.is_fp8 else recipe.name}: {why}"
         return _in_16_bits(matmul, plain_recipe(recipe.result), reason, caution is not None)
-    known = recipe, matmul.weights, matmul.location.backward
-    wide_gradients = delicate.wide_gradients(matmul, recipe.result)
-    return Choice(ScaledMatmul(*known, options.accumulates, wide_gradients), reason)
+    known = recipe, matmul.weights, delicate.wide_gradients(matmul, recipe.result)
+    return Choice(ScaledMatmul(*known, matmul.location.backward, options.accumulates), reason)
 
 
 def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = False) -> Choice:
@@ -77,10 +76,10 @@ def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = Fa
     rewrite = HalfMatmul(
         recipe,
         matmul.weights,
-        why_wide is not None,
         delicate.wide_gradients(matmul, recipe.result),
         matmul.location.in_jvp_rule,
         matmul.quantized_weights,
+        wide_result=why_wide is not None,
     )
     return Choice(rewrite, reason, why_wide=why_wide, cautious=cautious)
 

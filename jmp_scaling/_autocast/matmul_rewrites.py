@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from jax import Array, lax
 
 from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
-from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.markers import recomputed_cast
-from jmp_scaling._jax.target import is_probably_on_one_gpu
+from jmp_scaling._jax.target import is_probably_on_gpu, is_probably_on_one_gpu
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._ops.block_dot import BlockDot
-from jmp_scaling._ops.dot_axes import label_axes
-from jmp_scaling._ops.fp8_dot import Fp8Dot
+from jmp_scaling._ops.dot_axes import DotAxes, label_axes
+from jmp_scaling._ops.fp8_dot import Fp8Dot, GpuFp8Dot
 from jmp_scaling._ops.half_dot import HalfDot
 
 
@@ -26,6 +26,9 @@ class LoweredMatmul(Rewrite):
         recipe: The formats that the policy asks for. `effective_recipe` is what runs.
         weights: The operands that may be the weight: (0,) or (1,) if that is known, (0, 1) if both
             are inputs and the graph cannot tell, and () if neither is a weight.
+        wide_gradients: The operands whose gradients are written in float32. The block formats
+            ignore this.
+        wide_result: Whether the product is written in float32, without rounding to 16 bits.
         rounded_on_gpu: The weights whose gradients a GPU keeps in bfloat16.
         adds_to_stream: Whether a GPU writes the result in float32, in order to add it to a
             residual stream in the same kernel.
@@ -33,7 +36,9 @@ class LoweredMatmul(Rewrite):
 
     recipe: Recipe
     weights: tuple[int, ...]
+    wide_gradients: tuple[int, ...]
     _: dataclasses.KW_ONLY
+    wide_result: bool = False
     rounded_on_gpu: tuple[int, ...] = ()
     adds_to_stream: bool = False
 
@@ -42,6 +47,9 @@ class LoweredMatmul(Rewrite):
         """Whether its kernel can also add. cuBLAS can, with at most one scale for each operand."""
         format = self.recipe.forward.lhs
         return self.weights == (1,) and format.block_scale is None and format.block != "row"
+
+    def writes_float32(self, operand: Array) -> bool:
+        return self.wide_result or (self.adds_to_stream and is_probably_on_one_gpu(operand))
 
     @property
     def effective_recipe(self) -> Recipe:
@@ -61,16 +69,12 @@ class HalfMatmul(LoweredMatmul):
     """Casts the operands to 16 bits, and the result back to the dtype that the model expects.
 
     Attributes:
-        wide_result: Whether the product is written in float32, without rounding to 16 bits.
-        wide_gradients: The operands whose gradients are written in float32.
         in_jvp_rule: Whether it is in a `custom_jvp` function, where an operand may be a tangent.
         dequantized: The operands that are dequantized weights. The backward pass dequantizes them
             again, because saving them would keep a 16-bit copy of every layer.
         barriers: As in `HalfDot`, to keep it separate from matmuls that share an operand.
     """
 
-    wide_result: bool
-    wide_gradients: tuple[int, ...]
     in_jvp_rule: bool
     dequantized: tuple[int, ...]
     barriers: tuple[int, int] = (0, 0)
@@ -87,7 +91,7 @@ class HalfMatmul(LoweredMatmul):
         dot = HalfDot(
             product,
             dtype,
-            self.wide_result or (self.adds_to_stream and is_probably_on_one_gpu(args[0])),
+            self.writes_float32(args[0]),
             self.wide_gradients,
             self.rounded_on_gpu,
             self.barriers,
@@ -107,12 +111,12 @@ class ScaledMatmul(LoweredMatmul):
         backward: Whether JAX made the matmul in a backward pass, where it puts the cotangent on
             the left.
         accumulates: Whether the weights' gradients are summed over micro-batches. FP8 only.
-        wide_gradients: The operands whose gradients are stored in float32. FP8 only.
+        has_bias: Whether a bias is added to the result.
     """
 
     backward: bool
     accumulates: bool
-    wide_gradients: tuple[int, ...]
+    has_bias: bool = False
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         # In the other recipes, the two passes quantize a weight along different axes.
@@ -125,9 +129,8 @@ class ScaledMatmul(LoweredMatmul):
         sharding, out = matmuls.out_sharding(eqn), subgraph.outvars[0].aval
         if recipe.is_fp8:
             axes = label_axes(lhs, rhs, numbers, sharding)
-            accumulated = self.weights if self.accumulates else ()
-            dot = Fp8Dot(recipe, axes, self.backward, accumulated, self.wide_gradients)
-            return [lax.convert_element_type(dot(lhs, rhs, *args[2:]), out.dtype)]
+            result = self._fp8_dot(axes, args)(lhs, rhs, *args[2:])
+            return [lax.convert_element_type(result, out.dtype)]
         # A backward product puts blocks along an operand's free axes, so give a vector one.
         (contracted, _), (batch, _) = matmuls.dimension_numbers(eqn)
         is_vector = [x.ndim == len(contracted) + len(batch) for x in (lhs, rhs)]
@@ -135,7 +138,20 @@ class ScaledMatmul(LoweredMatmul):
         axes = label_axes(lhs, rhs, numbers, None if any(is_vector) else sharding)
         if self.weights == (0,) and not self.backward:  # `BlockDot` takes the weight second.
             lhs, rhs, axes = rhs, lhs, axes.swapped()
-        result = BlockDot(recipe, axes, self.backward, lhs.shape)(lhs, rhs)
+        on_gpu = is_probably_on_gpu(lhs)
+        # A trained weight has a gradient and optimizer state, next to which the copy is small.
+        saves_weight = on_gpu and bool(self.rounded_on_gpu)
+        dot = BlockDot(recipe, axes, self.backward, (lhs.shape, rhs.shape), on_gpu, saves_weight)
+        result = dot(lhs, rhs)
         if any(is_vector):
             result = lax.reshape(result, out.shape, out_sharding=sharding)
         return [lax.convert_element_type(result, out.dtype)]
+
+    def _fp8_dot(self, axes: DotAxes, args: Sequence[Array]) -> Fp8Dot:
+        settings = self.recipe, axes, self.backward, self.weights if self.accumulates else ()
+        is_plain = self.recipe.forward.lhs.block == "tensor" and not axes.is_ragged
+        if not is_plain or any(x.size == 0 for x in args) or not is_probably_on_gpu(args[0]):
+            return Fp8Dot(*settings, self.wide_gradients)
+        rounded = {*self.rounded_on_gpu, *(i for i in (0, 1) if args[i].dtype == BFLOAT16)}
+        wide = tuple(i for i in self.wide_gradients if i not in rounded)
+        return GpuFp8Dot(*settings, wide, self.weights, self.writes_float32(args[0]), self.has_bias)

@@ -11,7 +11,7 @@ from jax import Array
 from jmp_scaling._autocast import interpreter, patterns, residuals
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice, choose
-from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
+from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.residuals import SavePolicy
@@ -53,7 +53,7 @@ class Planner:
     def choose(self, matmul: Matmul) -> Choice:
         choice = choose(matmul, self.options, self.small)
         # In a scan, the gradient is written into a stack, so the stack's dtype decides.
-        if isinstance(choice.rewrite, HalfMatmul) and matmul.location.repeats == 1:
+        if isinstance(choice.rewrite, LoweredMatmul) and matmul.location.repeats == 1:
             rounded = self._rounded_gradients(matmul, choice.rewrite)
             return choice._replace(
                 rewrite=dataclasses.replace(choice.rewrite, rounded_on_gpu=rounded)
@@ -62,7 +62,7 @@ class Planner:
 
     def _rounded_gradients(self, matmul: Matmul, rewrite: Rewrite | None) -> tuple[int, ...]:
         """Returns the weights of a matmul whose gradients a GPU may keep in bfloat16."""
-        if not isinstance(rewrite, HalfMatmul) or rewrite.recipe.result != BFLOAT16:
+        if not isinstance(rewrite, LoweredMatmul) or rewrite.recipe.result != BFLOAT16:
             return ()
         if rewrite.wide_result or self.options.accumulates or matmul.role.is_attention:
             return ()

@@ -1,6 +1,7 @@
 """A dot or a ragged dot in FP8 with float32 scales, forward and backward.
 
 Both backward products reuse the FP8 operands of the forward product, so only those are saved.
+`GpuFp8Dot` is the same dot with one scale for each tensor, arranged for a GPU's compiler.
 """
 
 import dataclasses
@@ -9,14 +10,16 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jmp_scaling._base.quantized import Quantized
-from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
 from jmp_scaling._formats.quantize import round_with_scale, scale_for, to_format
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._ops.dot_axes import ROWS, Axes, DotAxes, align, contract, split_contraction
+from jmp_scaling._ops.gpu_quantize import laid_out, quantize_tensor
 from jmp_scaling._ops.kernels.fp8 import Fp8Kernel
 from jmp_scaling._ops.kernels.ragged_fp8 import RaggedFp8Kernel
 from jmp_scaling._ops.scaled_dot import ScaledDot
@@ -61,17 +64,13 @@ class Fp8Dot(ScaledDot[_Saved]):
         (values, scale, *sizes), format = saved, self.recipe.input_gradient.lhs
         this, other, out = self.axes.swapped() if operand else self.axes
         cotangent = _zero_unused_rows(cotangent, out, *sizes)
-        # Each branch rounds to bfloat16 and finds the maximum in the order that gives XLA the
-        # least memory traffic.
         if format.block == "row":
             # The saved operand's scales now run along the contraction, so the cotangent takes them.
             scaled = via_bfloat16(cotangent) * align(scale, other, out)
             g = to_format(scaled, format, out.missing_from(this))
             scale = align(g.scale, out, this)
         else:
-            g = round_with_scale(
-                via_bfloat16(cotangent), scale_for(cotangent, format.dtype, None), format.dtype
-            )
+            g = self._quantize_cotangent(cotangent, format.dtype)
             scale = scale * g.scale
         axes = DotAxes(out, other, this)
         if sizes:
@@ -82,6 +81,47 @@ class Fp8Dot(ScaledDot[_Saved]):
         is_wide = operand in self.wide_gradients and format.block == "tensor"
         kernel = Fp8Kernel(exact=True, result=FLOAT32 if is_wide else BFLOAT16)
         return kernel(axes, g.values, values) * scale
+
+    def _quantize_cotangent(self, cotangent: Array, dtype: np.dtype) -> Quantized:
+        return round_with_scale(via_bfloat16(cotangent), scale_for(cotangent, dtype, None), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuFp8Dot(Fp8Dot):
+    """A dot that is not ragged, with one scale for each tensor.
+
+    Attributes:
+        weights: The operands that may be the weight. Others are rounded to bfloat16 on their way.
+        wide_result: Whether the product is written in float32.
+        has_bias: Whether a bias is added to the product.
+    """
+
+    weights: tuple[int, ...]
+    wide_result: bool
+    has_bias: bool
+
+    def _quantize(self, operand: int, x: Array, format: Format) -> Quantized:
+        return quantize_tensor(x, format.dtype, is_computed=operand not in self.weights)
+
+    def _quantize_cotangent(self, cotangent: Array, dtype: np.dtype) -> Quantized:
+        return quantize_tensor(cotangent, dtype, is_computed=True, by_columns=self.has_bias)
+
+    def _multiply(self, axes: DotAxes, a: Quantized, b: Quantized, *sizes: Array) -> Array:
+        kernel = Fp8Kernel(self.lhs_is_gradient, FLOAT32 if self.wide_result else BFLOAT16)
+        product = kernel(axes, a.values, b.values)
+        # XLA fuses one factor into a matmul with a float32 result. Otherwise the kernel that reads
+        # the product applies both, which saves a kernel that would only multiply two scalars.
+        return product * (a.scale * b.scale) if self.wide_result else product * a.scale * b.scale
+
+    def _residuals(
+        self, operand: int, args: Sequence[Array], quantized: Sequence[Quantized]
+    ) -> _Saved:
+        (values, scale), axes = (
+            quantized[1 - operand],
+            self.axes.swapped() if operand else self.axes,
+        )
+        saved = Quantized(laid_out(values, axes.rhs.missing_from(axes.lhs)), scale)
+        return super()._residuals(operand, args, [saved, saved])
 
 
 def _zero_unused_rows(x: Array, axes: Axes, sizes: Array | None = None) -> Array:

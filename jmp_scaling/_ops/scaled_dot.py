@@ -50,9 +50,12 @@ class ScaledDot(abc.ABC, Generic[Residuals]):
 
     def _forward(self, lhs: Array, rhs: Array, *sizes: Array) -> tuple[Array, list[Quantized]]:
         formats = self.recipe.input_gradient if self.lhs_is_gradient else self.recipe.forward
-        a = quantize_lhs(lhs, formats.lhs, self.axes)
-        b = quantize_lhs(rhs, formats.rhs, self.axes.swapped())
+        a, b = self._quantize(0, lhs, formats.lhs), self._quantize(1, rhs, formats.rhs)
         return self._multiply(self.axes, a, b, *sizes), [a, b]
+
+    def _quantize(self, operand: int, x: Array, format: Format) -> Quantized:
+        """Quantizes an operand of the forward product."""
+        return quantize_lhs(x, format, self.axes.swapped() if operand else self.axes)
 
     def _jvp(self, args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         result, quantized = self._forward(*args)

@@ -10,18 +10,11 @@ from jax import lax
 
 import jmp_scaling as js
 from jmp_scaling import nnx as js_nnx
-from jmp_scaling._jax import target
 from tests.helpers import equations, error, normal
 
 POLICY = "mixed_bfloat16"
 X = normal(0, 8, 6, 16)
-
-
-@pytest.fixture(autouse=True)
-def as_if_on_gpu(monkeypatch):
-    real = target._target
-    monkeypatch.setattr(target, "_target", lambda *args: real(*args)._replace(platform="cuda"))
-    monkeypatch.setattr(target.Target, "default", lambda mesh: target.Target("cuda", None))
+pytestmark = pytest.mark.usefixtures("as_if_on_gpu")
 
 
 def is_rounded(x):

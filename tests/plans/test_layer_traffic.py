@@ -9,8 +9,8 @@ from tests.helpers import needs_compiler
 pytestmark = needs_compiler("H100")
 
 
-def plan_of(workload, cards=1):
-    step = workloads.our_step(workload, "mixed_bfloat16", **plans.FUSED)
+def plan_of(workload, cards=1, policy="mixed_bfloat16"):
+    step = workloads.our_step(workload, policy, **plans.FUSED)
     return plans.plan_of(step, workload.args, cards=cards)
 
 
@@ -39,3 +39,15 @@ def test_matmuls_add_to_the_stream_and_add_their_input_gradients():
     sums = [str(x.results[0]) for x in adding if x.results[0].shape == (320, 256)]
     assert sorted(sums) == ["bf16[320,256]"] * 3 + ["f32[320,256]"] * 2
     assert not [k for k in kernels if k.signature == "copy -> f32[320,256]"]
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+def test_fp8_writes_no_float32_copy_and_transposes_while_it_quantizes(cards):
+    sizes = dict(layers=1, width=512, hidden=1536, vocab=256, length=1024, kv_heads=8)
+    workload = workloads.llama(scanned=False, batch=2 * cards, **sizes)
+    plan = plan_of(workload, cards, "mixed_float8")
+    others = [kernel.instruction for kernel in plan.kernels if kernel.kind == "other"]
+    hidden = [x for x in others if x.results[0].size == 2048 * 1536]
+    assert hidden and not [x for x in hidden if "f32" in [y.dtype for y in x.results if y.shape]]
+    assert not [x for x in hidden if x.operands[0].results[0].bits == 8]
+    assert plan.calls["__cublas$lt$matmul$f8"] >= 17 and plan.collective_mib("all-gather") == 0

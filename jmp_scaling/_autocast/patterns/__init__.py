@@ -1,5 +1,6 @@
 """Patterns: groups of equations that run faster, or in less memory, if rewritten together."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from jmp_scaling._autocast import residuals
@@ -43,6 +44,8 @@ PATTERNS: tuple[Pattern, ...] = (
 
 def apply(context: Context) -> Plan:
     """Returns the patterns' matches, and one for each matmul and call that no pattern took."""
+    rewrites = {**context.rewrites, **biases.scaled_dots_with_a_bias(context)}
+    context = dataclasses.replace(context, rewrites=rewrites)
     plan: list[Match] = []
     taken: set[int] = set()
     single = (Match((index,), rewrite) for index, rewrite in context.rewrites.items())

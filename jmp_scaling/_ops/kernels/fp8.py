@@ -53,7 +53,10 @@ class Fp8Kernel(DotKernel):
     def reference(self, spec: DotSpec, *arrays: Array) -> list[Array]:
         # XLA itself widens FP8 operands on a device without FP8 arithmetic.
         precision = lax.Precision.HIGHEST if self.exact else lax.Precision.DEFAULT
-        return [narrow_dot(spec.axes, *arrays, result=self.result, precision=precision)]
+        dtype = BFLOAT16 if self.exact else self.result
+        return [
+            narrow_dot(spec.axes, *arrays, dtype=dtype, result=self.result, precision=precision)
+        ]
 
     def check(self, spec: DotSpec, target: Target) -> None:
         """Checks nothing: `run` and `reference` are the same XLA operation with other options."""
