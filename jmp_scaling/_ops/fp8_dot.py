@@ -5,6 +5,7 @@ Both backward products reuse the FP8 operands of the forward product, so only th
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -68,11 +69,11 @@ class Fp8Dot(ScaledDot[_Saved]):
             # The saved operand's scales now run along the contraction, so the cotangent takes them.
             scaled = via_bfloat16(cotangent) * align(scale, other, out)
             g = to_format(scaled, format, out.missing_from(this))
-            scale = align(g.scale, out, this)
+            scales = [align(g.scale, out, this)]
         else:
             g = self._quantize_cotangent(cotangent, format.dtype)
-            scale = scale * g.scale
-        axes = DotAxes(out, other, this)
+            scales = [scale, g.scale]
+        axes, scale = DotAxes(out, other, this), functools.reduce(jnp.multiply, scales)
         if sizes:
             return RaggedFp8Kernel(exact=True)(axes, g.values, values, *sizes) * scale
         if operand in self.accumulated:
@@ -80,10 +81,13 @@ class Fp8Dot(ScaledDot[_Saved]):
         # A kernel can fuse one scale for the whole tensor, but not a scale for each row.
         is_wide = operand in self.wide_gradients and format.block == "tensor"
         kernel = Fp8Kernel(exact=True, result=FLOAT32 if is_wide else BFLOAT16)
-        return kernel(axes, g.values, values) * scale
+        return self._scaled(kernel(axes, g.values, values), scales, is_wide)
 
     def _quantize_cotangent(self, cotangent: Array, dtype: np.dtype) -> Quantized:
         return round_with_scale(via_bfloat16(cotangent), scale_for(cotangent, dtype, None), dtype)
+
+    def _scaled(self, product: Array, scales: Sequence[Array], is_wide: bool) -> Array:
+        return product * functools.reduce(jnp.multiply, scales)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,10 +112,14 @@ class GpuFp8Dot(Fp8Dot):
 
     def _multiply(self, axes: DotAxes, a: Quantized, b: Quantized, *sizes: Array) -> Array:
         kernel = Fp8Kernel(self.lhs_is_gradient, FLOAT32 if self.wide_result else BFLOAT16)
-        product = kernel(axes, a.values, b.values)
+        return self._scaled(kernel(axes, a.values, b.values), [a.scale, b.scale], self.wide_result)
+
+    def _scaled(self, product: Array, scales: Sequence[Array], is_wide: bool) -> Array:
         # XLA fuses one factor into a matmul with a float32 result. Otherwise the kernel that reads
         # the product applies both, which saves a kernel that would only multiply two scalars.
-        return product * (a.scale * b.scale) if self.wide_result else product * a.scale * b.scale
+        if is_wide:
+            return super()._scaled(product, scales, is_wide)
+        return functools.reduce(jnp.multiply, scales, product)
 
     def _residuals(
         self, operand: int, args: Sequence[Array], quantized: Sequence[Quantized]
