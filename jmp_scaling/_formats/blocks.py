@@ -37,6 +37,16 @@ def block_max(x: jax.Array, axis: int, length: int) -> jax.Array:
     return _in_blocks(x, axis, length).max(axis + 1)
 
 
+def block_maxima(xs: Sequence[jax.Array], axis: int, length: int) -> list[jax.Array]:
+    """Returns `block_max` of several arrays in one reduction, which a CPU fuses with its inputs."""
+    blocks, zeros = [_in_blocks(x, axis, length) for x in xs], [np.zeros((), x.dtype) for x in xs]
+    return lax.reduce(blocks, zeros, _pairwise_max, [axis + 1])
+
+
+def _pairwise_max(xs: Sequence[jax.Array], ys: Sequence[jax.Array]) -> list[jax.Array]:
+    return list(map(lax.max, xs, ys))
+
+
 def spread(scale: jax.Array, shape: Sequence[int], length: int) -> jax.Array:
     """Repeats each block's scale over its block, so that the result broadcasts to `shape`."""
     for axis, (count, size) in enumerate(zip(scale.shape, shape, strict=True)):

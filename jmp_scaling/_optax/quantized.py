@@ -19,13 +19,20 @@ from jmp_scaling._base.tree import (
     is_floating,
     is_narrow,
     path_name,
+    split,
     strongly_typed,
     widen,
 )
 from jmp_scaling._formats.blocks import spread_over
-from jmp_scaling._formats.packing import BLOCK, pack, unpack
+from jmp_scaling._formats.packing import BLOCK, block_scales, encode, pack, unpack
 from jmp_scaling._formats.restored import holds_codes
 from jmp_scaling._graph.graph import depend_on_inputs
+from jmp_scaling._graph.remat import barrier
+from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.evaluate import evaluate
+from jmp_scaling._jax.names import op
+from jmp_scaling._jax.trace import is_input, trace
+from jmp_scaling._jax.types import Eqn
 from jmp_scaling._optax.inner import (
     as_transformation,
     check_state,
@@ -104,21 +111,60 @@ def with_quantized_state(
         _check_no_stray_codes(
             state, lambda: jax.eval_shape(wide_init, updates if params is None else params)
         )
-        old, wide = unpacked(state), params_for(tx, params)
-        updates, new = tx.update(jax.tree.map(widen, updates), old, wide, **extra)
-        leaves, treedef = jax.tree.flatten(with_types_of(new, old))
-        stored = zip(leaves, jax.tree.leaves(state.inner_state), state.scales, strict=True)
-        pairs = [
-            pack(x, state.updates, seed)
-            if scale is not None and before.dtype == jnp.int8
-            else (x, None if scale is None else jnp.zeros_like(scale))
-            for seed, (x, before, scale) in enumerate(stored)
-        ]
-        return updates, with_types_of(
-            QuantizedState(state.updates + 1, *_unzip(pairs, treedef)), state
-        )
+        grads, wide = jax.tree.map(widen, updates), params_for(tx, params)
+
+        def run(old: optax.OptState) -> tuple[PyTree, optax.OptState]:
+            updates, new = tx.update(grads, old, wide, **extra)
+            return updates, with_types_of(new, old)
+
+        updates, new, copy = _run_with_copy(run, state)
+        return updates, with_types_of(_packed_like(state, new, copy), state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _run_with_copy(
+    run: Callable[[optax.OptState], tuple[PyTree, optax.OptState]], state: QuantizedState
+) -> tuple[PyTree, optax.OptState, optax.OptState]:
+    """Runs the optimizer. Returns its updates, its new state, and an equal copy of that state.
+
+    A new moment has three readers: the update, the scales and the codes. For so many, XLA would
+    write it to memory in float32. So the codes read a copy, for which the optimizer's elementwise
+    operations run again. Anything else, such as a matmul or a callback, runs once.
+    """
+    old = unpacked(state)
+    # Outside `jit`, the optimizer may use Python control flow on values, and so cannot be traced.
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
+        updates, new = run(old)
+        return updates, new, new
+    traced, results = trace(run, old), dict[int, list[jax.Array]]()
+
+    def first(eqn: Eqn, args: list[jax.Array]) -> list[jax.Array]:
+        return results.setdefault(id(eqn), calls.bind(eqn, args))
+
+    def again(eqn: Eqn, args: list[jax.Array]) -> list[jax.Array]:
+        return calls.bind(eqn, args) if op(eqn) in traits.ELEMENTWISE else results[id(eqn)]
+
+    updates, new = traced.rebuild(evaluate(traced.jaxpr, traced.inputs, first))
+    # The barrier keeps XLA from merging the two computations.
+    same = unpacked(state._replace(scales=jax.tree.map(barrier, state.scales)))
+    _, copy = traced.rebuild(evaluate(traced.jaxpr, split(same, is_input)[0], again))
+    return updates, new, copy
+
+
+def _packed_like(
+    state: QuantizedState, new: optax.OptState, copy: optax.OptState
+) -> QuantizedState:
+    """Returns the state after `state`, with the arrays of `new` packed if they were before."""
+    pairs: list[tuple[jax.Array, jax.Array | None]] = []
+    leaves = map(jax.tree.leaves, (state.inner_state, new, copy))
+    for seed, (scale, before, x, same) in enumerate(zip(state.scales, *leaves, strict=True)):
+        if scale is not None and before.dtype == jnp.int8:
+            scale = block_scales(x)
+            pairs.append((encode(same, scale, state.updates, seed), scale))
+        else:
+            pairs.append((x, None if scale is None else jnp.zeros_like(scale)))
+    return QuantizedState(state.updates + 1, *_unzip(pairs, jax.tree.structure(new)))
 
 
 def unpacked(state: QuantizedState) -> optax.OptState:

@@ -20,7 +20,13 @@ from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.config import LossScaleConfig, check_config, highest_scale
 from jmp_scaling._scale.resuming import resumed
-from jmp_scaling._scale.state import LossScaleState, init_loss_scale, unscale, update_loss_scale
+from jmp_scaling._scale.state import (
+    LossScaleState,
+    init_loss_scale,
+    unscale,
+    unscale_after_check,
+    update_loss_scale,
+)
 
 # With this extra argument, the scaler only advances the loss scale and does not run the optimizer.
 # `_train/update.py` passes it, after setting `skip_next` if the gradients are not finite. Its value
@@ -150,11 +156,12 @@ class Scaler:
         # The gradients carry the state's scale, so a resumed scale counts from the next step on.
         current = resumed(state.loss_scale, self.config)
         scale = self._next_scale(current, jnp.isfinite(norm.root), self.config)
-        updates, inner_state = run_if(
-            ~scale.found_inf,
-            lambda: with_known_norm(run_inner, unscale(updates, state.loss_scale), norm),
-            state.inner_state,
-        )
+
+        def work() -> tuple[PyTree, optax.OptState]:
+            unscaled = unscale_after_check(updates, state.loss_scale, scale.found_inf)
+            return with_known_norm(run_inner, unscaled, norm)
+
+        updates, inner_state = run_if(~scale.found_inf, work, state.inner_state)
         return updates, LossScalingState(scale, inner_state)
 
     def _next_scale(

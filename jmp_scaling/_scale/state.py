@@ -83,6 +83,15 @@ def unscale(grads: T, state: LossScaleState) -> T:
     return jax.tree.map(lambda g: multiply(g, inverse) if is_inexact(g) else g, grads)
 
 
+def unscale_after_check(grads: T, state: LossScaleState, found_inf: jax.Array) -> T:
+    """`unscale` for a step that is applied, with a result that has to wait for `found_inf`.
+
+    Otherwise XLA may compute the optimizer's new moments in the kernel that checks the gradients,
+    and hold all of them in float32 until the check is over.
+    """
+    return unscale(grads, state._replace(scale=jnp.where(found_inf, 1, state.scale)))
+
+
 def update_loss_scale(
     state: LossScaleState, grads_finite: ArrayLike, config: LossScaleConfig = LossScaleConfig()
 ) -> LossScaleState:

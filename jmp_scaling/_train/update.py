@@ -29,7 +29,7 @@ from jmp_scaling._policy import Policy
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.resuming import resumed
-from jmp_scaling._scale.state import LossScaleState, unscale
+from jmp_scaling._scale.state import LossScaleState, unscale, unscale_after_check
 from jmp_scaling._train.parallel import DataParallel
 
 # Fields that disable a `LossScaleState`. They are Python values, so the scaler sees them while it
@@ -119,7 +119,7 @@ def apply_gradients(
         return jax.tree.leaves(optax.apply_updates(weights, updates)), _with_scale(new_state, scale)
 
     def work() -> tuple[None, PyTree]:
-        unscaled = unscale(grads, before)
+        unscaled = unscale_after_check(grads, before, scale.found_inf)
         return None, update(unscaled) if devices.axes else with_known_norm(update, unscaled, norm)
 
     old, rebuild = split(params, is_inexact_array)
