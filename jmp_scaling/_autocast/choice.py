@@ -137,8 +137,8 @@ def _why_not_scalable(matmul: Matmul, recipe: Recipe) -> str | None:
 def _why_no_gain(matmul: Matmul, recipe: Recipe) -> str | None:
     """Returns why 8 or 4 bits would not make a matmul faster. A rule can still ask for them."""
     sizes, weights = matmul.sizes, matmul.weights
-    if matmuls.has_batch_axes(matmul.eqn):
-        return "a batched product"
+    if matmuls.has_batch_axes(matmul.eqn) and not matmul.has_experts:
+        return "a batched product, and not by a stack of weights"
     # Only the weight's dimensions count, so that a token gets the same format in any batch.
     dimensions = sizes.of_operand(weights[0]) if len(weights) == 1 else [sizes.contracted]
     if any(isinstance(size, int) and size < recipe.min_dim for size in dimensions):

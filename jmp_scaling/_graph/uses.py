@@ -29,6 +29,7 @@ class Use(enum.Flag):
     PERIODIC = enum.auto()  # Such as `sin`, where only the low bits of a large value count.
     MATMUL = enum.auto()
     WEIGHT = enum.auto()  # The weight operand of a matmul.
+    NO_WEIGHT = enum.auto()  # An operand of a matmul that has no weight.
     OUTPUT = enum.auto()
     RETURNED = enum.auto()  # An output, by way of nothing but biases, scales and changes of layout.
     RESIDUAL = enum.auto()  # An addition to a residual stream, by way of the same.
@@ -64,6 +65,8 @@ def find_uses(
             return [use] * len(node.inputs)
         if matmuls.is_matmul(node.eqn):
             weight = weights.get(Call(frame, node))
+            if weight == ():
+                return [Use.MATMUL | Use.NO_WEIGHT] * len(node.inputs)
             of_weight = Use.MATMUL | Use.WEIGHT
             return [of_weight if weight == (i,) else Use.MATMUL for i in range(len(node.inputs))]
         if node.op == "tanh":  # It may cap logits, and it bounds what it adds to a stream.

@@ -19,6 +19,7 @@ from jmp_scaling._jax import calls, matmuls, sources
 from jmp_scaling._jax.names import CUSTOM_RULES, Op
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._roles.experts import has_experts
 from jmp_scaling._roles.matmul import Location, Matmul
 from jmp_scaling._roles.provenance import Provenance, find_provenance, weight_operands
 from jmp_scaling._roles.recurrence import MOST_HARMLESS_STEPS, find_recurrences
@@ -156,6 +157,7 @@ class _Analyzer:
             role = role_of(call, weights, uses, self.attention)
         operands = self.operands_of(call)[:2]
         matmul = Matmul(call.node.eqn, len(self.matmuls), location, role, operands, weights, uses)
+        matmul = dataclasses.replace(matmul, has_experts=has_experts(matmul, self.matmuls))
         if location.primal_matmuls and not role.is_attention:
             return dataclasses.replace(matmul, role=_role_in_derivative_rule(matmul))
         return matmul

@@ -93,6 +93,7 @@ class Matmul:
         provenance: Where its two operands come from.
         weights: The operands that may be its weight: one, both if in doubt, or none.
         uses: What its result is used for.
+        has_experts: Whether it is a batched dot by a stack of weights, or a gradient of one.
     """
 
     eqn: Eqn
@@ -102,6 +103,7 @@ class Matmul:
     provenance: tuple[Provenance, ...]
     weights: tuple[int, ...]
     uses: Use
+    has_experts: bool = False
 
     @property
     def operands(self) -> list[ShapedArray]:
