@@ -19,6 +19,9 @@ from measuring import example, interleaved, peak_mib, plan_columns, report, writ
 from workloads import WORKLOADS, TrainStep, expert_step, our_step
 
 import jmp_scaling as js
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.transform import analyze_call
+from jmp_scaling._tuning.costs import Costs
 
 POLICY = "mixed_bfloat16"
 FUSED = {"attention": "fused"}  # The default takes a kernel only on a live device.
@@ -289,6 +292,40 @@ def storage() -> Rows:
     return [row | {"bytes a parameter": row["plan MiB"] * 2**20 / count} for row in rows]
 
 
+def dense_layer(policy: str, w: jax.Array, x: jax.Array, cotangent: jax.Array) -> Any:
+    """A layer's result and gradients, among layers that pass bfloat16 to each other."""
+    layer = lambda w, x: (x.astype(jnp.float32) @ w).astype(jnp.bfloat16)
+    result, pullback = jax.vjp(js.autocast(layer, policy, widen_params=True), w, x)
+    return result, pullback(cotangent)
+
+
+def tune_costs() -> Rows:
+    """A square layer's time over its time in bfloat16, by `tune`'s costs and by its plan."""
+    table: Rows = []
+    for policy, chip, rows, width in [
+        *(("mixed_float8", "H100", 8192, width) for width in (512, 1024, 1536, 4096)),
+        ("mixed_float8", "H100", 512, 4096),
+        *(("mixed_int8", "A100", 8192, width) for width in (1024, 2048)),
+        *(("mixed_mxfp8", "B200", 8192, width) for width in (1024, 2048)),
+    ]:
+        w, x = models.f32(width, width), models.f32(rows, width)
+        costs, half = Costs.create([js.get_policy(policy)], (0, 1), 1), x.update(dtype=jnp.bfloat16)
+        modelled, planned = [], []
+        for each in (policy, POLICY):
+            options = Options.create(each, widen_params=True)
+            ((matmul, choice),) = analyze_call(options, lambda w, x: x @ w, (w, x), {}).choices
+            modelled.append(costs.of(matmul, choice.rewrite))
+            layer = functools.partial(dense_layer, each)
+            planned.append(
+                compilers.plan(layer, w, half, half, chip=chip, triton=chip == "B200").ms
+            )
+        table.append(
+            {"chip": chip, "policy": policy, "rows": rows, "width": width}
+            | {"tune's cost": modelled[0] / modelled[1], "estimate": planned[0] / planned[1]}
+        )
+    return table
+
+
 def main_job_plan(
     size_name: str, policy: str, chip: str, cards: int = 1, **options: object
 ) -> compilers.Plan:
@@ -365,6 +402,7 @@ def tables(flags: argparse.Namespace) -> dict[str, tuple[Callable[[], Rows], str
             flags.workload, flags.policy, chip, options, sizes, flags.kernels
         ),
         "masks": lambda: masks(chip, options, sizes),
+        "tune_costs": tune_costs,
         "main_job": lambda: main_job(flags.policy, chip),
     }
     on_gpu |= {f.__name__: f for f in (lengths, lora, storage, devices, microbatches, compile_time)}

@@ -16,7 +16,7 @@ from measuring import example, report
 import jmp_scaling as js
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.transform import analyze_call
-from jmp_scaling._tuning.alternatives import cost_of
+from jmp_scaling._tuning.costs import Costs
 
 NARROW, WIDE = "mixed_float8", "mixed_bfloat16"
 MODELS = {
@@ -24,13 +24,15 @@ MODELS = {
     "SmolLM2": ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct", 0.15),
 }
 UNSEEN = range(1000, 1004)
+BATCH_FACTOR = 128  # The costs are for 16384 tokens.
 
 
 def cost(loss_fn: Any, args: Any, policy: str, rules: Any) -> float:
-    choices = analyze_call(Options.create(policy, rules=rules), loss_fn, args, {}).choices
-    return sum(cost_of(s, c.rewrite) for s, c in choices) / sum(
-        cost_of(s, None) for s, _ in choices
-    )
+    call = analyze_call(Options.create(policy, rules=rules, widen_params=True), loss_fn, args, {})
+    trained = [x.number for x in call.inputs if x.is_parameter]
+    costs = Costs.create([js.get_policy(NARROW)], trained, BATCH_FACTOR)
+    as_written = sum(costs.of(matmul, None) for matmul, _ in call.choices)
+    return sum(costs.of(matmul, choice.rewrite) for matmul, choice in call.choices) / as_written
 
 
 def ends_wide(loss_fn: Any, params: Any, batch: Any, target: float) -> dict[str, str]:
@@ -52,7 +54,9 @@ def main() -> None:
     data = example("finetuning").Data.of(example("corpus").read_text(None), tokenizer)
 
     start = time.perf_counter()
-    tuned = js.tune(loss_fn, [NARROW, WIDE], max_error=budget)(params, data.batch(0))
+    tuned = js.tune(loss_fn, [NARROW, WIDE], max_error=budget, batch_factor=BATCH_FACTOR)(
+        params, data.batch(0)
+    )
     print(f"{tuned}\n\ntune took {time.perf_counter() - start:.0f} s.\n", flush=True)
     ways = {
         "FP8": (NARROW, {}),

@@ -11,7 +11,7 @@ from jmp_scaling._roles.matmul import Matmul
 
 
 def has_experts(matmul: Matmul, earlier: Sequence[Matmul]) -> bool:
-    """Whether a matmul is a batched dot by a stack of weights, or a gradient of one in `earlier`."""
+    """Whether a matmul is a batched dot by a stack of weights, or a gradient of an earlier one."""
     if not matmuls.has_batch_axes(matmul.eqn):
         return False
     if matmul.location.backward:

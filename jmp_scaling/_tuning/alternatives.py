@@ -9,7 +9,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jmp_scaling._autocast import delicate
 from jmp_scaling._autocast.choice import choose, request_for
 from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
@@ -26,6 +25,11 @@ class Alternative(NamedTuple):
     rewrite: LoweredMatmul | None
     policy: str
 
+    @property
+    def bits(self) -> int:
+        """The width of the operands. As written counts as the widest."""
+        return self.rewrite.recipe.forward.lhs.bits if self.rewrite else 32
+
 
 class Setting(NamedTuple):
     """A policy and rules, as the user would pass them to `autocast`."""
@@ -35,15 +39,6 @@ class Setting(NamedTuple):
 
     def applied_to(self, options: Options) -> Options:
         return dataclasses.replace(options.with_rules(self.rules), policy=get_policy(self.policy))
-
-
-def cost_of(matmul: Matmul, rewrite: LoweredMatmul | None) -> float:
-    """Returns a matmul's estimated time, if half the bits take half as long.
-
-    That holds on hardware that has the format.
-    """
-    written = matmul.written_dtype.itemsize * 8
-    return delicate.cost(matmul) * (rewrite.recipe.forward.lhs.bits if rewrite else written) / 32
 
 
 @dataclasses.dataclass(frozen=True)

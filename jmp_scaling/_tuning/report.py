@@ -19,7 +19,7 @@ class Tuning(Report):
         error: The relative L2 error against float32 that was measured with `policy` and `rules`.
             With several batches, the largest.
         max_error: The budget.
-        cost: The matmuls' estimated time, divided by their time as written.
+        cost: The matmuls' estimated time, with scaling, divided by their time as written.
         flop_shares: The share of the FLOPs in each format, by its name.
         matmuls: Each matmul under this choice, as `explain` describes it.
         sensitivities: For each matmul, the error that it alone is estimated to cause in each
@@ -27,6 +27,7 @@ class Tuning(Report):
         curve: `(cost, error)` for each choice that was measured, cheapest first.
         estimated_curve: `(cost, error)` for the best choice at each cost, from `sensitivities`.
         in_loops: The indices of the matmuls in a `scan`, where one choice covers all iterations.
+        no_gain: The indices of the matmuls that scaling would make slower in 8 or 4 bits.
     """
 
     policy: str
@@ -40,6 +41,7 @@ class Tuning(Report):
     curve: tuple[tuple[float, float], ...]
     estimated_curve: tuple[tuple[float, float], ...]
     in_loops: tuple[int, ...]
+    no_gain: tuple[int, ...] = ()  # Stored reports may lack this field.
 
     @property
     def met(self) -> bool:
@@ -59,6 +61,11 @@ class Tuning(Report):
             lines.append(
                 f"{len(self.in_loops)} of the matmuls are in a scan, where one choice "
                 "covers all iterations."
+            )
+        if self.no_gain:
+            lines.append(
+                f"{len(self.no_gain)} of the matmuls are too small to gain from 8 or 4 bits. If "
+                "your real batch is larger than this one, pass batch_factor."
             )
         rules = "".join(f"\n    {key!r}: {value!r}," for key, value in self.rules.items())
         code = f"policy = {self.policy!r}\nrules = {{{rules and rules + chr(10)}}}"

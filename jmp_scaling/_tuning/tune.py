@@ -19,7 +19,8 @@ from jmp_scaling._measure.passes import Passes
 from jmp_scaling._policy import Policy, PolicyLike, recipe_of
 from jmp_scaling._reports.explain import describe, flop_shares
 from jmp_scaling._train.frozen import Filter, Trainable
-from jmp_scaling._tuning.alternatives import Alternative, Alternatives, Setting, cost_of
+from jmp_scaling._tuning.alternatives import Alternative, Alternatives, Setting
+from jmp_scaling._tuning.costs import Costs
 from jmp_scaling._tuning.error_meter import ErrorMeter
 from jmp_scaling._tuning.report import Tuning
 from jmp_scaling._tuning.search import Frontier
@@ -32,6 +33,7 @@ def tune(
     max_error: float,
     by: Literal["gradient", "outputs"] = "gradient",
     several: bool = False,
+    batch_factor: float = 1,
     loss_scale: float | None = None,
     trainable: Trainable = None,
     progress: bool = True,
@@ -50,6 +52,8 @@ def tune(
             of all the floating-point "outputs".
         several: Whether to tune on several batches. Each argument after the first that is a list
             then holds one value for each batch, and the budget holds for every batch.
+        batch_factor: How many times larger your real batch on one device is than the one given
+            here. It changes only the costs: a weight's scaling pays off over many rows.
         loss_scale: The loss scale to measure at. By default 1, or 1024 if a candidate is float16.
         trainable: As for `make_train_step`.
         progress: Whether to show a progress bar, which needs tqdm.
@@ -72,6 +76,8 @@ def tune(
     if not 0 < budget < math.inf:
         raise ValueError(f"max_error must be positive and finite, such as 0.05, not {max_error}.")
     of_outputs = as_choice(by, "by", "gradient", "outputs") == "outputs"
+    if not 0 < (factor := as_number(batch_factor, "batch_factor")) < math.inf:
+        raise ValueError(f"batch_factor must be positive and finite, such as 64, not {factor}.")
     if loss_scale is None:
         loss_scale = 1024 if any(p.compute_dtype == jnp.float16 for p in policies.values()) else 1
     scale = 1 if of_outputs else as_scale(loss_scale, "loss_scale")
@@ -83,9 +89,10 @@ def tune(
         batches = [
             Passes.of(fn, settings, find_frozen, (params, *a), k, not of_outputs) for a, k in calls
         ]
+        times = Costs.create(policies.values(), () if of_outputs else batches[0].trained, factor)
         with _progress_bar(progress) as advance:
             meter = ErrorMeter(batches, scale, of_outputs, advance)
-            return _tune(Alternatives(batches[0].call, policies), meter, budget)
+            return _tune(Alternatives(batches[0].call, policies), meter, times, budget)
 
     return tuned
 
@@ -96,16 +103,16 @@ class _Measurement(NamedTuple):
     setting: Setting
 
 
-def _tune(alternatives: Alternatives, meter: ErrorMeter, budget: float) -> Tuning:
+def _tune(alternatives: Alternatives, meter: ErrorMeter, times: Costs, budget: float) -> Tuning:
     matmuls, planner = alternatives.call.analysis.matmuls, alternatives.call.planner
     if not matmuls:
         raise ValueError("The function has no matmul or convolution, so there is nothing to tune.")
     # `table`, `squares` and `costs` have a row for each matmul and an entry for each alternative.
     table = [alternatives.of(matmul) for matmul in matmuls]
     squares = meter.estimates([[x.rewrite for x in row] for row in table])
-    cost_as_written = sum(cost_of(matmul, None) for matmul in matmuls)
+    cost_as_written = sum(times.of(matmul, None) for matmul in matmuls)
     costs = [
-        np.array([cost_of(matmul, x.rewrite) / cost_as_written for x in row])
+        np.array([times.of(matmul, x.rewrite) / cost_as_written for x in row])
         for matmul, row in zip(matmuls, table, strict=True)
     ]
     frontier = Frontier(costs, squares)
@@ -121,7 +128,8 @@ def _tune(alternatives: Alternatives, meter: ErrorMeter, budget: float) -> Tunin
     frontier.search(lambda index: measure(frontier.selection(index)), budget)
     # An estimated error of zero keeps a matmul narrow all along the frontier, and may be wrong. So
     # before giving up, try every matmul at its widest.
-    widest = [int(np.lexsort((s, -c))[0]) for c, s in zip(costs, squares, strict=True)]
+    bits = [np.array([x.bits for x in row]) for row in table]
+    widest = [int(np.lexsort((s, -b))[0]) for b, s in zip(bits, squares, strict=True)]
     if all(m.error > budget for m in measured) and widest != frontier.selection(-1):
         measure(widest)
     # Take the cheapest within the budget, or else the most accurate.
@@ -139,7 +147,14 @@ def _tune(alternatives: Alternatives, meter: ErrorMeter, budget: float) -> Tunin
         curve=tuple(sorted((m.cost, m.error) for m in measured)),
         estimated_curve=tuple(zip(frontier.costs.tolist(), frontier.errors.tolist(), strict=True)),
         in_loops=tuple(matmul.number for matmul in matmuls if matmul.location.repeats > 1),
+        no_gain=tuple(i for i, each in enumerate(zip(bits, costs, strict=True)) if _no_gain(*each)),
     )
+
+
+def _no_gain(bits: np.ndarray, costs: np.ndarray) -> bool:
+    """Whether a matmul has alternatives of 8 bits or fewer, and a wider one beats them all."""
+    narrow, wide = costs[bits <= 8], costs[bits > 8]
+    return bool(narrow.size and wide.size and wide.min() <= narrow.min())
 
 
 def _errors_by_format(row: Sequence[Alternative], squares: np.ndarray) -> dict[str, float]:

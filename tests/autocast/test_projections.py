@@ -188,7 +188,8 @@ def test_a_model_that_casts_to_bfloat16_is_told_the_same_reason():
 
 
 @pytest.mark.parametrize("dense", [jnp.matmul, in_bfloat16])
-def test_tune_may_lower_them(dense):
+def test_tune_may_lower_them(dense, monkeypatch):
+    monkeypatch.setattr("jmp_scaling._tuning.costs.H100_FLOPS_PER_BYTE", 1e-12)  # Any size gains.
     tune = js.tune(block(dense=dense), ["mixed_nvfp4"], max_error=10, by="outputs", progress=False)
     assert {row.dtype for row in tune(PARAMS, X).matmuls if row.paths} == {"nvfp4"}
 

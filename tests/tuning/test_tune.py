@@ -1,5 +1,6 @@
 import itertools
 import json
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -9,6 +10,7 @@ from flax import nnx
 from matplotlib import pyplot
 
 import jmp_scaling as js
+from jmp_scaling._tuning import costs
 from tests.helpers import compilations, error, normal
 
 HALF = ["mixed_bfloat16", "float32"]
@@ -39,9 +41,17 @@ def gradient_error(policy, rules, x=X):
     return error(jax.grad(cast)(PARAMS, x), exact)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def slow_arithmetic():
+    """On such a chip even these small matmuls cost only their FLOPs, and so gain from 8 bits."""
+    with mock.patch.multiple(costs, H100_FLOPS_PER_BYTE=1e-12, A100_FLOPS_PER_BYTE=1e-12):
+        yield
+
+
 def test_it_is_near_the_best_of_every_choice():
     candidates = {"mixed_float8": 8, "mixed_bfloat16": 16, "float32": 32}
-    sizes = [2 * 64 * a * b + 64 * (64 * a + 64 * b + a * b) for a, b in itertools.pairwise(WIDTHS)]
+    products = 2, 3, 3, 3  # The first layer's input needs no gradient.
+    sizes = [n * a * b for n, (a, b) in zip(products, itertools.pairwise(WIDTHS), strict=True)]
     every = [
         (
             sum(candidates[p] * n for p, n in zip(choice, sizes, strict=True)) / 32 / sum(sizes),
