@@ -14,12 +14,13 @@ Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLik
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A policy and the options of `autocast`, checked. The train steps set the last three fields.
+    """A policy and the options of `autocast`, checked. The train steps set the last four fields.
 
     Attributes:
         accumulates: Whether a train step adds the gradients up over micro-batches.
         frozen: The indices of the first argument's leaves that are never differentiated.
         lacks_loss_scale: Whether a train step runs with the policy's default of no loss scaling.
+        short_of_memory: Whether to give a little speed for memory, as the optimizer's state does.
     """
 
     policy: Policy
@@ -33,6 +34,7 @@ class Options:
     accumulates: bool = False
     frozen: frozenset[int] = frozenset()
     lacks_loss_scale: bool = False
+    short_of_memory: bool = False
 
     @classmethod
     def create(

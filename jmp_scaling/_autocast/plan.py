@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from jax import Array
 
-from jmp_scaling._autocast import interpreter, patterns, residuals
+from jmp_scaling._autocast import interpreter, patterns, residuals, scan_stacks
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice, choose
 from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
@@ -52,9 +52,11 @@ class Planner:
 
     def choose(self, matmul: Matmul) -> Choice:
         choice = choose(matmul, self.options, self.small)
-        # In a scan, the gradient is written into a stack, so the stack's dtype decides.
-        if isinstance(choice.rewrite, LoweredMatmul) and matmul.location.repeats == 1:
+        if isinstance(choice.rewrite, LoweredMatmul):
             rounded = self._rounded_gradients(matmul, choice.rewrite)
+            # In a scan, the gradient is written into a stack, so the stack's dtype decides.
+            if matmul.location.repeats != 1:
+                rounded = tuple(i for i in rounded if self._stacks_narrow(matmul, i))
             return choice._replace(
                 rewrite=dataclasses.replace(choice.rewrite, rounded_on_gpu=rounded)
             )
@@ -100,24 +102,31 @@ class Planner:
             return RewrittenCustomRule(plans, None, self, call.rules)
         saves = SavePolicy(self.options.recompute) if saves_memory else None
         if stacks := self._narrow_stacks(call, eqn):
+            if self.options.short_of_memory and scan_stacks.are_checkpointed(eqn, stacks):
+                return ScanWithNarrowGradients(plans, saves, stacks)
             return ScanOverNarrowStacks(plans, saves, stacks)
         return RewrittenCall(plans, saves) if any(plans) else None
 
     def _narrow_stacks(self, call: CallSite, eqn: Eqn) -> tuple[int, ...]:
-        """Returns the operands of a scan that are stacks of trained weights with rounded gradients.
-
-        Only a train step knows that a weight is trained. Otherwise the cast would only cost memory.
-        """
-        if op(eqn) != Op.SCAN or self.watch or self.options.recompute:
+        """Returns the operands of a scan that are stacks of weights with rounded gradients."""
+        if op(eqn) != Op.SCAN:
             return ()
         stacks = []
         for position in range(sum(versions.scan_layout(eqn)), len(eqn.invars)):
             if reader := sole_reader_of_operand(call, position):
                 matmul, operand = reader
-                is_trained = any(x.is_parameter for x in matmul.provenance[operand].copy_of)
                 rounded = self._rounded_gradients(matmul, self.choose(matmul).rewrite)
-                stacks += [position] if is_trained and operand in rounded else []
+                is_narrow = operand in rounded and self._stacks_narrow(matmul, operand)
+                stacks += [position] if is_narrow else []
         return tuple(stacks)
+
+    def _stacks_narrow(self, matmul: Matmul, operand: int) -> bool:
+        """Whether a scan may stack the gradients of a weight in bfloat16.
+
+        Only a train step knows that a weight is trained. Otherwise the cast would only cost memory.
+        """
+        is_trained = any(x.is_parameter for x in matmul.provenance[operand].copy_of)
+        return is_trained and not self.watch and not self.options.recompute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,6 +186,26 @@ class ScanOverNarrowStacks(RewrittenCall):
         if is_probably_on_gpu(args[self.stacks[0]]):
             args = [x.astype(BFLOAT16) if i in self.stacks else x for i, x in enumerate(args)]
         return super()._bind(eqn, args, saves)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScanWithNarrowGradients(RewrittenCall):
+    """A scan of a checkpointed layer that stacks its weights' gradients in bfloat16, on a GPU.
+
+    The checkpoint casts each layer's weights in both passes, so no copy of the stacks is made.
+    That takes about 1% more time than `ScanOverNarrowStacks`.
+
+    Attributes:
+        stacks: The positions of those operands.
+    """
+
+    stacks: tuple[int, ...]
+
+    def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
+        if not is_probably_on_gpu(args[self.stacks[0]]):
+            return super()._bind(eqn, args, saves)
+        body = functools.partial(interpreter.run, calls.bodies(eqn)[0].jaxpr, self.plans[0], saves)
+        return scan_stacks.scan_with_narrow_gradients(eqn, body, args, self.stacks)
 
 
 @dataclasses.dataclass(frozen=True)

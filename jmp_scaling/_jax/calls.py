@@ -143,6 +143,11 @@ def checkpoint_like(eqn: Eqn, body: Callable[[], PyTree]) -> PyTree:
     return jax.checkpoint(body, policy=eqn.params["policy"], prevent_cse=prevent_cse)()
 
 
+def scan_like(eqn: Eqn, body: Callable[..., PyTree], carry: PyTree, xs: PyTree) -> PyTree:
+    """Runs `lax.scan` with the length, direction and unrolling of a scan equation."""
+    return jax.lax.scan(body, carry, xs, *map(eqn.params.get, ("length", "reverse", "unroll")))
+
+
 def bind_varying_alike(eqn: Eqn, args: Sequence[Array]) -> list[Array]:
     """Like `bind`, for operands that vary along more `shard_map` axes than when it was traced."""
     if op(eqn) == Op.VARY:

@@ -19,7 +19,8 @@ from jmp_scaling._autocast.tracing import trace_pure, with_wide_params
 from jmp_scaling._autocast.transform import autocast_with
 from jmp_scaling._base.axes import Axes, AxisName, as_axes
 from jmp_scaling._base.checks import as_pair
-from jmp_scaling._base.tree import PyTree, is_inexact_array, is_narrow, split, widen
+from jmp_scaling._base.tree import PyTree, find_nodes, is_inexact_array, is_narrow, split, widen
+from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig, highest_scale
@@ -131,7 +132,10 @@ class Trainer:
         user_args = _as_extra_args(kwargs.pop("optimizer_args", None))
         is_unscaled = config == self.scale_config and not (config.enabled and config.dynamic)
         options = dataclasses.replace(
-            self.options, frozen=frozenset(frozen.leaves), lacks_loss_scale=is_unscaled
+            self.options,
+            frozen=frozenset(frozen.leaves),
+            lacks_loss_scale=is_unscaled,
+            short_of_memory=bool(find_nodes(opt_state, QuantizedState)),
         )
         scale = get_loss_scale(opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)

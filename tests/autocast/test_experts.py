@@ -23,9 +23,8 @@ def formats(fn, policy, *args, **options):
     return [(row.name, row.dtype) for row in js.explain(fn, policy, **options)(*args).rows]
 
 
-def batched_fp8_dots(fn, *args):
-    dots = (x for x in equations(jax.make_jaxpr(fn)(*args)) if x.primitive.name == "dot_general")
-    return sum(x.invars[0].aval.dtype.itemsize == 1 and x.invars[0].aval.ndim == 3 for x in dots)
+def batched_fp8_dots(jitted, *args):
+    return len(re.findall(r"dot_general.*batching_dims.*xf8E", jitted.lower(*args).as_text()))
 
 
 @pytest.mark.parametrize("form", experts.FORMS)

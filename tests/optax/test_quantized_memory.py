@@ -57,3 +57,36 @@ def test_the_largest_and_the_smallest_scale(largest):
     x = jnp.zeros(64).at[0].set(largest)
     again = jax.jit(lambda x: unpack(encode(x, scale := block_scales(x)), scale))(x)
     assert bits(again) == bits(x)
+
+
+@pytest.mark.parametrize("in_nnx", [False, True])
+def test_a_checkpointed_scan_makes_no_copy_of_its_stack_and_gives_the_same_step(
+    in_nnx, monkeypatch
+):
+    monkeypatch.setattr("jmp_scaling._autocast.plan.is_probably_on_gpu", lambda x: True)
+    params, x = {"stack": normal(0, 3, 64, 64) / 8, "gain": normal(1, 64)}, normal(2, 8, 64)
+
+    def loss(p, x):
+        def layer(x, w):
+            x = jnp.tanh(x @ w * p["gain"][...])
+            return x, x[0]
+
+        x, rows = jax.lax.scan(jax.checkpoint(layer), x, p["stack"][...], reverse=True)
+        return (x @ (rows * jnp.arange(3.0)[:, None]).T).mean()
+
+    def stepped(tx):
+        if in_nnx:
+            model = nnx.Dict(jax.tree.map(lambda w: nnx.Param(w.copy()), params))
+            optimizer = nnx.Optimizer(
+                model, js.mixed_precision(tx, "mixed_bfloat16"), wrt=nnx.Param
+            )
+            js.nnx.make_train_step(loss, "mixed_bfloat16")(model, optimizer, x)
+            return model["stack"][...]
+        init, step = js.make_train_step(loss, tx, "mixed_bfloat16", donate=False)
+        text = step.lower(init(params), x).as_text()
+        is_cast = "(tensor<3x64x64xf32>) -> tensor<3x64x64xbf16>" in text
+        assert is_cast == (tx is plain)
+        return step(init(params), x)[0].params["stack"]
+
+    plain = optax.sgd(1.0, momentum=0.9)
+    assert bits(stepped(js.with_quantized_state(plain))) == bits(stepped(plain))

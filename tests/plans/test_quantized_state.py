@@ -12,7 +12,7 @@ from tests.helpers import needs_compiler
 pytestmark = needs_compiler("H100")
 
 
-@pytest.mark.parametrize("policy, gradient_bytes", [("mixed_float16", 4)])
+@pytest.mark.parametrize("policy, gradient_bytes", [("mixed_float16", 4), ("mixed_bfloat16", 2)])
 def test_a_step_holds_little_more_than_the_gradients(policy, gradient_bytes):
     def loss(stack, x):
         layer = jax.checkpoint(lambda x, w: (jax.nn.relu(x @ w), None))
