@@ -281,6 +281,7 @@ def storage() -> Rows:
         "bfloat16, stochastic rounding": (js.with_stochastic_rounding(adamw, key), "bfloat16"),
         "float16, master weights": (adamw, "float16"),
         "float32 parameters, 8-bit Adam": (narrow := js.with_quantized_state(adamw), POLICY),
+        "float32 parameters, 8-bit Adam, float16": (narrow, "mixed_float16"),
         "bfloat16, stochastic rounding, 8-bit Adam": (
             js.with_stochastic_rounding(narrow, key),
             "bfloat16",

@@ -145,7 +145,8 @@ def checkpoint_like(eqn: Eqn, body: Callable[[], PyTree]) -> PyTree:
 
 def scan_like(eqn: Eqn, body: Callable[..., PyTree], carry: PyTree, xs: PyTree) -> PyTree:
     """Runs `lax.scan` with the length, direction and unrolling of a scan equation."""
-    return jax.lax.scan(body, carry, xs, *map(eqn.params.get, ("length", "reverse", "unroll")))
+    settings = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    return jax.lax.scan(body, carry, xs, **settings)
 
 
 def bind_varying_alike(eqn: Eqn, args: Sequence[Array]) -> list[Array]:

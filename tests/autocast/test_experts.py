@@ -1,6 +1,7 @@
 """Products by a stack of experts follow an 8-bit or 4-bit policy."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from flax import nnx
 
 import jmp_scaling as js
 from tests import experts
-from tests.helpers import equations, error, normal
+from tests.helpers import error, normal
 from tests.ops.narrow import BFLOAT16_STEP, POLICIES
 
 PARAMS, X = experts.moe_args()
@@ -57,14 +58,13 @@ def test_a_stack_gives_what_its_experts_give_one_by_one(name):
 def test_the_backward_products_are_narrow_in_both_steps_and_under_an_inner_grad():
     init, step = js.make_train_step(DISPATCHED, optax.sgd(0.1), FP8)
     assert batched_fp8_dots(step, init(PARAMS), X) == 6
-    assert (
-        batched_fp8_dots(js.autocast(jax.grad(DISPATCHED), FP8), *experts.moe_args(tokens=128)) == 6
-    )
+    inner_grad = jax.jit(js.autocast(jax.grad(DISPATCHED), FP8))
+    assert batched_fp8_dots(inner_grad, *experts.moe_args(tokens=128)) == 6
 
     model = nnx.Dict({k: nnx.Param(w) for k, w in PARAMS.items()})
+    optimizer = nnx.Optimizer(model, js.mixed_precision(optax.sgd(0.1), FP8), wrt=nnx.Param)
     loss = lambda model, x: DISPATCHED({k: model[k][...] for k in PARAMS}, x)
-    rows = js.nnx.explain(loss, FP8)(model, X).rows
-    assert [row.dtype for row in rows if row.name in ("up", "down")] == [E4M3] * 2
+    assert batched_fp8_dots(js.nnx.make_train_step(loss, FP8), model, optimizer, X) == 6
 
 
 @pytest.mark.parametrize("mode", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
