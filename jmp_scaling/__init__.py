@@ -13,6 +13,7 @@ from jmp_scaling._diagnosis.diagnose import diagnose
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.report import Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.stats import TensorStats
+from jmp_scaling._formats.params import quantize_params
 from jmp_scaling._formats.quantize import dequantize, quantize
 from jmp_scaling._monitor import Monitor
 from jmp_scaling._optax.clipping import (
@@ -103,6 +104,7 @@ __all__ = [
     "mixed_precision",
     "precision_scope",
     "quantize",
+    "quantize_params",
     "scale_loss",
     "scaled_value_and_grad",
     "set_loss_scale",

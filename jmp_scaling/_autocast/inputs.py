@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import KeyPath
 
+from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import PyTree, path_name
 from jmp_scaling._jax.trace import Traced, is_input
 from jmp_scaling._roles.provenance import Input
@@ -29,23 +30,32 @@ def describe_inputs(
     owners = [getattr(fn, "__self__", fn)]
     if isinstance(fn, functools.partial):
         owners = [*fn.args, *fn.keywords.values()]
-    paths = {id(x): leaf_name(p) for owner in owners for p, x in jax.tree.leaves_with_path(owner)}
-    found = [(x, paths.get(id(x), ""), "", False) for x in traced.jaxpr.consts]
+    own = {id(x): names for owner in owners for x, *names in _named_leaves(owner)}
+    found = [(x, *own.get(id(x), ("", "")), "", False) for x in traced.jaxpr.consts]
     arguments = [*zip(positional_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
     for index, (name, value) in enumerate(arguments):
-        leaves = ((p, x) for p, x in jax.tree.leaves_with_path(value) if is_input(x))
-        found += [(x, leaf_name(p), name, params_come_first and index == 0) for p, x in leaves]
+        is_parameter = params_come_first and index == 0
+        found += [(*leaf, name, is_parameter) for leaf in _named_leaves(value) if is_input(leaf[0])]
     return [
         Input(
             number,
-            path or name,
+            # A bare index, as in Keras's list of weights, would look like a matmul's number.
+            f"{name or 'weights'}/{path}" if path.isdigit() else path or name,
+            leaf_path or name,
             is_whole_argument=not path,
             is_parameter=is_parameter,
-            is_matrix=sum(n != 1 for n in jnp.shape(x)) > 1,
+            is_matrix=sum(n != 1 for n in getattr(x, "shape", ())) > 1,
             is_quantized=_is_one_byte(x),
         )
-        for number, (x, path, name, is_parameter) in enumerate(found)
+        for number, (x, path, leaf_path, name, is_parameter) in enumerate(found)
     ]
+
+
+def _named_leaves(tree: PyTree) -> Iterator[tuple[Array, str, str]]:
+    """Yields each leaf, its weight's path and its own. The two differ inside a `Quantized`."""
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_quantized):
+        for rest, leaf in jax.tree.leaves_with_path(node) if is_quantized(node) else [((), node)]:
+            yield leaf, leaf_name(path), leaf_name((*path, *rest))
 
 
 def leaf_name(path: KeyPath) -> str:

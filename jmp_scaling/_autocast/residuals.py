@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 
 from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
-from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._formats.format import FLOAT32, is_wide
 from jmp_scaling._graph.graph import Graph, Node, Value, graph_of
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
@@ -24,6 +24,7 @@ from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.types import Eqn, Params
 from jmp_scaling._jax.versions import opened
+from jmp_scaling._roles.matmul import Matmul
 
 # `lt` is missing on purpose: it ends a Bernoulli draw, and a dropout mask is smaller than the
 # random bits that it is made from.
@@ -192,3 +193,40 @@ class _RecomputedProduct(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         (product,) = subgraph.as_written(args)
         return [recomputed_cast(product, self.dtype) if is_probably_on_gpu(product) else product]
+
+
+def expanded_weights(
+    graph: Graph, matmuls: Mapping[int, Matmul], rewrites: Mapping[int, Rewrite]
+) -> Iterator[Match]:
+    """Expands a quantized weight again in the backward pass, whatever dtype its matmul has.
+
+    Otherwise JAX would keep the float32 weight of a matmul that stays as written, and our policy
+    would keep the result of a cast that the model makes itself.
+    """
+    for index, matmul in matmuls.items():
+        if matmul.quantized_weights and index not in rewrites:
+            yield Match((index,), _Checkpointed())
+        for operand in matmul.quantized_weights:
+            node = graph.nodes_at(index)[0].inputs[operand].maker
+            while node and node.op in (Op.CONVERT, Op.BROADCAST, *traits.REARRANGEMENTS):
+                if (
+                    node.op == Op.CONVERT
+                    and not node.inside
+                    and not is_wide(node.outputs[0].aval.dtype)
+                ):
+                    yield Match((node.index,), _RecomputedCast())
+                node = node.inputs[0].maker
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checkpointed(Rewrite):
+    """Runs as written. Being a rewrite puts it under our checkpoint."""
+
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        return subgraph.as_written(args)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RecomputedCast(Rewrite):
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        return [recomputed_cast(args[0], subgraph.outvars[0].aval.dtype)]

@@ -14,12 +14,20 @@ from jmp_scaling._autocast.inputs import describe_inputs
 from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, warn_of_idle_options
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.plan import Planner
+from jmp_scaling._autocast.quantized import (
+    dequantizing,
+    has_quantized,
+    with_deferred_weights,
+    with_float32_types,
+    with_own_weights_expanded,
+)
 from jmp_scaling._autocast.residuals import SavePolicy
 from jmp_scaling._autocast.tracing import trace_pure, trace_widened, with_wide_params
 from jmp_scaling._autocast.weight_gradients import sole_readers
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph.dataflow import Frame
+from jmp_scaling._graph.deferred import Sites
 from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
@@ -53,7 +61,8 @@ def autocast(
     as attention scores and logits, the weights' gradients, and matmuls that are too small to pay.
 
     `fn` is traced, as under `jit`, so it cannot branch on the values of its array arguments. Its
-    other arguments reach it as they are.
+    other arguments reach it as they are. It sees a `Quantized` as float32, which is expanded only
+    where it is used.
 
     Args:
         fn: Any JAX function.
@@ -107,7 +116,7 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
         if not options.enabled:
             with jax.named_scope(AUTOCAST_SCOPE), computing_in(options.policy, enabled=False):
                 given: PyTree = with_wide_params(args) if options.widen_params else args
-                return fn(*given, **kwargs)
+                return dequantizing(fn)(*given, **kwargs)
         traced, _, analysis, planner = analyze_call(options, fn, args, kwargs, pure=True)
         plan = planner.plan(analysis)
         warn_of_idle_options(analysis, planner, plan)
@@ -146,8 +155,12 @@ def analyze_call(
     """
 
     def tracer(args: Sequence[PyTree]) -> Traced:
+        model, shown = with_own_weights_expanded(fn), with_float32_types((args, kwargs))
         with computing_in(options.policy, options.enabled):
-            return trace_pure(fn, args, kwargs) if pure else trace(fn, *args, **kwargs)
+            traced = trace_pure(model, *shown) if pure else trace(model, *shown[0], **shown[1])
+        if has_quantized((args, kwargs)):
+            return with_deferred_weights(traced, (args, kwargs), Sites())
+        return traced
 
     traced = trace_widened(tracer, args, options.frozen) if options.widen_params else tracer(args)
     if options.attention != "plain":

@@ -3,7 +3,7 @@
 `quantize` and `dequantize` are public. The low-precision matmuls in `_ops/` call `to_format`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jmp_scaling._base.quantized import Quantized
+from jmp_scaling._base.quantized import Quantized, is_quantized
+from jmp_scaling._base.tree import PyTree, is_array, map_nodes
 from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import (
     BLOCK_LENGTHS,
@@ -38,8 +39,9 @@ def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = 
 
     Args:
         x: A real floating array, within the range of float32.
-        dtype: `jnp.float8_e4m3fn`, `jnp.float8_e5m2`, "int8", or a block format: "mxfp8" or
-            "mxfp4" with blocks of 32, or "nvfp4" with blocks of 16. The last block may be short.
+        dtype: "float8" or `jnp.float8_e4m3fn`, which are the same, `jnp.float8_e5m2`, "int8", or a
+            block format: "mxfp8" or "mxfp4" with blocks of 32, or "nvfp4" with blocks of 16. The
+            last block may be short.
         axis: The axis along which values share a scale: -1 gives a matrix one scale per row, or
             blocks along its rows. FP8 and int8 take several axes too. None means one scale for
             the whole array with the two FP8 dtypes, and -1 with the other formats.
@@ -51,7 +53,17 @@ def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = 
         >>> js.quantize(jnp.ones((3, 70)), "mxfp4").scale.shape
         (3, 3)
     """
-    format, x = _as_format(dtype, axis), jnp.asarray(x)
+    if is_quantized(x):
+        raise TypeError("x is already quantized. To change its format, pass dequantize(x).")
+    leaves = jax.tree.leaves(x)
+    if isinstance(x, Mapping) or any(
+        leaf is not x and is_array(leaf) and leaf.ndim for leaf in leaves
+    ):
+        raise TypeError(
+            f"quantize takes one array, not a {type(x).__name__}. For a tree of parameters, use "
+            "quantize_params."
+        )
+    format, x = as_format(dtype, axis), jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
             f"x must be a real floating array, not {x.dtype}. Cast it to float32 first."
@@ -64,14 +76,15 @@ def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = 
     return to_format(x.astype(jnp.float32), format, axes)
 
 
-def _as_format(dtype: DTypeLike, axis: object) -> Format:
+def as_format(dtype: DTypeLike, axis: object, argument: str = "dtype") -> Format:
     name = dtype.lower() if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    name = E4M3.name if name in ("float8", "fp8") else name
     if name in NAMED_FORMATS:
         return NAMED_FORMATS[name]
     if name in (E4M3.name, E5M2.name):
         return Format(np.dtype(name), "tensor" if axis is None else "row")
     raise ValueError(
-        "dtype must be jnp.float8_e4m3fn or jnp.float8_e5m2, or one of "
+        f"{argument} must be jnp.float8_e4m3fn or jnp.float8_e5m2, or one of 'float8', "
         f"{', '.join(map(repr, NAMED_FORMATS))}, not {dtype!r}."
     )
 
@@ -190,15 +203,21 @@ def _no_derivative(*args: object) -> NoReturn:
     )
 
 
-def dequantize(q: Quantized) -> jax.Array:
-    """Returns the float32 array that a result of `quantize` represents.
+def dequantize(tree: PyTree) -> PyTree:
+    """Returns a tree with a float32 array in place of each `Quantized`.
+
+    The tree may be a single `Quantized`. Every other leaf is returned as it is.
 
     Raises:
-        ValueError: If `q` was saved in one format and restored in another. Under `jit`, where `q`
-            has no values yet, that cannot be seen.
+        ValueError: If a `Quantized` was saved in one format and restored in another. Under `jit`,
+            where it has no values yet, that cannot be seen.
     """
-    if not isinstance(q, Quantized):
-        raise TypeError(f"q must be the result of quantize, not a {type(q).__name__}.")
+    return map_nodes(_expand, tree, Quantized)
+
+
+def _expand(q: Quantized) -> jax.Array | None:
+    if q.values is None:  # In the half of a partitioned tree that lacks this weight.
+        return None
     check_format(q)
     (per_block, scale), largest = split_scales(q), jnp.finfo(jnp.float32).max
     x, finite = times_block_scales(q.values, per_block, FLOAT32), jnp.array(True)

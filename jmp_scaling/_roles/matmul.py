@@ -144,7 +144,9 @@ class Matmul:
     @property
     def names(self) -> list[str]:
         """The strings that a user's rules are searched in."""
-        return [*self.paths, self.scope_name]
+        inputs = (x for operand in self.provenance for x in operand.copy_of)
+        leaves = (x.leaf_path for x in inputs if x.leaf_path != x.path)
+        return [*self.paths, self.scope_name, *leaves]
 
     @property
     def identities(self) -> list[Identity]:

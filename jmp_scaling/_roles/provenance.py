@@ -26,6 +26,8 @@ class Input(NamedTuple):
     Attributes:
         number: Its index among the jaxpr's constants and inputs.
         path: Its name for rules, such as "layers/0/kernel". Empty if it has none.
+        leaf_path: Its path in the argument, which rules match too. It differs for the arrays of a
+            `Quantized`, as in "kernel/values", and in a list of weights, as "3" for "params/3".
         is_whole_argument: Whether it is an argument by itself, and so has that argument's name.
         is_parameter: Whether it is known to be a parameter. False may mean unknown.
         is_matrix: Whether it has two or more axes longer than 1.
@@ -34,6 +36,7 @@ class Input(NamedTuple):
 
     number: int
     path: str
+    leaf_path: str
     is_whole_argument: bool
     is_parameter: bool
     is_matrix: bool

@@ -5,6 +5,7 @@ devices, and applies them unless the step must be skipped.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike
 
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.quantized import dequantized, dequantizing, keeping_quantized_state
 from jmp_scaling._autocast.tracing import trace_pure, with_wide_params
 from jmp_scaling._autocast.transform import autocast_with
 from jmp_scaling._base.axes import Axes, AxisName, as_axes
@@ -139,14 +141,18 @@ class Trainer:
         )
         scale = get_loss_scale(opt_state)
         devices = DataParallel(self.axes, state.params, self.param_specs)
+        keep_state = functools.partial(
+            keeping_quantized_state, state=state.model_state, has_aux=self.has_aux
+        )
+        as_written = dequantizing(keep_state(loss_fn))  # For the traces that only inspect it.
 
         def forward(args: PyTree, kwargs: PyTree) -> PyTree:
             (wide,) = with_wide_params([frozen.merged(state.params)])
-            return self._loss(loss_fn, devices.local(wide), state.model_state, args, kwargs)
+            return self._loss(as_written, devices.local(wide), state.model_state, args, kwargs)
 
         slices = self.slicing.slices((args, kwargs), forward)
         sliced = self._slice_loss(loss_fn, state, frozen, devices, (args, kwargs), slices)
-        cast_fn = autocast_with(sliced.fn, options)
+        cast_fn = autocast_with(keep_state(sliced.fn), options)
 
         def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
             """Returns the whole batch's loss, model state, aux and scaled gradients."""
@@ -168,7 +174,7 @@ class Trainer:
             )
             return devices.mean(loss), model_state, aux, devices.total(grads)
 
-        self._check_loss(loss_fn, state, frozen, devices, slices, config)
+        self._check_loss(as_written, state, frozen, devices, slices, config)
         loss, model_state, aux, grads = evaluate(state.params)
         optional_args = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
         veto = devices.anywhere(has_new_nonfinite(model_state, state.model_state))
@@ -205,7 +211,7 @@ class Trainer:
             return SliceLoss(loss_fn, self.slicing.reduction or "mean")
         (trained,) = with_wide_params([devices.local(state.params)])
         args = with_wide_params([frozen.merged(trained), state.model_state][: 1 + self.has_state])
-        model = Model(args, split(trained, is_inexact_array)[0])
+        model = Model(dequantized(args), split(trained, is_inexact_array)[0])
         with computing_in(self.options.policy, self.options.enabled):
             return slice_loss(loss_fn, trace_pure, model, call, slices)
 

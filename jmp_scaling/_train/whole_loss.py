@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmp_scaling._autocast.quantized import dequantized
 from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.batch_sums import BatchSums, find_sums
@@ -79,7 +80,8 @@ def _rewrite(
     slices: Slices,
 ) -> SliceLoss:
     def trace(fn: Callable[..., PyTree], call: Call) -> Traced:
-        return tracer(fn, (*model.args, *call[0]), call[1])
+        args, kwargs = dequantized(call)
+        return tracer(fn, (*model.args, *args), kwargs)
 
     count, first = len(slices.arrays[0]), slices.rebuild([x[0] for x in slices.arrays])
     part, whole = trace(loss_fn, first), trace(loss_fn, call)
@@ -171,7 +173,7 @@ def _count(
     is_stream = [i in streams.values() for i in range(len(traces.part.graph.outputs))]
 
     def of_slice(carry: dict[int, jax.Array], arrays: list[jax.Array]) -> PyTree:
-        args, kwargs = slices.rebuild(arrays)
+        args, kwargs = dequantized(slices.rebuild(arrays))
         inputs, _ = split(((*model.args, *args), kwargs), is_input)
         inputs = [carry.get(i, x) for i, x in enumerate(inputs)]
         outputs, counts = run_tapped(traces.part, inputs, {}, taps, is_stream)

@@ -12,6 +12,7 @@ from flax import nnx
 from flax.nnx.filterlib import Filter
 from flax.typing import PathParts
 
+from jmp_scaling._autocast.quantized import with_float32_types
 from jmp_scaling._base.checks import as_pair
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._train.frozen import Frozen, partition
@@ -63,7 +64,7 @@ def _split_objects(
     untrained = {path for path, v in nnx.to_flat_state(params) if not is_trained(path[1:], v)}
 
     def pure(weights: PyTree, state: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        given = boxed(weights, params)
+        given = boxed(weights, with_float32_types(params))
         copies = nnx.merge(graphdef, given, state[0].streams, state[1], copy=True)
         args, kwargs = put_objects(copies[1:], (args, kwargs))
         out = loss_fn(copies[0], *args, **kwargs)

@@ -22,6 +22,11 @@ def _gated_products(context: Context) -> Iterable[Match]:
     return residuals.gated_products(context.graph, context.rewrites) if context.saves_memory else ()
 
 
+def _expanded_weights(context: Context) -> Iterable[Match]:
+    matmuls = context.matmuls if context.saves_memory else {}
+    return residuals.expanded_weights(context.graph, matmuls, context.rewrites)
+
+
 def _saved_sums(context: Context) -> Iterable[Match]:
     applies = context.saves_memory and not context.options.recompute
     return residuals.saved_sums(context.graph, context.rewrites) if applies else ()
@@ -39,6 +44,7 @@ PATTERNS: tuple[Pattern, ...] = (
     biases.find,
     _gated_products,
     _saved_sums,
+    _expanded_weights,
 )
 
 
