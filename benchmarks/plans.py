@@ -4,6 +4,7 @@ import argparse
 import ast
 import collections
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -206,15 +207,22 @@ def lora_loss(
 
     def dot(x: jax.Array, p: Any) -> jax.Array:
         if not isinstance(p, dict):
-            return x @ (js.dequantize(p) if isinstance(p, js.Quantized) else p)
+            return x @ p
         return dot(x, p["w"]) + (x @ p["lora_a"].astype(x.dtype)) @ p["lora_b"].astype(x.dtype)
 
     return models.llama_loss(params, tokens, attention, dot)
 
 
-def lora_args(stacked: bool, base: str | None = None) -> Any:
+def merged_lora_loss(params: Any, tokens: jax.Array) -> jax.Array:
+    """The unchanged Llama, on weights that have their adapters added to them."""
+    is_adapted = lambda p: isinstance(p, dict) and "lora_a" in p
+    merge = lambda p: p["w"] + p["lora_a"] @ p["lora_b"] if is_adapted(p) else p
+    return models.llama_loss(jax.tree.map(merge, params, is_leaf=is_adapted), tokens)
+
+
+def lora_args(stacked: bool, base: str | None = None, layers: int = 30, length: int = 64) -> Any:
     """The sizes of SmolLM2-135M in bfloat16, with adapters of rank 8 on queries and values."""
-    args = models.llama_args(30, 576, 1536, 49152, batch=2, length=64, kv_heads=3)
+    args = models.llama_args(layers, 576, 1536, 49152, batch=2, length=length, kv_heads=3)
     params, tokens = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), args[0]), args[1]
     layer = dict(params["layers"][0])
     shapes = {name: layer[name].shape for name in "qv"}
@@ -226,7 +234,7 @@ def lora_args(stacked: bool, base: str | None = None) -> Any:
             "lora_a": models.f32(rows, 8),
             "lora_b": models.f32(8, columns),
         }
-    args = params | {"layers": [layer] * 30}, tokens
+    args = params | {"layers": [layer] * layers}, tokens
     return models.scanned(args, "layers") if stacked else args
 
 
@@ -261,6 +269,25 @@ def lora() -> Rows:
                 lora_loss, quantized, adamw, POLICY, trainable="lora", **FUSED
             )
         rows += whole_steps(plans, layers="scanned" if stacked else "unrolled")
+    return rows
+
+
+def merged_lora(sizes: Mapping[str, int] = {}) -> Rows:
+    """Adapters that the loss adds to the weights, over adapters that are written into the model."""
+    rows: Rows = []
+    for stacked, base in itertools.product((False, True), (None, "nvfp4")):
+        job = lora_args(stacked, base, **sizes), optax.adamw(1e-4), POLICY
+        written, merged = (
+            step_plan(loss, *job, trainable="lora", **FUSED)
+            for loss in (lora_loss, merged_lora_loss)
+        )
+        ms, mib = merged.ms, peak_mib(merged.compiled)
+        rows.append(
+            {"layers": "scanned" if stacked else "unrolled", "base": base or "bfloat16"}
+            | {"estimate ms": ms, "plan MiB": mib, "plan temp MiB": merged.temp_mib}
+            | {"time ratio": ms / written.ms, "memory ratio": mib / peak_mib(written.compiled)}
+            | {"temp ratio": merged.temp_mib / written.temp_mib}
+        )
     return rows
 
 
@@ -404,6 +431,7 @@ def tables(flags: argparse.Namespace) -> dict[str, tuple[Callable[[], Rows], str
         ),
         "masks": lambda: masks(chip, options, sizes),
         "tune_costs": tune_costs,
+        "merged_lora": lambda: merged_lora(sizes),
         "main_job": lambda: main_job(flags.policy, chip),
     }
     on_gpu |= {f.__name__: f for f in (lengths, lora, storage, devices, microbatches, compile_time)}
@@ -429,7 +457,9 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("for workloads").add_argument
     add("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--kernels", type=int, default=0, metavar="N", help="list each step's N slowest kernels")
-    add = parser.add_argument_group("for workloads and masks").add_argument
+    add = parser.add_argument_group(
+        "for workloads and masks, and --size for merged_lora"
+    ).add_argument
     assignments = dict(nargs="+", type=assignment, default=[], metavar="NAME=VALUE")
     add("--option", **assignments, help="of autocast, such as recompute=True")
     add("--size", **assignments, help="such as batch=4")

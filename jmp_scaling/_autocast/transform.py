@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, ParamSpec, TypeVar
 import jax
 
 from jmp_scaling._autocast import interpreter
+from jmp_scaling._autocast.adapters import find_adapters
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
@@ -27,7 +28,6 @@ from jmp_scaling._autocast.weight_gradients import sole_readers
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph.dataflow import Frame
-from jmp_scaling._graph.deferred import Sites
 from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
@@ -158,8 +158,10 @@ def analyze_call(
         model, shown = with_own_weights_expanded(fn), with_float32_types((args, kwargs))
         with computing_in(options.policy, options.enabled):
             traced = trace_pure(model, *shown) if pure else trace(model, *shown[0], **shown[1])
-        if has_quantized((args, kwargs)):
-            return with_deferred_weights(traced, (args, kwargs), Sites())
+        inputs = describe_inputs(fn, *shown, traced, options.widen_params)
+        adapters = find_adapters(traced.jaxpr, inputs)
+        if any(adapters) or has_quantized((args, kwargs)):
+            return with_deferred_weights(traced, (args, kwargs), adapters)
         return traced
 
     traced = trace_widened(tracer, args, options.frozen) if options.widen_params else tracer(args)

@@ -23,7 +23,7 @@ from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, Jaxpr
 from jmp_scaling._jax.versions import opened
 
-_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)  # The dtypes that a deferred array can have.
 
 
 class Deferred(abc.ABC):
@@ -109,7 +109,7 @@ def _run(jaxpr: Jaxpr, args: Sequence[Value], sites: Sites) -> list[Value]:
             if parts.is_move(eqn):
                 indices = _as_arrays(operands[1:], eqn.invars[1:])
                 return first.moved(eqn, indices, not read_by_calls.isdisjoint(eqn.outvars))
-            if op(eqn) == Op.CONVERT and eqn.outvars[0].aval.dtype in _FLOATS:
+            if op(eqn) == Op.CONVERT and eqn.outvars[0].aval.dtype in FLOATS:
                 return [first.astype(eqn.outvars[0].aval.dtype)]
             if parts.is_lookup(eqn) and _has_layers(first, eqn.invars[0].aval):
                 ids, count = as_array(operands[1], eqn.invars[1].aval), eqn.invars[0].aval.shape[0]
