@@ -13,6 +13,7 @@ from jmp_scaling._diagnosis.diagnose import diagnose
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.report import Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.stats import TensorStats
+from jmp_scaling._formats.files import load_safetensors, save_safetensors
 from jmp_scaling._formats.params import quantize_params
 from jmp_scaling._formats.quantize import dequantize, quantize
 from jmp_scaling._monitor import Monitor
@@ -99,12 +100,14 @@ __all__ = [
     "global_norm",
     "init_loss_scale",
     "inner_state",
+    "load_safetensors",
     "load_state_dict",
     "make_train_step",
     "mixed_precision",
     "precision_scope",
     "quantize",
     "quantize_params",
+    "save_safetensors",
     "scale_loss",
     "scaled_value_and_grad",
     "set_loss_scale",
