@@ -14,10 +14,18 @@ from flax import nnx
 from jmp_scaling._autocast import transform
 from jmp_scaling._autocast.containers import call_checking_containers, has_tracers
 from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.quantized import has_quantized
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._policy import PolicyLike
-from jmp_scaling.nnx._graph import array_ids, check_graph, is_object, put_objects, take_objects
+from jmp_scaling.nnx._graph import (
+    array_ids,
+    check_graph,
+    handed_back,
+    is_object,
+    put_objects,
+    take_objects,
+)
 
 
 def autocast(
@@ -46,17 +54,27 @@ def autocast(
         objects, (callee, args, kwargs) = take_objects((target, args, kwargs))
         graphdef, state = nnx.split(objects)
         graphdefs, is_traced = [], has_tracers((state, args, kwargs))
+        # These may be shown in float32, so writing one back could change how it is stored.
+        weights = {
+            p for p, v in nnx.to_flat_state(state) if isinstance(v, nnx.Param) or has_quantized(v)
+        }
 
         def pure(*parts: PyTree, **kwargs: PyTree) -> PyTree:
             """Takes each object's state, then the arguments. Also returns changed variables."""
+
+            def run(variables: nnx.State) -> tuple[PyTree, PyTree]:
+                copies = nnx.merge(graphdef, variables, copy=True)
+                call, args, named = put_objects(copies, (callee, parts[len(state) :], kwargs))
+                result = call_checking_containers(call[0], (*call[1:], *args), named, is_traced)
+                return result, copies
+
             variables = nnx.State(dict(zip(state, parts, strict=False)))
-            copies = nnx.merge(graphdef, variables, copy=True)
             before = dict(array_ids(variables))
-            call, args, kwargs = put_objects(copies, (callee, parts[len(state) :], kwargs))
-            result = call_checking_containers(call[0], (*call[1:], *args), kwargs, is_traced)
+            result, copies = run(variables)
             new_graphdef, after = nnx.split(copies)
             graphdefs.append(new_graphdef)
             unchanged = {path for path, leaves in array_ids(after) if before.get(path) == leaves}
+            unchanged |= handed_back(lambda x: nnx.state(run(x)[1]), variables, weights - unchanged)
             return result, nnx.filter_state(after, lambda path, _: path not in unchanged)
 
         cast = transform.autocast_with(pure, settings)

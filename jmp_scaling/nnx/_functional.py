@@ -12,12 +12,12 @@ from flax import nnx
 from flax.nnx.filterlib import Filter
 from flax.typing import PathParts
 
-from jmp_scaling._autocast.quantized import with_float32_types
+from jmp_scaling._autocast.quantized import has_quantized, with_float32_types
 from jmp_scaling._base.checks import as_pair
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._train.frozen import Frozen, partition
 from jmp_scaling._train.model_state import RandomStreams
-from jmp_scaling.nnx._graph import array_ids, boxed, check_graph, put_objects, unboxed
+from jmp_scaling.nnx._graph import array_ids, boxed, check_graph, handed_back, put_objects, unboxed
 
 
 class _AssignsToFrozen(Exception):
@@ -62,23 +62,31 @@ def _split_objects(
     kinds, graphdef = (is_parameter, nnx.RngState, ...), nnx.graphdef(objects)
     params, streams, rest = nnx.state(objects, *kinds)
     untrained = {path for path, v in nnx.to_flat_state(params) if not is_trained(path[1:], v)}
+    quantized = {path for path, v in nnx.to_flat_state(rest) if has_quantized(v)}
 
     def pure(weights: PyTree, state: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        given = boxed(weights, with_float32_types(params))
-        copies = nnx.merge(graphdef, given, state[0].streams, state[1], copy=True)
-        args, kwargs = put_objects(copies[1:], (args, kwargs))
-        out = loss_fn(copies[0], *args, **kwargs)
+        def call(given: nnx.State, rest: nnx.State = state[1]) -> tuple[PyTree, tuple[PyTree, ...]]:
+            copies = nnx.merge(graphdef, given, state[0].streams, rest, copy=True)
+            own_args, own_kwargs = put_objects(copies[1:], (args, kwargs))
+            return loss_fn(copies[0], *own_args, **own_kwargs), copies
+
+        out, copies = call(given := boxed(weights, with_float32_types(params)))
         loss, aux = as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
         check_graph(nnx.graphdef(copies), graphdef)
         after, streams, rest = nnx.state(copies, *kinds)
         pairs = zip(array_ids(after), array_ids(given), strict=True)
-        if changed := {new[0] for new, old in pairs if new != old}:
+        changed = {new[0] for new, old in pairs if new != old}
+        changed -= handed_back(lambda x: nnx.state(call(x)[1], is_parameter), given, changed)
+        if changed:
             if changed <= untrained:
                 raise _AssignsToFrozen(*changed)
             raise ValueError(
                 "The loss function assigns to a parameter, and that change would be lost. Make it "
                 "before or after the step."
             )
+        # The step recognizes a quantized weight that is passed on by the identity of its array.
+        kept = handed_back(lambda x: nnx.state(call(given, x)[1], *kinds)[2], state[1], quantized)
+        rest = nnx.merge_state(rest, nnx.filter_state(state[1], lambda path, _: path in kept))
         return loss, ((RandomStreams(streams), rest), aux)
 
     model_params = params[0] if 0 in params else params

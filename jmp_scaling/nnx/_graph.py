@@ -1,12 +1,14 @@
 """Converting between NNX objects, which are mutable graphs, and pytrees of arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 from flax import nnx
 from flax.typing import PathParts
 
-from jmp_scaling._base.tree import PyTree, map_nodes
+from jmp_scaling._base.tree import PyTree, map_nodes, split
+from jmp_scaling._graph.forwarding import forwarded_inputs
+from jmp_scaling._jax.trace import is_input, trace
 
 _OBJECTS = (nnx.Pytree, nnx.Variable)
 
@@ -40,6 +42,21 @@ def put_objects(objects: Sequence[PyTree], tree: PyTree) -> PyTree:
 def array_ids(state: nnx.State) -> list[tuple[PathParts, list[int]]]:
     """Returns each variable's path and the `id`s of its arrays, which change on assignment."""
     return [(path, [*map(id, jax.tree.leaves(v))]) for path, v in nnx.to_flat_state(state)]
+
+
+def handed_back(
+    run: Callable[[nnx.State], nnx.State], before: nnx.State, paths: Collection[PathParts]
+) -> set[PathParts]:
+    """Returns those of `paths` whose variables have new arrays after `run`, but their old values.
+
+    `nnx.remat` assigns to every variable that passes through it. Only a trace shows that.
+    """
+    if not paths:
+        return set()
+    traced, (arrays, rebuild) = trace(run, before), split(before, is_input)
+    states = rebuild(range(len(arrays))), traced.rebuild(forwarded_inputs(traced.jaxpr))
+    old, new = ({p: jax.tree.leaves(v) for p, v in nnx.to_flat_state(x)} for x in states)
+    return {path for path in paths if path in old and old[path] == new[path]}
 
 
 def check_graph(actual: object, expected: object) -> None:

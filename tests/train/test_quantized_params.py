@@ -137,16 +137,16 @@ class Scanned(nnx.Module):
         self.layers = make(jax.random.split(KEY, 3))
 
     def __call__(self, x):
-        layer = lambda x, linear: jnp.tanh(linear(x))
+        layer = nnx.remat(lambda x, linear: jnp.tanh(linear(x)))
         return nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
 
 
 @pytest.mark.parametrize("make", [lambda: nnx.Linear(64, 64, rngs=nnx.Rngs(0)), Scanned])
 def test_nnx_with_a_quantized_teacher(make):
-    model, teacher = make(), nnx.Linear(64, 64, rngs=nnx.Rngs(1))
+    model, teacher = make(), make()
     for module in (model, teacher):
         nnx.update(module, js.quantize_params(nnx.state(module, nnx.Param), "int8"))
-    loss = lambda model, teacher, x: jnp.mean((model(x) - teacher(x)) ** 2)
+    loss = lambda model, teacher, x: jnp.mean((model(x) - teacher(-x)) ** 2)
     exact, before = loss(*js.dequantize((model, teacher)), X), bits(teacher)
     assert 0 < error(js.nnx.autocast(loss, BF16)(model, teacher, X), exact) < 0.01
     biases = nnx.PathContains("bias")
@@ -252,3 +252,17 @@ def test_any_use_sees_the_dequantized_values(fn, format):
     w = js.quantize_params(W, format)
     ours, exact = jax.jit(lambda w: (js.autocast(fn, "f32")(w), fn(js.dequantize(w))))(w)
     assert error(ours, exact) < 1e-6
+
+
+def test_an_assignment_inside_nnx_remat_is_still_seen():
+    @nnx.remat
+    def loss(model, x):
+        model.bias[...] += 1
+        return model(x).sum()
+
+    model = nnx.Linear(64, 4, rngs=nnx.Rngs(0))
+    js.nnx.autocast(loss, BF16)(model, X)
+    assert (model.bias[...] == 1).all()
+    optimizer = nnx.Optimizer(model, js.mixed_precision(optax.sgd(1.0), BF16), wrt=nnx.Param)
+    with pytest.raises(ValueError, match="assigns to a parameter"):
+        js.nnx.make_train_step(loss, BF16)(model, optimizer, X)
