@@ -30,7 +30,7 @@ def describe_inputs(
     owners = [getattr(fn, "__self__", fn)]
     if isinstance(fn, functools.partial):
         owners = [*fn.args, *fn.keywords.values()]
-    own = {id(x): names for owner in owners for x, *names in _named_leaves(owner)}
+    own = {id(x): (path, leaf) for owner in owners for x, path, leaf in _named_leaves(owner)}
     found = [(x, *own.get(id(x), ("", "")), "", False) for x in traced.jaxpr.consts]
     arguments = [*zip(positional_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
     for index, (name, value) in enumerate(arguments):

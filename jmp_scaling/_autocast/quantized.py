@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jmp_scaling._autocast.tracing import refusing_mutation
 from jmp_scaling._base.quantized import Quantized, is_quantized
 from jmp_scaling._base.tree import PyTree, T, find_nodes, map_nodes, split
 from jmp_scaling._formats.quantize import dequantize
@@ -67,8 +68,9 @@ def with_own_weights_expanded(fn: Callable[..., T]) -> Callable[..., T]:
         return fn
 
     def expanded(*args: PyTree, **kwargs: PyTree) -> T:
-        function, first, keywords = dequantize(held)
-        return function(*first, *args, **(keywords | kwargs))
+        function, first, keywords = copies = dequantize(held)
+        with refusing_mutation(copies):
+            return function(*first, *args, **(keywords | kwargs))
 
     return expanded
 

@@ -1,7 +1,8 @@
 """Tracing the user's function: refusing lost mutations, and showing it float32 parameters."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,17 +31,8 @@ def trace_pure(
 
     @functools.wraps(fn, updated=())
     def checked(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        call = args, kwargs
-        objects = jax.tree.leaves(call, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
-        before = [(x, _snapshot(x)) for x in objects if not is_input(x)]
-        result = call_checking_containers(fn, args, kwargs, is_traced)
-        for item, snapshot in before:
-            if _snapshot(item) not in (snapshot, None):
-                raise ValueError(
-                    f"The function changes its {type(item).__name__} argument in place, and the "
-                    f"change would be lost. {_MUTATION_FIX}"
-                )
-        return result
+        with refusing_mutation((args, kwargs)):
+            return call_checking_containers(fn, args, kwargs, is_traced)
 
     try:
         return trace(checked, *args, **kwargs)
@@ -48,6 +40,20 @@ def trace_pure(
         if type(error).__name__ == "TraceContextError":  # NNX refuses to mutate a closure.
             error.add_note(_MUTATION_FIX)
         raise
+
+
+@contextlib.contextmanager
+def refusing_mutation(copies: PyTree) -> Iterator[None]:
+    """Raises if an object among `copies` is changed in place, since its original would not be."""
+    objects = jax.tree.leaves(copies, is_leaf=lambda x: not isinstance(x, dict | list | tuple))
+    before = [(x, _snapshot(x)) for x in objects if not is_input(x)]
+    yield
+    for item, snapshot in before:
+        if _snapshot(item) not in (snapshot, None):
+            raise ValueError(
+                f"The function changes its {type(item).__name__} argument in place, and the "
+                f"change would be lost. {_MUTATION_FIX}"
+            )
 
 
 def _snapshot(item: PyTree) -> tuple[list[int], object] | None:

@@ -16,7 +16,6 @@ from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, w
 from jmp_scaling._autocast.options import Options, Rules
 from jmp_scaling._autocast.plan import Planner
 from jmp_scaling._autocast.quantized import (
-    dequantizing,
     has_quantized,
     with_deferred_weights,
     with_float32_types,
@@ -28,6 +27,7 @@ from jmp_scaling._autocast.weight_gradients import sole_readers
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph.dataflow import Frame
+from jmp_scaling._graph.deferred import Sites
 from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
@@ -62,7 +62,7 @@ def autocast(
 
     `fn` is traced, as under `jit`, so it cannot branch on the values of its array arguments. Its
     other arguments reach it as they are. It sees a `Quantized` as float32, which is expanded only
-    where it is used.
+    where it is used. An adapter that it adds to a weight, `w + a @ b`, is applied apart from it.
 
     Args:
         fn: Any JAX function.
@@ -113,10 +113,10 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not options.enabled:
+        if not options.enabled and not has_quantized((args, kwargs)):
             with jax.named_scope(AUTOCAST_SCOPE), computing_in(options.policy, enabled=False):
                 given: PyTree = with_wide_params(args) if options.widen_params else args
-                return dequantizing(fn)(*given, **kwargs)
+                return with_own_weights_expanded(fn)(*given, **kwargs)
         traced, _, analysis, planner = analyze_call(options, fn, args, kwargs, pure=True)
         plan = planner.plan(analysis)
         warn_of_idle_options(analysis, planner, plan)
@@ -155,11 +155,11 @@ def analyze_call(
     """
 
     def tracer(args: Sequence[PyTree]) -> Traced:
-        model, shown = with_own_weights_expanded(fn), with_float32_types((args, kwargs))
+        model, (shown, named) = with_own_weights_expanded(fn), with_float32_types((args, kwargs))
         with computing_in(options.policy, options.enabled):
-            traced = trace_pure(model, *shown) if pure else trace(model, *shown[0], **shown[1])
-        inputs = describe_inputs(fn, *shown, traced, options.widen_params)
-        adapters = find_adapters(traced.jaxpr, inputs)
+            traced = trace_pure(model, shown, named) if pure else trace(model, *shown, **named)
+        inputs = describe_inputs(fn, shown, named, traced, options.widen_params)
+        adapters = find_adapters(traced.jaxpr, inputs) if options.enabled else Sites()
         if any(adapters) or has_quantized((args, kwargs)):
             return with_deferred_weights(traced, (args, kwargs), adapters)
         return traced

@@ -237,10 +237,10 @@ def _fits(node: PyTree, expected: PyTree) -> bool:
         return not is_quantized(node) and np.shape(node) == np.shape(expected)
     if is_quantized(node):
         return node.values.shape == expected.shape and _is_float(expected)
-    return node.shape == expected.shape and _is_float(node) == _is_float(expected)
+    return np.shape(node) == expected.shape and _is_float(node) == _is_float(expected)
 
 
-def _is_float(x: jax.Array | jax.ShapeDtypeStruct) -> bool:
+def _is_float(x: PyTree) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 

@@ -4,6 +4,7 @@ A sum that is rounded to 16 bits loses most of a small update, and its gradient 
 weight. The classes here are `Deferred`, so the model may receive the sum in any layout.
 """
 
+import abc
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,26 +33,28 @@ class _Update(Deferred):
         position = max(i for i, x in enumerate(operands) if x is self)
         shapes = [v.aval.shape for v in (*eqn.invars, *eqn.outvars)]
         if op(eqn) == Op.DOT or (matmuls.is_matmul(eqn) and position == 1):
-            pairs = zip(operands, eqn.invars, strict=True)
-            arrays = [x if i == position else as_array(x, v.aval) for i, (x, v) in enumerate(pairs)]
-            return _product(eqn, arrays, position)
+            pairs = enumerate(zip(operands, eqn.invars, strict=True))
+            others = [as_array(x, v.aval) for i, (x, v) in pairs if i != position]
+            return _product(eqn, self, position, others)
         if shapes[position] != shapes[-1] or eqn.invars[0].aval.dtype != eqn.outvars[0].aval.dtype:
             return None
         if op(eqn) in SUMS and shapes[0] == shapes[1]:
             left, right = operands
             if op(eqn) == Op.ADD:
                 return Sum(left, right)
-            return Sum(left, right.times(-1)) if isinstance(right, LowRank) else None
-        if op(eqn) in SCALINGS and (op(eqn) != Op.DIVIDE or position == 0):
-            others = [x for i, x in enumerate(operands) if i != position]
-            if any(isinstance(x, Deferred) for x in others):
-                return None
-            factor = others[0] if others else -1
-            return self.times(1 / factor if op(eqn) == Op.DIVIDE else factor)
+            negated = right.times(-1) if isinstance(right, _Update) else -_computed(right)
+            return None if negated is None else Sum(left, negated)
+        if op(eqn) == "neg":
+            return self.times(-1)
+        if op(eqn) in SCALINGS and not isinstance(factor := operands[1 - position], Deferred):
+            if op(eqn) == Op.MULTIPLY:
+                return self.times(factor)
+            return None if position else self.times(1 / factor)
         return self.placed(eqn) if op(eqn) in traits.PLACEMENTS else None
 
+    @abc.abstractmethod
     def times(self, factor: jax.typing.ArrayLike) -> Value | None:
-        raise NotImplementedError
+        """Returns the array times `factor`, or None if the factors cannot take that on."""
 
     def placed(self, eqn: Eqn) -> Value:
         """Applies a sharding constraint, which is meant for the weight and not for the factors."""
@@ -106,13 +109,13 @@ class LowRank(_Update):
             return dataclasses.replace(self, a=self.a * gain)
         return None
 
-    def product(self, eqn: Eqn, operands: Sequence[Array], position: int) -> Array | None:
+    def product(self, eqn: Eqn, position: int, others: Sequence[Array]) -> Array | None:
         """Applies a matmul to the factors in turn, or returns None if their axes do not fit it."""
-        factors = [x.astype(self.dtype) for x in (self.a, self.b)]
+        factors, found = [x.astype(self.dtype) for x in (self.a, self.b)], None
         if op(eqn) == Op.DOT:
-            found = self._dot(eqn, operands[1 - position], position, factors)
-        else:
-            found = self._convolution_or_ragged_dot(eqn, operands, factors)
+            found = self._dot(eqn, others[0], position, factors)
+        elif not eqn.params["out_sharding"]:
+            found = self._convolution_or_ragged_dot(eqn, others, factors)
         return None if found is None else like(self._scaled(found), eqn.outvars[0].aval)
 
     def _dot(self, eqn: Eqn, x: Array, position: int, factors: list[Array]) -> Array:
@@ -126,10 +129,10 @@ class LowRank(_Update):
         return _contract(*pair, result, precision, eqn.outvars[0].aval.dtype).in_order(result)
 
     def _convolution_or_ragged_dot(
-        self, eqn: Eqn, operands: Sequence[Array], factors: list[Array]
+        self, eqn: Eqn, others: Sequence[Array], factors: list[Array]
     ) -> Array | None:
         """Runs the matmul on one factor, with the rank as its features, and then on the other."""
-        (x, _, *rest), params, shape = operands, eqn.params, self.shape
+        (x, *rest), params, shape = others, eqn.params, self.shape
         if op(eqn) == Op.CONVOLUTION:
             if params["feature_group_count"] != 1 or params["batch_group_count"] != 1:
                 return None
@@ -145,7 +148,7 @@ class LowRank(_Update):
             tuple(1 if i == features else n for i, n in enumerate(shape)),
             tuple(n if i in (features, *shared) else 1 for i, n in enumerate(shape)),
         )
-        if (first.shape[:-1], second.shape[:-1]) != expected or params["out_sharding"]:
+        if (first.shape[:-1], second.shape[:-1]) != expected:
             return None
         (inner,) = calls.bind_varying_alike(eqn, [x, first.swapaxes(features, -1)[..., 0], *rest])
         if op(eqn) == Op.RAGGED_DOT:
@@ -210,21 +213,15 @@ def _computed(x: Value) -> Array:
     return x.compute() if isinstance(x, Deferred) else x
 
 
-def _product(eqn: Eqn, operands: Sequence[Value], position: int) -> Array:
-    """Applies a matmul. Only its operand at `position` may be deferred."""
-
-    def with_weight(weight: Value) -> list[Value]:
-        return [weight if i == position else x for i, x in enumerate(operands)]
-
-    weight = operands[position]
+def _product(eqn: Eqn, weight: Value, position: int, others: Sequence[Array]) -> Array:
+    """Applies a matmul to `weight`, which is its operand at `position`, and to `others`."""
     if isinstance(weight, Sum):
-        left, right = (_product(eqn, with_weight(x), position) for x in (weight.left, weight.right))
+        left, right = (_product(eqn, x, position, others) for x in (weight.left, weight.right))
         return left + right
-    if isinstance(weight, LowRank):
-        if (found := weight.product(eqn, operands, position)) is not None:
-            return found
-    arrays = with_weight(like(_computed(weight), eqn.invars[position].aval))
-    return calls.bind(eqn, arrays)[0]
+    if isinstance(weight, LowRank) and (found := weight.product(eqn, position, others)) is not None:
+        return found
+    whole = like(_computed(weight), eqn.invars[position].aval)
+    return calls.bind(eqn, [*others[:position], whole, *others[position:]])[0]
 
 
 class _Labelled(NamedTuple):
@@ -261,7 +258,7 @@ def _contract(
     """Multiplies two arrays, and sums over the labels that both have and that are not `kept`."""
     batch = [label for label in x.labels if label in y.labels and label in kept]
     summed = [label for label in x.labels if label in y.labels and label not in kept]
-    axes = lambda labels: tuple(tuple(map(z.labels.index, labels)) for z in (x, y))
+    axes = lambda labels: ([*map(x.labels.index, labels)], [*map(y.labels.index, labels)])
     free = [label for label in (*x.labels, *y.labels) if label not in (*batch, *summed)]
     numbers = axes(summed), axes(batch)
     return _Labelled(lax.dot_general(x.array, y.array, numbers, precision, dtype), batch + free)

@@ -42,8 +42,6 @@ def autocast(
     """
     check_callable(fn)
     settings = Options.create(policy, **options)
-    if not settings.enabled:
-        return transform.autocast_with(fn, settings)
     # A bound method hides its module, so call it as `function(module, ...)`.
     target = (
         (fn.__func__, fn.__self__) if inspect.ismethod(fn) and is_object(fn.__self__) else (fn,)
@@ -51,6 +49,8 @@ def autocast(
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        if not settings.enabled and not has_quantized((target, args, kwargs)):
+            return transform.autocast_with(fn, settings)(*args, **kwargs)
         objects, (callee, args, kwargs) = take_objects((target, args, kwargs))
         graphdef, state = nnx.split(objects)
         graphdefs, is_traced = [], has_tracers((state, args, kwargs))

@@ -74,8 +74,7 @@ def _split_objects(
         loss, aux = as_pair(out, "(loss, aux)", "has_aux") if has_aux else (out, None)
         check_graph(nnx.graphdef(copies), graphdef)
         after, streams, rest = nnx.state(copies, *kinds)
-        pairs = zip(array_ids(after), array_ids(given), strict=True)
-        changed = {new[0] for new, old in pairs if new != old}
+        changed = _changed(given, after)
         changed -= handed_back(lambda x: nnx.state(call(x)[1], is_parameter), given, changed)
         if changed:
             if changed <= untrained:
@@ -85,7 +84,8 @@ def _split_objects(
                 "before or after the step."
             )
         # The step recognizes a quantized weight that is passed on by the identity of its array.
-        kept = handed_back(lambda x: nnx.state(call(given, x)[1], *kinds)[2], state[1], quantized)
+        renewed = quantized & _changed(state[1], rest)
+        kept = handed_back(lambda x: nnx.state(call(given, x)[1], *kinds)[2], state[1], renewed)
         rest = nnx.merge_state(rest, nnx.filter_state(state[1], lambda path, _: path in kept))
         return loss, ((RandomStreams(streams), rest), aux)
 
@@ -93,6 +93,12 @@ def _split_objects(
     flags = [p in untrained for p, v in nnx.to_flat_state(params) for _ in jax.tree.leaves(v)]
     _, frozen = partition(unboxed(model_params), [i for i, flag in enumerate(flags) if flag])
     return pure, unboxed(nnx.state(objects[0], wrt)), frozen, (RandomStreams(streams), rest)
+
+
+def _changed(before: nnx.State, after: nnx.State) -> set[PathParts]:
+    return {
+        new[0] for new, old in zip(array_ids(after), array_ids(before), strict=True) if new != old
+    }
 
 
 def frozen_variables(model: nnx.Module, wrt: Filter) -> list[nnx.Variable]:

@@ -54,8 +54,10 @@ def handed_back(
     if not paths:
         return set()
     traced, (arrays, rebuild) = trace(run, before), split(before, is_input)
-    states = rebuild(range(len(arrays))), traced.rebuild(forwarded_inputs(traced.jaxpr))
-    old, new = ({p: jax.tree.leaves(v) for p, v in nnx.to_flat_state(x)} for x in states)
+    labels = [object() for _ in arrays]
+    results = [None if i is None else labels[i] for i in forwarded_inputs(traced.jaxpr)]
+    states = rebuild(labels), traced.rebuild(results)
+    old, new = (dict(array_ids(state)) for state in states)
     return {path for path in paths if path in old and old[path] == new[path]}
 
 

@@ -44,8 +44,7 @@ ROLES = [
     "attention average",
     "attention projection",
     "router",
-    "weight factors",
-    *["weight product"] * 2,
+    *["weight product"] * 4,  # The adapter is applied apart from its weight.
     "head",
 ]
 
@@ -203,8 +202,9 @@ def test_one_vector_has_the_gradient_of_one_row(name):
 )
 def test_a_weight_with_an_adapter_is_a_weight(merge):
     model = lambda x, w, a, b: jnp.tanh(x @ w) @ merge(w, a, b)
-    _, factors, product = js.explain(model, FP8)(X, W, W[:, :64], W[:64]).rows
-    assert (factors.role, factors.dtype) == ("weight factors", "float32")
+    rows = js.explain(model, FP8)(X, W, W[:, :64], W[:64]).rows
+    assert sorted(row.name for row in rows) == ["a", "b", "w", "w"]
+    _, product = (row for row in rows if row.name == "w")
     assert (product.role, product.dtype, product.name) == ("weight product", E4M3, "w")
 
 
