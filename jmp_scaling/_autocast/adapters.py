@@ -11,11 +11,12 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
+from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32
 from jmp_scaling._graph import dataflow, low_rank, parts
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.deferred import FLOATS, Sites
 from jmp_scaling._graph.graph import Node
-from jmp_scaling._graph.low_rank import LowRank
+from jmp_scaling._graph.low_rank import LowRank, Widened
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Jaxpr
@@ -53,11 +54,23 @@ def find_adapters(jaxpr: Jaxpr, inputs: Sequence[Input]) -> Sites:
             others = sources.of(user.frame, operands[::-1])
             for terms, other in zip(facts.of(user.frame, operands), others, strict=True):
                 found |= {d for d, is_added in terms if is_added and _is_thin(d, other, sources)}
+    # Only with known parameters is it certain that a base has no gradient to sum in float32.
+    known = {(d, True) for d in found if _are_parameters(sources.of(d.frame, d.node.inputs))}
+    for owner, node in frame.primitives() if known else ():
+        if node.op in low_rank.SUMS and not known.isdisjoint(facts.of(owner, node.outputs)[0]):
+            pairs = zip(node.inputs, sources.of(owner, node.inputs), strict=True)
+            casts = (x.made_by(Op.CONVERT) for x, source in pairs if not source.parameters)
+            found |= {Call(owner, cast) for cast in casts if cast and _widens(cast)}
     return _sites(frame, found)
 
 
+def _widens(cast: Node) -> bool:
+    before, after = cast.inputs[0].aval.dtype, cast.outputs[0].aval.dtype
+    return not cast.inside and before in (BFLOAT16, FLOAT16) and after == FLOAT32
+
+
 def _are_parameters(factors: Sequence[Provenance]) -> bool:
-    return all(any(x.is_parameter for x in factor.copy_of) for factor in factors)
+    return all(f.copy_of and all(x.is_parameter for x in f.copy_of) for f in factors)
 
 
 def _multiplies_weights(call: Call, sources: Facts[Provenance]) -> bool:
@@ -93,10 +106,11 @@ def _is_thin(dot: Call, multiplier: Provenance, sources: Facts[Provenance]) -> b
     return 2 * rank <= pick(rows, columns)
 
 
-def _sites(frame: Frame, dots: Collection[Call]) -> Sites:
-    own = {id(node.eqn): LowRank.of_dot for owner, node in dots if owner is frame}
+def _sites(frame: Frame, found: Collection[Call]) -> Sites:
+    nodes = (node for owner, node in found if owner is frame)
+    own = {id(x.eqn): LowRank.of_dot if x.op == Op.DOT else Widened.of_cast for x in nodes}
     inside = {
-        id(node.eqn): [_sites(body, dots) for body in bodies]
+        id(node.eqn): [_sites(body, found) for body in bodies]
         for node, bodies in frame.bodies.items()
     }
     return Sites(own, {call: each for call, each in inside.items() if any(map(any, each))})

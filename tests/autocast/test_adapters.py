@@ -132,6 +132,17 @@ def test_a_flax_model_on_a_base_that_the_loss_closes_over():
     assert NOISE < error(jax.jit(grad)(lora, X), exact) < 0.02
 
 
+@pytest.mark.parametrize("is_parameter", [True, False])
+def test_a_bfloat16_stack_is_never_copied(is_parameter):
+    loss = lambda p, w, x: jnp.sin(scanned(p.get("w", w) + p["a"] @ p["b"], x)).sum()
+    w = W.astype(jnp.bfloat16)
+    params = {"a": A, "b": B} | ({"w": w} if is_parameter else {})
+    init, step = js.make_train_step(loss, optax.sgd(0.1), BF16, trainable="a|b")
+    eqns = equations(step.trace(init(params), w, X).jaxpr)
+    assert all(v.aval.size < W.size for eqn in eqns for v in eqn.outvars)
+    assert 0 < error(step(init(params), w, X)[1].loss, jax.jit(loss)(params, w, X)) < 0.02
+
+
 def test_the_nnx_step():
     class Adapted(nnx.Module):
         def __init__(self):
