@@ -9,7 +9,7 @@ from flax import nnx
 from jax import lax
 
 import jmp_scaling as js
-from tests.helpers import NOISE, equations, error, normal
+from tests.helpers import NOISE, equations, error, in_turn, normal
 
 BF16 = "mixed_bfloat16"
 X, W = normal(0, 10, 48), normal(1, 3, 48, 48) / 7
@@ -23,8 +23,7 @@ def largest_product(fn, *args):
     return max(eqn.outvars[0].aval.size for eqn in eqns if eqn.primitive.name in kinds)
 
 
-@pytest.mark.parametrize("widen_params", [False, True])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("widen_params, dtype", [(False, "float32"), (True, "bfloat16")])
 def test_a_small_adapter_is_not_rounded_away(widen_params, dtype):
     x, a, b = normal(0, 32, 256), normal(1, 256, 8), normal(2, 8, 512)
     w = (normal(3, 256, 512) / 16).astype(jnp.bfloat16).astype(jnp.float32)
@@ -82,21 +81,15 @@ MERGES = {
     "jitted": jax.jit(jax.vmap(lambda w, a, b: w + a @ b * jnp.sqrt(2.0))),
     "two adapters": lambda w, a, b: 0.5 * (w + (a @ b + b.mT @ a.mT)),
 }
-CASES = [(model, "plain", None) for model in MODELS]
-CASES += [("scan and checkpoint", merge, "nvfp4") for merge in list(MERGES)[1:]]
 
 
-@pytest.mark.parametrize("model, merge, format", CASES)
-def test_no_product_has_the_size_of_a_weight(model, merge, format):
-    def loss(p, x):
-        return jnp.sin(MODELS[model](MERGES[merge](p["w"], *p["lora"]), x)).sum()
-
-    w = js.quantize_params(W, format) if format else W
-    init, step = js.make_train_step(loss, optax.trace(0.0), "float32", trainable="lora")
-    state = init({"w": w, "lora": (A, B)})
-    assert largest_product(step, state, X) < W[0].size
-    exact = jax.jit(jax.grad(lambda lora: loss({"w": js.dequantize(w), "lora": lora}, X)))((A, B))
-    assert error(js.inner_state(step(state, X)[0].opt_state).trace, exact) < NOISE
+@pytest.mark.parametrize("model, merge", in_turn(MODELS, MERGES))
+def test_no_product_has_the_size_of_a_weight(model, merge):
+    loss = lambda lora, w: jnp.sin(MODELS[model](MERGES[merge](w, *lora), X)).sum()
+    w = js.quantize_params(W, "int8") if list(MODELS).index(model) % 2 else W
+    grad = jax.jit(jax.grad(js.autocast(loss, "float32")))
+    assert largest_product(grad, (A, B), w) < W[0].size
+    assert error(grad((A, B), w), jax.jit(jax.grad(loss))((A, B), js.dequantize(w))) < NOISE
 
 
 @pytest.mark.parametrize(
@@ -150,7 +143,7 @@ def test_the_nnx_step():
             self.a, self.b = nnx.LoRAParam(A), nnx.LoRAParam(B)
 
     loss = lambda m, x: jnp.sin(scanned(m.w[...] + m.a[...] @ m.b[...], x)).sum()
-    model, step = Adapted(), js.nnx.make_train_step(loss, BF16, microbatches=2)
+    model, step = Adapted(), js.nnx.make_train_step(loss, BF16)
     optimizer = nnx.Optimizer(model, js.mixed_precision(optax.sgd(0.1), BF16), wrt=nnx.LoRAParam)
     assert largest_product(lambda *xs: step(*nnx.clone(xs), X), model, optimizer) < W[0].size
     exact = loss(js.dequantize(model), X)

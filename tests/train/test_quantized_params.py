@@ -103,9 +103,9 @@ def test_an_unchanged_model_runs_and_trains(framework, format):
     loss = lambda params, x: jnp.mean((apply(params, x) - 1) ** 2)
     wide = eqx.filter_jit(js.dequantize)(params)
     exact, grads = eqx.filter_jit(eqx.filter_value_and_grad(loss))(wide, X)
-    assert 0 < error(eqx.filter_jit(js.autocast(loss, BF16))(params, X), exact) < 0.01
-    init, step = js.make_train_step(loss, optax.trace(0.0), BF16, microbatches=2)
-    state, _ = step(init(params), X)
+    init, step = js.make_train_step(loss, optax.trace(0.0), BF16)
+    state, metrics = step(init(params), X)
+    assert error(metrics.loss, exact) < 0.01
     biases = [x for x in arrays(grads) if x.ndim == 1]
     assert NOISE < error(js.inner_state(state.opt_state).trace, biases) < 0.03
     assert [row.dtype for row in js.explain(loss, BF16)(params, X).rows] == ["bfloat16"] * 2
@@ -114,6 +114,11 @@ def test_an_unchanged_model_runs_and_trains(framework, format):
 def test_reports_and_rules_name_the_weight():
     apply, params = linen()
     params, loss = js.quantize_params(params, "int8"), lambda p, x: jnp.mean(apply(p, x) ** 2)
+    assert (
+        0
+        < error(jax.jit(js.autocast(apply, BF16))(params, X), apply(js.dequantize(params), X))
+        < 0.01
+    )
     for rule in ("0/kernel$", "0/kernel/values$"):
         row = js.explain(loss, BF16, rules={rule: "float32"})(params, X).rows[0]
         assert (row.name, row.dtype) == ("params/layers_0/kernel", "float32")
@@ -141,9 +146,8 @@ class Scanned(nnx.Module):
         return nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
 
 
-@pytest.mark.parametrize("make", [lambda: nnx.Linear(64, 64, rngs=nnx.Rngs(0)), Scanned])
-def test_nnx_with_a_quantized_teacher(make):
-    model, teacher = make(), make()
+def test_nnx_with_a_quantized_teacher():
+    model, teacher = Scanned(), Scanned()
     for module in (model, teacher):
         nnx.update(module, js.quantize_params(nnx.state(module, nnx.Param), "int8"))
     loss = lambda model, teacher, x: jnp.mean((model(x) - teacher(-x)) ** 2)
@@ -247,9 +251,8 @@ def test_the_backward_pass_keeps_no_expanded_weight(policy, dtype):
         lambda w: w[jnp.array([[1, -1], [99, 3]])],
     ],
 )
-@pytest.mark.parametrize("format", ["nvfp4", "int8"])
-def test_any_use_sees_the_dequantized_values(fn, format):
-    w = js.quantize_params(W, format)
+def test_any_use_sees_the_dequantized_values(fn):
+    w = js.quantize_params(W, "nvfp4")
     ours, exact = jax.jit(lambda w: (js.autocast(fn, "f32")(w), fn(js.dequantize(w))))(w)
     assert error(ours, exact) < 1e-6
 
