@@ -1,23 +1,28 @@
 site_name: jmp_scaling
 nav:
-  - index.md
-  - loss-scaling.md
-  - train-step.md
-  - fine-tuning.md
-  - autocast.md
-  - roles.md
-  - delicate.md
-  - attention.md
-  - formats.md
-  - tuning.md
-  - frameworks.md
-  - devices.md
-  - checkpoints.md
-  - troubleshooting.md
-  - migrating.md
-  - benchmarks.md
-  - contributing.md
-  - api.md
+  - Start: index.md
+  - Guides:
+      - train-step.md
+      - loss-scaling.md
+      - frameworks.md
+      - fine-tuning.md
+      - memory.md
+      - formats.md
+      - tuning.md
+      - recipes.md
+      - devices.md
+      - checkpoints.md
+      - troubleshooting.md
+      - migrating.md
+  - Reference:
+      - autocast.md
+      - delicate.md
+      - roles.md
+      - attention.md
+      - hardware.md
+      - benchmarks.md
+      - api.md
+      - contributing.md
 validation:
   omitted_files: warn
   anchors: warn

@@ -110,6 +110,23 @@ def workloads(
     return rows
 
 
+def widths() -> Rows:
+    """Each format's step over our bfloat16 step, for one Llama layer of each width."""
+    formats = {"H100": ["float8"], "A100": ["int8"], "B200": ["mxfp8", "nvfp4"]}
+    rows: Rows = []
+    for chip, names in formats.items():
+        for width in (512, 1024, 2048):
+            sizes = dict(width=width, hidden=width * 7 // 2, kv_heads=width // 256, length=1024)
+            workload = WORKLOADS["llama_8b_layers"](layers=1, batch=16, **sizes)
+            steps = (our_step(workload, f"mixed_{x}", **FUSED) for x in ("bfloat16", *names))
+            baseline, *times = (plan_of(step, workload.args, chip).ms for step in steps)
+            rows += [
+                {"chip": chip, "format": name, "width": width, "plan time ratio": ms / baseline}
+                for name, ms in zip(names, times, strict=True)
+            ]
+    return rows
+
+
 def masks(
     chip: str = "H100", options: Mapping[str, object] = {}, sizes: Mapping[str, int] = {}
 ) -> Rows:
@@ -430,6 +447,7 @@ def tables(flags: argparse.Namespace) -> dict[str, tuple[Callable[[], Rows], str
             flags.workload, flags.policy, chip, options, sizes, flags.kernels
         ),
         "masks": lambda: masks(chip, options, sizes),
+        "widths": widths,
         "tune_costs": tune_costs,
         "merged_lora": lambda: merged_lora(sizes),
         "main_job": lambda: main_job(flags.policy, chip),
