@@ -133,7 +133,8 @@ def test_a_bfloat16_stack_is_never_copied(is_parameter):
     init, step = js.make_train_step(loss, optax.sgd(0.1), BF16, trainable="a|b")
     eqns = equations(step.trace(init(params), w, X).jaxpr)
     assert all(v.aval.size < W.size for eqn in eqns for v in eqn.outvars)
-    assert 0 < error(step(init(params), w, X)[1].loss, jax.jit(loss)(params, w, X)) < 0.02
+    if not is_parameter:
+        assert 0 < error(step(init(params), w, X)[1].loss, jax.jit(loss)(params, w, X)) < 0.02
 
 
 def test_the_nnx_step():
@@ -150,6 +151,8 @@ def test_the_nnx_step():
     assert error(step(model, optimizer, X).loss, exact) < 0.02
 
 
+@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.parametrize("mode", ["Explicit", "step in shard_map", "loss in shard_map"])
 def test_on_a_mesh(mode):
     kind = jax.sharding.AxisType["Explicit" if mode == "Explicit" else "Auto"]

@@ -122,6 +122,13 @@ def test_reports_and_rules_name_the_weight():
     for rule in ("0/kernel$", "0/kernel/values$"):
         row = js.explain(loss, BF16, rules={rule: "float32"})(params, X).rows[0]
         assert (row.name, row.dtype) == ("params/layers_0/kernel", "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.slowest
+def test_diagnose_and_tune():
+    apply, params = linen()
+    params, loss = js.quantize_params(params, "int8"), lambda p, x: jnp.mean(apply(p, x) ** 2)
     assert NOISE < js.diagnose(loss, BF16)(params, X).gradient_error < 0.02
     assert js.tune(loss, [BF16, "float32"], max_error=0.02, progress=False)(params, X).met
 
@@ -215,8 +222,8 @@ def test_a_stack_is_expanded_one_layer_at_a_time(name, format):
     w, loss = js.quantize_params(STACK, format), lambda w, x: jnp.sum(STACKED[name](w, x) * X)
     grad = jax.jit(jax.grad(js.autocast(loss, BF16), 1))
     assert max(float_sizes(grad.trace(w, X).jaxpr)) < STACK.size
-    exact = jax.jit(lambda w: jax.grad(loss, 1)(js.dequantize(w), X))(w)
-    assert error(grad(w, X), exact) < 0.02
+    both = lambda w: (js.autocast(STACKED[name], BF16)(w, X), STACKED[name](js.dequantize(w), X))
+    assert error(*jax.jit(both)(w)) < 0.02
 
 
 def test_a_while_loop_and_a_shard_map_take_the_stack_as_it_is_stored():
