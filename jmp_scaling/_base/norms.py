@@ -24,6 +24,9 @@ from jmp_scaling._base.axes import (
 )
 from jmp_scaling._base.tree import PyTree, is_inexact
 
+_SMALL_SIZE = 2**14
+_MOST_OPERANDS = 64  # A GPU's kernel can take only so many.
+
 
 class Norm(NamedTuple):
     """A norm stored as `root * unit`, because the norm of finite values may itself overflow.
@@ -125,7 +128,7 @@ def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
     factor = jnp.ones((), dtype) if scale is None else scale.astype(dtype)
 
     def in_one_pass() -> Norm:
-        scaled = [x.astype(dtype) * factor for x in parts]
+        scaled = [x.astype(dtype) * factor for x in _small_arrays_joined(parts, dtype)]
         units = 1.0, _limits(dtype)[1], 1 / _limits(dtype)[1]
         factors = [_inverse(unit, dtype) for unit in units]
         totals = _add([_squares_in_units(x, factors) for x in scaled])
@@ -148,6 +151,16 @@ def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
         return lax.cond(in_range, lambda: Norm(root, jnp.ones_like(root)), relative_to_largest)
 
     return lax.platform_dependent(cpu=plain_first, default=in_one_pass)
+
+
+def _small_arrays_joined(parts: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
+    """Concatenates arrays such as biases, which would each cost a kernel to launch and compile."""
+    large, small = [], []
+    for x in parts:
+        is_small = isinstance(x.size, int) and x.size <= _SMALL_SIZE and not may_be_split(x)
+        (small if is_small else large).append(x)
+    groups = (small[i : i + _MOST_OPERANDS] for i in range(0, len(small), _MOST_OPERANDS))
+    return large + [lax.concatenate([x.astype(dtype).ravel() for x in xs], 0) for xs in groups]
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
