@@ -6,9 +6,9 @@ import compilers
 import jax
 import jax.numpy as jnp
 import optax
-import plans
 import pytest
 import reference_models as models
+import step_plans
 from reference_models import f32
 
 import jmp_scaling as js
@@ -111,6 +111,8 @@ def test_sharded_weights_are_gathered_once_in_16_bits(policy):
 @needs_compiler("H100")
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float8", "c=bf16,fp8=row"])
 def test_microbatches_gather_nothing_and_sum_the_gradients_once(policy):
-    plan = plans.step_plan(models.mlp_loss, MLP, optax.sgd(1.0), policy, cards=8, microbatches=4)
+    plan = step_plans.step_plan(
+        models.mlp_loss, MLP, optax.sgd(1.0), policy, cards=8, microbatches=4
+    )
     assert not re.search(r" all-gather(-start)?\(", plan.hlo)
     assert plan.collective_mib("all-reduce") == pytest.approx(WEIGHT_MIB, rel=0.05)

@@ -1,7 +1,7 @@
 """The passes over memory that a transformer's layers make on a GPU."""
 
-import plans
 import pytest
+import step_plans
 import workloads
 
 from tests.helpers import needs_compiler
@@ -10,8 +10,8 @@ pytestmark = needs_compiler("H100")
 
 
 def plan_of(workload, cards=1, policy="mixed_bfloat16"):
-    step = workloads.our_step(workload, policy, **plans.FUSED)
-    return plans.plan_of(step, workload.args, cards=cards)
+    step = workloads.our_step(workload, policy, **step_plans.FUSED)
+    return step_plans.plan_of(step, workload.args, cards=cards)
 
 
 @pytest.mark.parametrize("cards", [1, 8])

@@ -2,9 +2,9 @@
 
 import jax
 import optax
-import plans
 import pytest
 import reference_models as models
+import step_plans
 
 import jmp_scaling as js
 from tests.helpers import needs_compiler
@@ -19,5 +19,5 @@ def test_a_step_holds_little_more_than_the_gradients(policy, gradient_bytes):
         return (jax.lax.scan(layer, x, stack["w"])[0] @ stack["head"]).sum()
 
     args = {"w": models.f32(32, 2048, 2048), "head": models.f32(2048, 8)}, models.f32(128, 2048)
-    plan = plans.step_plan(loss, args, js.with_quantized_state(optax.adamw(1e-4)), policy)
+    plan = step_plans.step_plan(loss, args, js.with_quantized_state(optax.adamw(1e-4)), policy)
     assert plan.temp_mib * 2**20 / args[0]["w"].size < gradient_bytes + 1
