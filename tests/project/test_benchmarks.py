@@ -5,6 +5,7 @@ import os
 import re
 import sys
 
+import chart
 import compilers
 import contenders
 import formats
@@ -158,3 +159,13 @@ def test_the_gpu_run_writes_one_report(monkeypatch, tmp_path):
 
 def test_test_workers_share_a_gpu():
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+def test_the_chart_has_a_bar_for_each_of_our_ratios():
+    ways = {"expert": 1, "mixed_bfloat16": 0.9, "mixed_float8": 0.7}
+    rows = [
+        {"workload": "gpt2", "way": way, "time ratio": ratio, "temp ratio": ratio / 2}
+        for way, ratio in ways.items()
+    ]
+    widths = [[bar.get_width() for bar in axes.patches] for axes in chart.draw(rows).axes]
+    assert widths == [[0.9, 0.7], [0.45, 0.35]]
