@@ -31,6 +31,7 @@ class Options:
     logits: str
     strict_rules: bool
     widen_params: bool
+    saved_activations: str | None = None
     accumulates: bool = False
     frozen: frozenset[int] = frozenset()
     lacks_loss_scale: bool = False
@@ -48,6 +49,7 @@ class Options:
         logits: str = "auto",
         strict_rules: bool = True,
         widen_params: bool = False,
+        saved_activations: str | None = None,
         **unknown: object,
     ) -> "Options":
         if unknown:
@@ -55,6 +57,8 @@ class Options:
                 f"Got an unexpected keyword argument {next(iter(unknown))!r}. Check its spelling "
                 "against this function's options and those of autocast."
             )
+        if not (saved_activations is None or str(saved_activations) == "int8"):
+            raise ValueError(f"saved_activations must be None or 'int8', not {saved_activations!r}.")
         return cls(
             compute_policy(policy),
             _compile_rules(rules),
@@ -64,6 +68,7 @@ class Options:
             as_choice(logits, "logits", "auto", "whole", "blockwise"),
             as_flag(strict_rules, "strict_rules"),
             as_flag(widen_params, "widen_params"),
+            None if saved_activations is None else "int8",
         )
 
     def without_insisting(self) -> "Options":

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
-from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.adapters import find_adapters
+from jmp_scaling._autocast import interpreter, saved_int8
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
@@ -22,6 +22,7 @@ from jmp_scaling._autocast.quantized import (
     with_own_weights_expanded,
 )
 from jmp_scaling._autocast.residuals import SavePolicy
+from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.tracing import trace_pure, trace_widened, with_wide_params
 from jmp_scaling._autocast.weight_gradients import sole_readers
 from jmp_scaling._base.checks import check_callable
@@ -52,6 +53,7 @@ def autocast(
     attention: Literal["auto", "fused", "blockwise", "plain"] = "auto",
     logits: Literal["auto", "whole", "blockwise"] = "auto",
     recompute: bool = False,
+    saved_activations: Literal["int8"] | None = None,
     enabled: bool = True,
 ) -> Callable[P, R]:
     """Returns `fn` with its matmuls and convolutions in the policy's compute type.
@@ -84,6 +86,8 @@ def autocast(
             must. "whole" leaves the logits as written.
         recompute: Saves memory in the backward pass by recomputing the matmuls' operands, at the
             cost of more memory traffic. No matmul is computed twice either way.
+        saved_activations: "int8" stores the activations that the backward pass keeps in 8 bits,
+            under any policy. The results do not change, and gradients gain an error of about 1%.
         enabled: False leaves `fn` as written, also inside another `autocast`.
 
     Returns:
@@ -102,6 +106,7 @@ def autocast(
         attention=attention,
         logits=logits,
         recompute=recompute,
+        saved_activations=saved_activations,
         enabled=enabled,
     )
     return autocast_with(fn, options)
@@ -117,14 +122,12 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
             with jax.named_scope(AUTOCAST_SCOPE), computing_in(options.policy, enabled=False):
                 given: PyTree = with_wide_params(args) if options.widen_params else args
                 return with_own_weights_expanded(fn)(*given, **kwargs)
-        traced, _, analysis, planner = analyze_call(options, fn, args, kwargs, pure=True)
-        plan = planner.plan(analysis)
-        warn_of_idle_options(analysis, planner, plan)
-        inputs = [*traced.jaxpr.consts, *traced.inputs]
-        may_be_differentiated = any(isinstance(x, jax.core.Tracer) for x in inputs)
-        saves = SavePolicy(options.recompute) if may_be_differentiated else None
+        call = analyze_call(options, fn, args, kwargs, pure=True)
+        plan = call.planner.plan(call.analysis)
+        warn_of_idle_options(call.analysis, call.planner, plan)
+        values = [*call.traced.jaxpr.consts, *call.traced.inputs]
         with jax.named_scope(AUTOCAST_SCOPE):
-            return traced.rebuild(interpreter.run(traced.jaxpr, plan, saves, *traced.inputs))
+            return call.traced.rebuild(call.run(plan, *values))
 
     return wrapped
 
@@ -140,6 +143,16 @@ class AnalyzedCall(NamedTuple):
     @property
     def choices(self) -> list[tuple[Matmul, Choice]]:
         return [(matmul, self.planner.choose(matmul)) for matmul in self.analysis.matmuls]
+
+    def run(self, plan: Plan, *values: jax.Array) -> list[jax.Array]:
+        """Runs a plan on the jaxpr's constants and inputs, and returns its flat results."""
+        jaxpr, options = self.traced.jaxpr, self.planner.options
+        if not any(isinstance(x, jax.core.Tracer) for x in values):  # Nothing is differentiated.
+            return interpreter.run(jaxpr, plan, None, *values)
+        fn = functools.partial(interpreter.run, jaxpr, plan, SavePolicy(options.recompute))
+        if options.saved_activations:
+            return saved_int8.run(fn, self.inputs, *values)
+        return fn(*values)
 
 
 def analyze_call(

@@ -45,9 +45,9 @@ def checkpoint(
     """
     if versions.checkpoint_policies_see_primitives():
         fn = jax.checkpoint(fn, policy=_JaxPolicy(saves), prevent_cse=False)
-        linearize, in_backward_pass = jax.linearize, _by_checkpoint
+        linearize = jax.linearize
     else:
-        linearize, in_backward_pass = functools.partial(_linearize, saves), _by_primitive
+        linearize = functools.partial(_linearize, saves)
     with_rule = jax.custom_jvp(fn)
 
     def needs_barrier(x: object) -> bool:
@@ -94,16 +94,22 @@ class _JaxPolicy:
         return self.saves(primitive.name, avals, params)
 
 
-def _by_checkpoint(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
+_SAVE_NOTHING = _JaxPolicy(lambda *_: False)
+
+
+def in_backward_pass(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
     """Calls `fn` so that all of it runs in the backward pass, and not only its linear part."""
+    if not versions.checkpoint_policies_see_primitives():  # Its checkpoints cannot be transposed.
+        traced = trace(fn, *args)
+        return _backward_only_p.bind(*traced.inputs, call=traced.jaxpr)
     arrays, rebuild = split(args, lambda x: isinstance(x, jax.core.Tracer))
-    return jax.checkpoint(lambda xs: fn(*rebuild(xs)), prevent_cse=False)(arrays)
+    flat = lambda xs: fn(*rebuild(xs))
+    return jax.checkpoint(flat, policy=_SAVE_NOTHING, prevent_cse=False)(arrays)
 
 
-def _by_primitive(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
-    """The same for `jax_remat3`, whose checkpoints cannot be transposed."""
-    traced = trace(fn, *args)
-    return _backward_only_p.bind(*traced.inputs, call=traced.jaxpr)
+def is_own_checkpoint(eqn: Eqn) -> bool:
+    """Whether an equation of a derivative is a checkpoint from this module, and not the user's."""
+    return eqn.primitive is _backward_only_p or isinstance(eqn.params.get("policy"), _JaxPolicy)
 
 
 def _linearize(saves: Policy, fn: FlatFunction, *primals: Array) -> PyTree:
@@ -140,7 +146,8 @@ def _inline_jit(eqn: Eqn, args: list[Array]) -> Sequence[Array]:
 
 _backward_only_p = wrapper_primitive("backward_only")
 
-_barrier_p = core.Primitive("barrier_except_on_tpu")
+BARRIER = "barrier_except_on_tpu"
+_barrier_p = core.Primitive(BARRIER)
 _barrier_p.multiple_results = True
 _barrier_p.def_impl(lambda *xs: xs)
 _barrier_p.def_abstract_eval(lambda *avals: avals)
@@ -153,3 +160,9 @@ ad.primitive_jvps[_barrier_p] = lambda xs, tangents: (_barrier_p.bind(*xs), tang
 def barrier(x: Array) -> Array:
     """Returns `x`, which XLA must write to memory as it is, except on a TPU."""
     return _barrier_p.bind(x)[0]
+
+
+def barrier_around(tree: PyTree) -> PyTree:
+    """Returns a tree of arrays, with one barrier around all that are traced."""
+    arrays, rebuild = split(tree, lambda x: isinstance(x, jax.core.Tracer))
+    return rebuild(_barrier_p.bind(*arrays) if arrays else [])

@@ -111,6 +111,12 @@ def function_name(eqn: Eqn) -> str | None:
     return eqn.params["name"] if op(eqn) == Op.JIT else None
 
 
+def has_own_shardings(call: Eqn) -> bool:
+    """Whether a `jit` equation was given `in_shardings` or `out_shardings`."""
+    given = (*call.params["in_shardings"], *call.params["out_shardings"])
+    return any(isinstance(x, jax.sharding.Sharding) for x in given)
+
+
 def plain_rule_name(eqn: Eqn) -> str | None:
     """Returns the function's name if this is a call of one of JAX's `PLAIN_RULE_FUNCTIONS`."""
     if eqn.primitive.name != Op.CUSTOM_JVP:

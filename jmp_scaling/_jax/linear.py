@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmp_scaling._jax.types import FlatFunction, Jaxpr
+from jmp_scaling._jax.types import Eqn, FlatFunction, Jaxpr
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
 _linear_p = core.Primitive("linear_with_transpose")
@@ -24,6 +24,7 @@ def linear(
     xs: Sequence[Array],
     fixed: Sequence[Array],
     like: Array,
+    is_matmul: bool = False,
 ) -> Array:
     """Returns `forward(xs, *fixed)`. A backward pass runs `transpose(cotangent, *fixed)`.
 
@@ -33,10 +34,15 @@ def linear(
         xs: Tangents.
         fixed: Other arrays. Neither function may close over any.
         like: An array of the result's type.
+        is_matmul: Whether it only multiplies `xs` by `fixed`, for analyses that cannot look inside.
     """
-    return _linear_p.bind(
-        *xs, *fixed, forward=forward, transpose=transpose, count=len(xs), aval=jax.typeof(like)
-    )
+    params = {"forward": forward, "transpose": transpose, "aval": jax.typeof(like)}
+    return _linear_p.bind(*xs, *fixed, count=len(xs), is_matmul=is_matmul, **params)
+
+
+def is_matmul(eqn: Eqn) -> bool:
+    """Whether an equation is a call of `linear` that was declared a matmul."""
+    return eqn.primitive is _linear_p and eqn.params["is_matmul"]
 
 
 def _apply(*args: Array, forward: Callable[..., Array], count: int, **_: object) -> Array:
@@ -74,7 +80,7 @@ def _batch(
     xs = [batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) for x, dim in pairs]
     forward, transpose = (jax.vmap(params[f], (0, *dims[count:])) for f in ("forward", "transpose"))
     aval = core.unmapped_aval(axis.size, 0, params["aval"], axis.explicit_mesh_axis)
-    params = {"forward": forward, "transpose": transpose, "aval": aval}
+    params |= {"forward": forward, "transpose": transpose, "aval": aval}
     return _linear_p.bind(*xs, *args[count:], count=count, **params), 0
 
 

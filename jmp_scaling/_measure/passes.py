@@ -5,13 +5,14 @@ operation at a time, so trying another choice does not compile the whole model a
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from jmp_scaling._autocast import interpreter
+from jmp_scaling._autocast import interpreter, saved_int8
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import Watch
 from jmp_scaling._autocast.transform import AnalyzedCall, analyze_call
@@ -26,7 +27,7 @@ from jmp_scaling._base.tree import (
 )
 from jmp_scaling._graph.stepping import Stepper
 from jmp_scaling._jax.trace import is_input
-from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._jax.types import FlatFunction, Jaxpr
 from jmp_scaling._measure.probes import Exact, numbered, probed_in_float32
 from jmp_scaling._scale.state import check_loss
 from jmp_scaling._train.frozen import Filter, partition
@@ -90,7 +91,10 @@ class Passes:
         traced, options = self.call.traced, options.without_insisting()
         planner = dataclasses.replace(self.call.planner, options=options, watch=watch)
         plan = planner.plan(self.call.analysis)
-        return lambda *values: traced.rebuild(interpreter.run(traced.jaxpr, plan, None, *values))
+        run: FlatFunction = functools.partial(interpreter.run, traced.jaxpr, plan, None)
+        if options.saved_activations and options.enabled:
+            run = functools.partial(saved_int8.run, run, self.call.inputs)
+        return lambda *values: traced.rebuild(run(*values))
 
     def gradient_jaxpr(self, options: Options | None, scale: float) -> Jaxpr:
         """Returns a jaxpr from `values` to the loss and the gradients of `scale` times the loss."""

@@ -112,7 +112,7 @@ class HalfDot:
             forward = functools.partial(self._tangent_term, operand)
             cast = lax.convert_element_type(tangent, FLOAT32 if wide else self.dtype)
             fixed = [operands[1 - operand], *operands[2:]]
-            terms.append(linear(forward, backward, [cast], fixed, like=result))
+            terms.append(linear(forward, backward, [cast], fixed, like=result, is_matmul=True))
         return functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
 
     def _tangent_term(

@@ -1,0 +1,116 @@
+"""`saved_activations="int8"`: a second pass, over the function that `autocast` has rewritten.
+
+It leaves the forward equations as they are. Each run of equations gets a derivative rule that keeps
+what `residuals.in_int8` chooses. Loops and branches get such rules inside their bodies, so that a
+scan stacks int8 values.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from jmp_scaling._autocast import residuals
+from jmp_scaling._graph.dataflow import Frame
+from jmp_scaling._graph.linearization import keeping
+from jmp_scaling._jax import cache, calls, evaluate, sources, traits, versions
+from jmp_scaling._jax.evaluate import variables
+from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
+from jmp_scaling._roles.provenance import Input, Provenance
+from jmp_scaling._roles.tolerance import Origin, Origins, is_in_inner_autocast
+
+_ENTERED = (Op.SCAN, Op.COND, Op.SHARD_MAP, Op.JIT)
+
+
+def run(fn: FlatFunction, inputs: Sequence[Input], *args: Array) -> list[Array]:
+    """Returns `fn(*args)`, with its activations saved in int8. `inputs` describes `args`."""
+    jaxpr = jax.make_jaxpr(fn)(*args)
+    origins = [Origin()] * len(jaxpr.consts) + [Origin(Provenance.of_input(x)) for x in inputs]
+    return _run(jaxpr, tuple(residuals.Operand(x, True) for x in origins), *args)
+
+
+class _Step(NamedTuple):
+    """A run of equations that gets one rule, or a single equation that cannot be in a run."""
+
+    eqns: Sequence[Eqn]
+    invars: Sequence[Atom]
+    outvars: Sequence[Atom]
+
+
+def _run(jaxpr: Jaxpr, inputs: Sequence[residuals.Operand], *args: Array) -> list[Array]:
+    body, frame = versions.opened(jaxpr), Frame(jaxpr)
+    origins = Origins(frame, [x.origin for x in inputs])
+    pairs = zip([*body.constvars, *body.invars][::-1], inputs[::-1], strict=False)
+    resident = {*body.constvars, *(v for v, x in pairs if x.is_resident)}
+
+    def described(atoms: Sequence[Atom]) -> list[residuals.Operand]:
+        found = zip(atoms, origins.of(frame, frame.graph.values(atoms)), strict=True)
+        return [residuals.Operand(x, resident.issuperset(variables([v]))) for v, x in found]
+
+    def apply(step: _Step, operands: list[Array]) -> Sequence[Array]:
+        def saved_int8(*xs: Array) -> list[Array]:  # Profiles show this name.
+            known = dict(zip(step.invars, xs, strict=True))
+            return evaluate.run_equations(step.eqns, known, step.outvars)
+
+        if _joins_run(eqn := step.eqns[0]):
+            choose = functools.partial(residuals.in_int8, described(step.invars))
+            return keeping(saved_int8, operands, choose)
+        with sources.context_of(eqn):
+            if op(eqn) not in _ENTERED or is_in_inner_autocast(eqn):
+                return calls.bind(eqn, operands)
+            return _enter(eqn, operands, described(eqn.invars), described(eqn.outvars))
+
+    return evaluate.run(_steps(jaxpr), evaluate.inputs_of(jaxpr, args), body.outvars, apply)
+
+
+def _joins_run(eqn: Eqn) -> bool:
+    """Effects must happen once, and a `custom_vjp` rule says itself what it keeps."""
+    if eqn.effects or traits.has_partial_sums(eqn):
+        return False
+    if op(eqn) == Op.JIT and not calls.has_own_shardings(eqn):
+        return all(map(_joins_run, versions.opened(calls.bodies(eqn)[0].jaxpr).eqns))
+    return op(eqn) not in (*_ENTERED, Op.WHILE, Op.CUSTOM_VJP, Op.CUSTOM_VJP_TANGENT)
+
+
+def _steps(jaxpr: Jaxpr) -> list[_Step]:
+    body, steps, end = versions.opened(jaxpr), [], 0
+    reads = enumerate([*(eqn.invars for eqn in body.eqns), body.outvars])
+    last_use = {v: index for index, atoms in reads for v in variables(atoms)}
+    for is_run, each in itertools.groupby(body.eqns, _joins_run):
+        eqns = list(each)
+        end += len(eqns)
+        if not is_run:
+            steps += [_Step([eqn], eqn.invars, eqn.outvars) for eqn in eqns]
+            continue
+        made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
+        read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
+        steps.append(_Step(eqns, list(read), [v for v in made if last_use.get(v, -1) >= end]))
+    return steps
+
+
+def _enter(
+    eqn: Eqn,
+    args: Sequence[Array],
+    operands: list[residuals.Operand],
+    results: list[residuals.Operand],
+) -> Sequence[Array]:
+    """Applies a call, a scan or a branch, with this pass applied to its bodies."""
+    if op(eqn) == Op.SCAN:  # It keeps its constants and stacks whole, and a copy of each carry.
+        start, count = versions.scan_layout(eqn)
+        operands = [x._replace(is_resident=True) for x in operands]
+        for i, result in enumerate(results[:count], start):
+            operands[i] = residuals.Operand(operands[i].origin.join(result.origin), False)
+
+    def rewritten(body: calls.Body) -> Jaxpr:
+        inputs = tuple(operands[i] for i in body.positions)
+        new = functools.partial(_run, body.jaxpr, inputs)
+        return cache.rewritten(body.jaxpr, (run, inputs), lambda: calls.retrace(new, body.jaxpr))
+
+    bodies = calls.bodies(eqn)
+    if op(eqn) == Op.SHARD_MAP:
+        return calls.bind_shard_map(eqn, args, lambda: rewritten(bodies[0]))
+    return calls.bind(eqn, args, calls.with_bodies(eqn, list(map(rewritten, bodies))))
