@@ -58,7 +58,9 @@ class Options:
                 "against this function's options and those of autocast."
             )
         if not (saved_activations is None or str(saved_activations) == "int8"):
-            raise ValueError(f"saved_activations must be None or 'int8', not {saved_activations!r}.")
+            raise ValueError(
+                f"saved_activations must be None or 'int8', not {saved_activations!r}."
+            )
         return cls(
             compute_policy(policy),
             _compile_rules(rules),

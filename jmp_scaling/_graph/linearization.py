@@ -18,7 +18,7 @@ from jax.extend import core
 
 from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._graph import remat
-from jmp_scaling._jax import calls
+from jmp_scaling._jax import calls, linear, matmuls
 from jmp_scaling._jax.evaluate import (
     evaluate,
     inputs_of,
@@ -67,8 +67,8 @@ class Linearization:
     ) -> "Linearization":
         def both(args: Sequence[Array], active: list[Array]) -> list[Array]:
             of_active = lambda *xs: fn(*replaced(args, tangents, xs))
-            results, linear = jax.linearize(of_active, *(args[i] for i in tangents))
-            return [*results, *linear(*active)]
+            results, derivative = jax.linearize(of_active, *(args[i] for i in tangents))
+            return [*results, *derivative(*active)]
 
         nested = jax.make_jaxpr(both)(args, list(tangents.values()))
         flatten = jax.make_jaxpr(lambda *xs: evaluate(nested, xs, _Flattener().apply))
@@ -101,41 +101,61 @@ def keeping(
         whole = Linearization.of(fn, primals, active)
         body, kept = opened(whole.jaxpr), choose(whole)
         count = len(body.outvars) // 2
-        outputs, out_tangents = body.outvars[:count], body.outvars[count:]
-        nonzero = {
-            i: v
-            for i, v in enumerate(out_tangents)
-            if not whole.tangents.isdisjoint(variables([v]))
-        }
-
-        forward = [eqn for eqn in body.eqns if not whole.is_linear(eqn)]
         inputs = inputs_of(whole.jaxpr, [*primals, *active.values()])
-        values = run_equations(_needed(forward, [*outputs, *kept], ()), inputs, [*outputs, *kept])
-        results = values[:count]
-        stored = [_pack(how.form, x) for how, x in zip(kept.values(), values[count:], strict=True)]
+        values = _compute(body.eqns, inputs, [*body.outvars[:count], *kept])
+        results, pairs = values[:count], zip(kept.values(), values[count:], strict=True)
+        stored = [_pack(form, x) if form else [x] for (form, _), x in pairs]
 
-        def backward(stored: list[list[Array]], tangents: list[Array]) -> Sequence[Array]:
-            known = dict(zip(body.invars[len(primals) :], tangents, strict=True))
-            hidden = [i for i, how in enumerate(kept.values()) if how.behind_barrier]
-            stored = replaced(stored, hidden, remat.barrier_around([stored[i] for i in hidden]))
-            for (v, how), parts in zip(kept.items(), stored, strict=True):
-                known[v] = _unpack(how.form, tuple(parts)) if how.form else parts[0]
-            wanted = list(nonzero.values())
-            return run_equations(_needed(body.eqns, wanted, kept), known, wanted)
-
-        zeros = [zero_from_primal(x, symbolic_zeros=True) for x in results]
+        out_tangents = enumerate(body.outvars[count:])
+        nonzero = {i: v for i, v in out_tangents if whole.tangents.intersection(variables([v]))}
+        backward = functools.partial(_tangents, whole, kept, list(nonzero.values()))
         found = remat.in_backward_pass(backward, stored, list(active.values())) if nonzero else []
+        zeros = [zero_from_primal(x, symbolic_zeros=True) for x in results]
         return results, replaced(zeros, nonzero, found)
 
     return with_rule(*args)
 
 
-def _pack(form: Form | None, x: Array) -> list[Array]:
-    return _packed(form, x) if form else [x]
+def _tangents(
+    whole: Linearization,
+    kept: Mapping[Atom, Kept],
+    outputs: Sequence[Atom],
+    stored: list[list[Array]],
+    tangents: list[Array],
+) -> list[Array]:
+    """Returns the values of some tangents, from what was stored and from the inputs' tangents."""
+    body = opened(whole.jaxpr)
+
+    def behind_barrier(
+        stored: list[list[Array]], which: Callable[[Kept], object]
+    ) -> list[list[Array]]:
+        hidden = [i for i, how in enumerate(kept.values()) if which(how)]
+        return replaced(stored, hidden, remat.barrier_around([stored[i] for i in hidden]))
+
+    def unpacked(stored: list[list[Array]]) -> dict[Atom, Array]:
+        pairs = zip(kept.items(), stored, strict=True)
+        return {v: _unpack(form, parts) if form else parts[0] for (v, (form, _)), parts in pairs}
+
+    stored = behind_barrier(stored, lambda how: how.behind_barrier)
+    known = unpacked(stored)
+    # The matmuls' operands are recomputed behind a second barrier. If they shared their work with
+    # the other residuals, XLA would write what they share to memory in float32.
+    dots = (eqn for eqn in body.eqns if whole.is_linear(eqn) and is_matmul(eqn))
+    read = (v for eqn in dots for v in variables(eqn.invars) if v not in whole.tangents)
+    operands = [v for v in dict.fromkeys(read) if v not in kept]
+    apart = unpacked(behind_barrier(stored, lambda how: how.form))
+    known |= zip(operands, _compute(body.eqns, apart, operands), strict=True)
+    known |= zip(body.invars[len(body.invars) - len(tangents) :], tangents, strict=True)
+    return _compute(body.eqns, known, outputs)
+
+
+def is_matmul(eqn: Eqn) -> bool:
+    """Whether an equation of a linearization is a matmul, be it JAX's own or a 16-bit tangent's."""
+    return matmuls.is_matmul(eqn) or linear.is_matmul(eqn)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)  # Traced once for equal layers.
-def _packed(form: Form, x: Array) -> list[Array]:
+def _pack(form: Form, x: Array) -> list[Array]:
     return form.pack(x)
 
 
@@ -144,16 +164,16 @@ def _unpack(form: Form, parts: Sequence[Array]) -> Array:
     return form.unpack(parts)
 
 
-def _needed(
-    eqns: Sequence[Eqn], outputs: Sequence[Atom], given: "Sequence[Atom] | Mapping[Atom, Kept]"
-) -> list[Eqn]:
-    """Returns the equations that compute `outputs` from the inputs and from `given`."""
-    wanted, found = set(variables(outputs)), []
+def _compute(
+    eqns: Sequence[Eqn], known: Mapping[Atom, Array], outputs: Sequence[Atom]
+) -> list[Array]:
+    """Runs only the equations that lead from the known variables to `outputs`."""
+    wanted, needed = set(variables(outputs)), []
     for eqn in reversed(eqns):
-        if any(v in wanted and v not in given for v in eqn.outvars):
-            found.append(eqn)
+        if any(v in wanted and v not in known for v in eqn.outvars):
+            needed.append(eqn)
             wanted.update(variables(eqn.invars))
-    return found[::-1]
+    return run_equations(needed[::-1], known, outputs)
 
 
 class _Flattener:

@@ -20,6 +20,7 @@ QUANTIZED_SCOPE = "fp8_matmul"  # Tells `fp8_kernels` which matmuls were meant t
 # Labels for `mark`.
 ROUNDED_BY_WRAPPER = "rounded by a wrapper"  # On a 16-bit parameter, in an optimizer's `init`.
 SAVED = "saved"  # Our checkpoint policy always saves marked values for the backward pass.
+UNROUNDED = "unrounded"  # `saved_activations` must not round it.
 
 RECOMPUTED_CAST = "recomputed_cast"
 _cast_p = wrapper_primitive(RECOMPUTED_CAST)

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jmp_scaling._graph import dataflow, remat
 from jmp_scaling._graph.dataflow import Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._graph.linearization import Linearization
-from jmp_scaling._jax import calls, linear, matmuls, sources, traits
+from jmp_scaling._graph.linearization import Linearization, is_matmul
+from jmp_scaling._jax import calls, matmuls, sources, traits
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
-from jmp_scaling._jax.markers import AUTOCAST_SCOPE, RECOMPUTED_CAST
+from jmp_scaling._jax.markers import AUTOCAST_SCOPE, RECOMPUTED_CAST, UNROUNDED, label_of
 from jmp_scaling._jax.names import RELU_FUNCTION, Op
 from jmp_scaling._jax.types import Atom, Eqn
 from jmp_scaling._jax.versions import opened
@@ -77,7 +77,7 @@ class Origins:
 def _has_even_range(_: Frame, node: Node, operands: list[bool]) -> list[bool]:
     if matmuls.may_hold_matmul(node.eqn):
         return [True] * len(node.outputs)
-    if node.op in traits.REDUCTIONS or node.op in traits.EXPONENTIALS:
+    if node.op in traits.REDUCTIONS | traits.EXPONENTIALS or label_of(node.eqn) == UNROUNDED:
         return [False] * len(node.outputs)
     pairs = zip(node.inputs, operands, strict=True)
     even = any(flag and _is_float(x) and not _is_repeated(x, node) for x, flag in pairs)
@@ -144,7 +144,7 @@ def _of_operands(node: Node, need: Need, origins: Sequence[Origin]) -> list[Need
     choice, count = need & Need.CHOICE, len(node.inputs)
     if is_in_inner_autocast(node.eqn):
         return [need | Need.EXACT] * count
-    if matmuls.is_matmul(node.eqn) or linear.is_matmul(node.eqn):
+    if is_matmul(node.eqn):
         need = choice | (Need.EXACT if Need.EXPONENT in need else Need.NONE)
         # A product of two inputs may be a weight, as LoRA's is.
         return [need if x.provenance.kind == Kind.ACTIVATION else Need.EXACT for x in origins]

@@ -36,6 +36,7 @@ from jmp_scaling._graph.windows import (
     without_explicit_axes,
 )
 from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.markers import UNROUNDED, mark
 from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._ops.row_blocks import map_rows
@@ -113,7 +114,8 @@ class OnePassLogits(Blockwise):
             lambda xs: self._total(known_with(args, xs), results), [primals], [active_tangents]
         )
         for gradient, tangent in zip(gradients, active_tangents, strict=True):
-            total_tangent += jnp.sum(widen(gradient) * widen(tangent)).astype(total.dtype)
+            gradient = widen(mark(gradient, UNROUNDED))
+            total_tangent += jnp.sum(gradient * widen(tangent)).astype(total.dtype)
 
         def tangent_by_recomputing(index: int) -> Array:
             """For a result beside the total. This is traced only if that is differentiated."""
