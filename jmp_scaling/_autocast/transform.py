@@ -150,7 +150,7 @@ class AnalyzedCall(NamedTuple):
         if not any(isinstance(x, jax.core.Tracer) for x in values):  # Nothing is differentiated.
             return interpreter.run(jaxpr, plan, None, *values)
         fn = functools.partial(interpreter.run, jaxpr, plan, SavePolicy(options.recompute))
-        if options.saved_activations:
+        if options.saved_activations and options.enabled:
             return saved_int8.run(fn, self.inputs, *values)
         return fn(*values)
 

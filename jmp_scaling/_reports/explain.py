@@ -17,6 +17,7 @@ from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jax import matmuls, sources
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.regions import AttentionInfo, attentions_in, whole_logits_in
+from jmp_scaling._reports.saved_bytes import saved_bytes
 from jmp_scaling._reports.table import Report, Table, short_source
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.role import Role
@@ -67,6 +68,8 @@ class Explanation(Report):
         rewrites: The other changes that `autocast` makes, each with a count.
         attentions: Each attention, and how it runs.
         whole_logits: The output layers whose logits are not computed in blocks, and why.
+        saved_bytes: What the gradient by the first argument keeps from the forward pass, besides
+            the arguments. A compiler may keep less. None if there is no such gradient.
     """
 
     rows: tuple[MatmulInfo, ...]
@@ -75,6 +78,7 @@ class Explanation(Report):
     rewrites: tuple[str, ...] = ()
     attentions: tuple[AttentionInfo, ...] = ()
     whole_logits: tuple[str, ...] = ()
+    saved_bytes: int | None = None
 
     @property
     def unsafe_share(self) -> float:
@@ -97,6 +101,8 @@ class Explanation(Report):
             parts.append("No matmuls or convolutions.")
         if self.attentions:
             parts.append(self._attention_table())
+        if self.saved_bytes:
+            parts.append(f"Kept for the backward pass: {self.saved_bytes:,} bytes")
         notes = {
             "Logits that are not computed in blocks": self.whole_logits,
             "To save memory": self.rewrites,
@@ -171,11 +177,13 @@ def explain(
             f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.analysis.opaque
         )
         planner = dataclasses.replace(call.planner, options=settings.without_insisting())
-        descriptions = (rewrite.describe() for rewrite in all_rewrites(planner.plan(call.analysis)))
+        plan = planner.plan(call.analysis)
+        descriptions = (rewrite.describe() for rewrite in all_rewrites(plan))
         counts = collections.Counter(filter(None, descriptions))
         rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
         attentions, whole_logits = tuple(attentions_in(call)), tuple(whole_logits_in(call))
-        return Explanation(rows, flop_shares(rows), opaque, rewrites, attentions, whole_logits)
+        kept = saved_bytes(call, plan, args[:1])
+        return Explanation(rows, flop_shares(rows), opaque, rewrites, attentions, whole_logits, kept)
 
     return explained
 

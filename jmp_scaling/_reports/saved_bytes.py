@@ -1,0 +1,36 @@
+"""Counting the bytes that a function keeps for its backward pass, from a trace alone."""
+
+import jax
+import jax.numpy as jnp
+
+from jmp_scaling._autocast.rewrites import Plan
+from jmp_scaling._autocast.transform import AnalyzedCall
+from jmp_scaling._base.tree import PyTree, replaced
+from jmp_scaling._jax.evaluate import variables
+from jmp_scaling._jax.trace import is_input
+from jmp_scaling._jax.versions import opened
+
+
+def saved_bytes(call: AnalyzedCall, plan: Plan, first_argument: PyTree) -> int | None:
+    """Returns what `jax.vjp` by the first argument keeps, besides the arguments themselves.
+
+    None if there is no such derivative, or if a shape is symbolic.
+    """
+    consts, inputs = call.traced.jaxpr.consts, call.traced.inputs
+    leaves = enumerate(filter(is_input, jax.tree.leaves(first_argument)), len(consts))
+    trained = [i for i, x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    def residuals(*values: jax.Array) -> list[jax.Array]:
+        def of_trained(*xs: jax.Array) -> list[jax.Array]:
+            return call.run(plan, *replaced(values, trained, xs))
+
+        _, backward = jax.vjp(of_trained, *(values[i] for i in trained))
+        return [x for x in jax.tree.leaves(backward) if isinstance(x, jax.core.Tracer)]
+
+    try:
+        body = opened(jax.make_jaxpr(residuals)(*consts, *inputs))
+    except Exception:  # A function for inference, such as one with a callback, needs no derivative.
+        return None
+    kept = set(variables(body.outvars)).difference(body.invars, body.constvars)
+    total = sum(v.aval.size * v.aval.dtype.itemsize for v in kept)
+    return total if trained and isinstance(total, int) else None
