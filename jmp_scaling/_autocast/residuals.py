@@ -285,14 +285,16 @@ def in_int8(operands: Sequence[Operand], whole: Linearization) -> dict[Atom, Kep
         each = form.bytes_per_value if (form := forms[v]) else v.aval.dtype.itemsize
         return 0 if v in resident else each * traits.rough_size(v.aval.shape)
 
-    def needs_barrier(v: Atom) -> bool:
+    def how_to_keep(v: Atom) -> Kept:
+        if not jnp.issubdtype(v.aval.dtype, jnp.generic):  # A random key.
+            return Kept(None, behind_barrier=False, on_demand=False)
         # If both passes share the narrow copy of a sharded weight, it is gathered only once.
-        is_shared = v in made and origin(v).is_weight and v.aval.dtype.itemsize < 4
-        return jnp.issubdtype(v.aval.dtype, jnp.generic) and not is_shared
+        is_shared = origin(v).is_weight and v.aval.dtype.itemsize < 4 and v not in body.invars
+        is_large = traits.rough_size(v.aval.shape) >= _FEWEST_TO_PACK and not origin(v).is_weight
+        return Kept(forms[v], behind_barrier=not is_shared, on_demand=is_large)
 
-    made = {v for eqn in body.eqns for v in eqn.outvars}
     kept = cheapest_cut({v: size(v) for v in candidates}, made_from, whole.residuals)
-    return {v: Kept(forms[v], needs_barrier(v)) for v in kept}
+    return {v: how_to_keep(v) for v in kept}
 
 
 def _may_recompute(eqn: Eqn, of_weights: bool) -> bool:

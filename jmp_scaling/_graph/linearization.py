@@ -26,6 +26,8 @@ from jmp_scaling._jax.evaluate import (
     run_equations,
     variables,
 )
+from jmp_scaling._graph.on_demand import on_demand
+from jmp_scaling._jax.markers import ON_DEMAND, mark
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction
 from jmp_scaling._jax.versions import opened
@@ -43,10 +45,17 @@ class Form(Protocol):
 
 
 class Kept(NamedTuple):
-    """How a value is kept: in a form or as it is, and whether behind an optimization barrier."""
+    """How a value is kept.
+
+    Attributes:
+        form: None keeps it as it is.
+        behind_barrier: Whether XLA must not know where it comes from.
+        on_demand: Whether what is recomputed from it is too large to be computed early.
+    """
 
     form: Form | None
     behind_barrier: bool
+    on_demand: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,11 +113,12 @@ def keeping(
         inputs = inputs_of(whole.jaxpr, [*primals, *active.values()])
         values = _compute(body.eqns, inputs, [*body.outvars[:count], *kept])
         results, pairs = values[:count], zip(kept.values(), values[count:], strict=True)
-        stored = [_pack(form, x) if form else [x] for (form, _), x in pairs]
+        stored = [_pack(form, x) if form else [x] for (form, *_), x in pairs]
 
         out_tangents = enumerate(body.outvars[count:])
         nonzero = {i: v for i, v in out_tangents if whole.tangents.intersection(variables([v]))}
-        backward = functools.partial(_tangents, whole, kept, list(nonzero.values()))
+        of_stored = functools.partial(_tangents, whole, kept, list(nonzero.values()))
+        backward = functools.partial(on_demand, of_stored)
         found = remat.in_backward_pass(backward, stored, list(active.values())) if nonzero else []
         zeros = [zero_from_primal(x, symbolic_zeros=True) for x in results]
         return results, replaced(zeros, nonzero, found)
@@ -133,8 +143,11 @@ def _tangents(
         return replaced(stored, hidden, remat.barrier_around([stored[i] for i in hidden]))
 
     def unpacked(stored: list[list[Array]]) -> dict[Atom, Array]:
-        pairs = zip(kept.items(), stored, strict=True)
-        return {v: _unpack(form, parts) if form else parts[0] for (v, (form, _)), parts in pairs}
+        values = {}
+        for (v, how), (*parts, last) in zip(kept.items(), stored, strict=True):
+            last = mark(last, ON_DEMAND) if how.on_demand else last
+            values[v] = _unpack(how.form, [*parts, last]) if how.form else last
+        return values
 
     stored = behind_barrier(stored, lambda how: how.behind_barrier)
     known = unpacked(stored)

@@ -21,6 +21,7 @@ QUANTIZED_SCOPE = "fp8_matmul"  # Tells `fp8_kernels` which matmuls were meant t
 ROUNDED_BY_WRAPPER = "rounded by a wrapper"  # On a 16-bit parameter, in an optimizer's `init`.
 SAVED = "saved"  # Our checkpoint policy always saves marked values for the backward pass.
 UNROUNDED = "unrounded"  # `saved_activations` must not round it.
+ON_DEMAND = "on demand"  # The backward pass must not read this saved value early.
 
 RECOMPUTED_CAST = "recomputed_cast"
 _cast_p = wrapper_primitive(RECOMPUTED_CAST)

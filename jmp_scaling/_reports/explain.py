@@ -183,7 +183,9 @@ def explain(
         rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
         attentions, whole_logits = tuple(attentions_in(call)), tuple(whole_logits_in(call))
         kept = saved_bytes(call, plan, args[:1])
-        return Explanation(rows, flop_shares(rows), opaque, rewrites, attentions, whole_logits, kept)
+        return Explanation(
+            rows, flop_shares(rows), opaque, rewrites, attentions, whole_logits, kept
+        )
 
     return explained
 

@@ -1,0 +1,109 @@
+"""A linear function whose transpose reads each saved value only once a cotangent needs it.
+
+A CPU ignores optimization barriers, and starts each operation as soon as its operands exist. It
+would recompute every layer's activations at the start of the backward pass, and hold them all. So
+there, each marked value is made to depend on the latest matmul of the backward pass.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad
+
+from jmp_scaling._base.axes import varying
+from jmp_scaling._base.tree import PyTree, is_floating, replaced
+from jmp_scaling._jax import calls, matmuls, sources, traits
+from jmp_scaling._jax.evaluate import inputs_of, only_for_outputs, run_equations, variables
+from jmp_scaling._jax.markers import ON_DEMAND, label_of
+from jmp_scaling._jax.target import Target, by_target
+from jmp_scaling._jax.trace import trace
+from jmp_scaling._jax.types import Atom, Eqn, FlatFunction
+from jmp_scaling._jax.versions import opened
+from jmp_scaling._jax.wrapper import wrapper_primitive
+
+_on_demand_p = wrapper_primitive("on_demand")
+
+
+def on_demand(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
+    """Returns `fn(*args)`. In its transpose, each `mark(x, ON_DEMAND)` waits until it is needed."""
+    traced = trace(fn, *args)
+    return traced.rebuild(_on_demand_p.bind(*traced.inputs, call=traced.jaxpr))
+
+
+def _transpose(
+    cotangents: Sequence[Array], *args: Array, call: core.ClosedJaxpr
+) -> list[Array | None]:
+    unknown = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
+    fixed = {i: x for i, x in enumerate(args) if i not in unknown}
+    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+
+    def transposed(known: Sequence[Array], given_cotangents: list[Array]) -> list[Array]:
+        def of_unknown(*xs: Array) -> list[Array]:
+            results = core.jaxpr_as_fun(call)(*replaced(args, [*fixed, *unknown], [*known, *xs]))
+            return [results[i] for i in given]
+
+        return list(jax.linear_transpose(of_unknown, *unknown.values())(given_cotangents))
+
+    operands = list(fixed.values()), list(given.values())
+    found = _in_order_of_need(only_for_outputs(jax.make_jaxpr(transposed)(*operands)), *operands)
+    return replaced([None] * len(args), unknown, found)
+
+
+ad.primitive_transposes[_on_demand_p] = _transpose
+
+
+def _in_order_of_need(
+    jaxpr: core.ClosedJaxpr, fixed: Sequence[Array], cotangents: Sequence[Array]
+) -> list[Array]:
+    """Evaluates a jaxpr. What depends on no cotangent runs just before its first reader."""
+    body = opened(jaxpr)
+    reached, waiting, order = set(body.invars[len(fixed) :]), dict[Atom, int](), list[Eqn]()
+
+    def add_makers(atoms: Sequence[Atom]) -> None:
+        found, pending = set[int](), variables(atoms)
+        while pending:
+            if (index := waiting.get(pending.pop())) is not None:
+                found.add(index)
+                pending += variables(body.eqns[index].invars)
+                for v in body.eqns[index].outvars:
+                    del waiting[v]
+        order.extend(body.eqns[index] for index in sorted(found))
+
+    for index, eqn in enumerate(body.eqns):
+        if reached.isdisjoint(variables(eqn.invars)):
+            waiting |= dict.fromkeys(eqn.outvars, index)
+        else:
+            reached.update(eqn.outvars)
+            add_makers(eqn.invars)
+            order.append(eqn)
+    add_makers(body.outvars)
+    latest = list(filter(is_floating, cotangents))[:1]
+
+    def apply(eqn: Eqn, args: list[Array]) -> Sequence[Array]:
+        if label_of(eqn) == ON_DEMAND:
+            can_wait = latest and varying(latest[0]) <= varying(args[0])
+            return _after(args[0], latest[0]) if can_wait else args
+        results = calls.bind(eqn, args)
+        if reached.issuperset(eqn.outvars) and matmuls.may_hold_matmul(eqn):
+            if not traits.has_partial_sums(eqn):
+                latest[:] = list(filter(is_floating, results))[:1] or latest
+        return results
+
+    return run_equations(order, inputs_of(jaxpr, [*fixed, *cotangents]), body.outvars, apply)
+
+
+@jax.jit(inline=True)  # Traced once for equal layers.
+def _after(x: Array, earlier: Array) -> list[Array]:
+    """Returns `x`, which a CPU cannot read before it has computed `earlier`."""
+    return by_target(lambda x, _: [x], _on_cpu, x, earlier)
+
+
+def _on_cpu(target: Target) -> FlatFunction | None:
+    def dependent(x: Array, earlier: Array) -> list[Array]:
+        bits = lax.bitcast_convert_type(earlier.sum(dtype=jnp.float32), jnp.int32)
+        return [jnp.where(bits | 1 == 0, jnp.zeros_like(x), x)]  # XLA cannot tell that it is `x`.
+
+    return dependent if target.platform == "cpu" else None
