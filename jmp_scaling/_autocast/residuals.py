@@ -6,7 +6,7 @@ recomputes the cheap work between them. An operation can override that for one v
 SAVED)` saves it, and `recomputed_cast` does not. `_graph/remat.py` is the mechanism.
 
 With `saved_activations="int8"`, `in_int8` then chooses again, among all the values of the forward
-pass. `_roles/tolerance.py` says which may be rounded, and `_graph/linearization.py` is the mechanism.
+pass. `_roles/tolerance.py` says which may be rounded. `_graph/linearization.py` is the mechanism.
 """
 
 import dataclasses

@@ -18,6 +18,7 @@ from jax.extend import core
 
 from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._graph import remat
+from jmp_scaling._graph.on_demand import on_demand
 from jmp_scaling._jax import calls, linear, matmuls
 from jmp_scaling._jax.evaluate import (
     evaluate,
@@ -26,7 +27,6 @@ from jmp_scaling._jax.evaluate import (
     run_equations,
     variables,
 )
-from jmp_scaling._graph.on_demand import on_demand
 from jmp_scaling._jax.markers import ON_DEMAND, mark
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction
@@ -195,25 +195,39 @@ class _Flattener:
     def __init__(self) -> None:
         # Each entry also holds its operands, so that their ids stay unique.
         self._seen: dict[Hashable, tuple[list[Array], Sequence[Array]]] = {}
+        self._aliases: dict[int, Hashable] = {}
 
     def apply(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
         if op(eqn) == Op.JIT and not calls.has_own_shardings(eqn):
             return evaluate(calls.bodies(eqn)[0].jaxpr, args, self.apply)
         if remat.is_own_checkpoint(eqn):
             return evaluate(calls.inner_jaxprs(eqn)[0], args, self._without_barrier)
-        key = eqn.primitive, tuple(eqn.params.items()), tuple(map(_identity, args))
+        settings = calls.plain_rule_name(eqn) or tuple(eqn.params.items())
+        key = eqn.primitive, settings, tuple(map(self._identity, args))
         try:
             found = self._seen.get(key)
         except TypeError:  # A parameter has no hash.
             return calls.bind(eqn, args)
         self._seen[key] = found = found or (args, calls.bind(eqn, args))
+        if _changes_nothing(eqn):
+            self._aliases[id(found[1][0])] = self._identity(args[0])
         return found[1]
 
     def _without_barrier(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
         return args if op(eqn) == remat.BARRIER else self.apply(eqn, args)
 
+    def _identity(self, x: Array) -> Hashable:
+        if isinstance(x, Array) or jnp.ndim(x):
+            return self._aliases.get(id(x), id(x))
+        return jax.typeof(x), np.asarray(x).tobytes()  # A literal.
 
-def _identity(x: Array) -> Hashable:
-    if isinstance(x, jax.core.Tracer) or jnp.ndim(x) or isinstance(x, Array):
-        return id(x)
-    return jax.typeof(x), np.asarray(x).tobytes()
+
+def _changes_nothing(eqn: Eqn) -> bool:
+    """Whether an equation returns its first operand. Such equations differ between the passes."""
+    if op(eqn) == Op.CUSTOM_JVP and calls.bodies(eqn):
+        body = opened(calls.bodies(eqn)[0].jaxpr)
+        return not body.eqns and list(body.outvars) == list(body.invars[:1])
+    if op(eqn) != "reduce_precision":
+        return False
+    info = jnp.finfo(eqn.invars[0].aval.dtype)
+    return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) == (info.nexp, info.nmant)

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 
 from jmp_scaling._base.axes import varying
 from jmp_scaling._base.tree import PyTree, is_floating, replaced
-from jmp_scaling._jax import calls, matmuls, sources, traits
+from jmp_scaling._jax import calls, matmuls, traits
 from jmp_scaling._jax.evaluate import inputs_of, only_for_outputs, run_equations, variables
 from jmp_scaling._jax.markers import ON_DEMAND, label_of
 from jmp_scaling._jax.target import Target, by_target
