@@ -1,4 +1,4 @@
-"""What `saved_activations="int8"` saves in a real process, and what it adds to a gradient's error."""
+"""What `saved_activations="int8"` saves in a real process, and the error that it adds."""
 
 import argparse
 import functools

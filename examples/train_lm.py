@@ -75,8 +75,9 @@ def train(
     optimizer = make_optimizer(options.steps, size)
     if options.weights:
         optimizer = WEIGHTS[options.weights](optimizer)
-    init, step = js.make_train_step(size.loss_fn, optimizer, policy)
-    state = init(init_params(batch(0), size.model))
+    saved = options.saved_activations
+    init, step = js.make_train_step(size.loss_fn, optimizer, policy, saved_activations=saved)
+    state = init(init_params(batch(0), size.model, options.seed))
     run = {
         "text": hashlib.sha256(tokens).hexdigest(),
         "steps": options.steps,
@@ -124,6 +125,8 @@ def main() -> None:
     add("--size", choices=SIZES, default="small", help="medium needs 16 GB, large fills an H100")
     add("--steps", type=positive, default=STEPS)
     add("--weights", choices=WEIGHTS, help="how 16-bit parameters are updated (default: master)")
+    add("--saved-activations", choices=["int8"], help="how the backward pass stores activations")
+    add("--seed", type=int, default=0, help="of the first parameters")
     add("--checkpoint", type=Path, metavar="DIR", help="save there, and resume from there")
     add("--save-every", type=positive, default=250, metavar="STEPS")
     options = parser.parse_args()

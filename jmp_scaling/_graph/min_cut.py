@@ -1,12 +1,12 @@
 """Choosing the cheapest values to keep, so that the others can be recomputed from them."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-V = TypeVar("V", bound=Hashable)
+V = TypeVar("V")
 _UNLIMITED = 2**30  # SciPy's capacities are int32.
 
 

@@ -44,8 +44,8 @@ class Origin(NamedTuple):
 
     Attributes:
         provenance: Tells weights from activations.
-        has_even_range: False for statistics and for the results of an exponential, such as
-            probabilities. Their small elements matter as much as their large ones.
+        has_even_range: False for statistics, finished gradients and the results of an exponential,
+            such as probabilities. Their small elements matter as much as their large ones.
     """
 
     provenance: Provenance = Provenance()
@@ -91,9 +91,7 @@ class Need(enum.Flag):
     EXACT = enum.auto()
     EXPONENT = enum.auto()  # Exact, and so are the operands of a matmul that recomputes it.
     CHOICE = enum.auto()  # It decides a comparison or an order, through any number of matmuls.
-    OWN_CHANNELS = (
-        enum.auto()
-    )  # As in BatchNorm, each channel is rescaled, so none may share a scale.
+    OWN_CHANNELS = enum.auto()  # Each channel is rescaled, as in BatchNorm, so blocks go down rows.
 
 
 def find_needs(
