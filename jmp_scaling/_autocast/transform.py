@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
-from jmp_scaling._autocast.adapters import find_adapters
 from jmp_scaling._autocast import interpreter, saved_int8
+from jmp_scaling._autocast.adapters import find_adapters
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
