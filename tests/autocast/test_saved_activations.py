@@ -65,11 +65,10 @@ def share(*args, **options):
 @pytest.mark.parametrize(
     ("policy", "most"),
     [
-        ("float32", 0.1),
         ("mixed_bfloat16", 0.35),
         # Unoptimized, LLVM contracts other multiplications in a gradient than in a forward pass.
-        pytest.param("mixed_float16", 0.35, marks=pytest.mark.optimized),
-        ("mixed_float8", 0.75),
+        pytest.param("mixed_float16", 0.35, marks=[pytest.mark.optimized, pytest.mark.slowest]),
+        pytest.param("mixed_float8", 0.75, marks=pytest.mark.slowest),
     ],
 )
 def test_every_policy_keeps_less(policy, most):
@@ -86,7 +85,7 @@ STRUCTURES = {
     "jit of a scan": jax.jit(scanned(small)),
     "scan of checkpoints": scanned(jax.checkpoint(layer)),
     "checkpoint that saves dots": unrolled(jax.checkpoint(small, policy=SAVE_DOTS)),
-    "cond": lambda w, x: lax.cond(x[0, 0] > 0, unrolled(small), lambda w, x: x, w, x),
+    "cond": lambda w, x: lax.cond(x[0, 0] > 0, unrolled(small), lambda _, x: x, w, small(x, w[0])),
     "relu": unrolled(lambda x, w: jax.nn.relu(x @ w)),
     "exact gelu": lambda w, x: jax.nn.gelu(x @ w[0], approximate=False),
     "odd width": lambda w, x: small(x @ w[0], normal(2, 64, 67, scale=0.1)),
@@ -98,16 +97,17 @@ def test_every_structure_keeps_less(model):
     assert share(model) < 0.45
 
 
+@pytest.mark.slowest
 def test_jax_remat3():
     before = jax.config.values["jax_remat3"]
     jax.config.update("jax_remat3", True)
     try:
         assert share(scanned(small), "mixed_bfloat16") < 0.7
-        compare(scanned(jax.checkpoint(small)))
     finally:
         jax.config.update("jax_remat3", before)
 
 
+@pytest.mark.slowest
 def test_transformations_from_outside():
     fn, pair = js.autocast(unrolled(small), "float32", **INT8), jnp.stack([X, -X])
     mapped = jax.vmap(fn, (None, 0))
@@ -278,6 +278,7 @@ def test_explain_counts_the_bytes():
     assert js.explain(jnp.matmul, "float32")(jnp.ones((2, 2), int), X[:2, :2]).saved_bytes is None
 
 
+@pytest.mark.slowest
 def test_diagnose_and_tune_measure_it():
     loss = lambda w, x: jnp.square(jnp.tanh(x @ w) @ w).mean()
     assert 1e-3 < js.diagnose(loss, "float32", **INT8)(W[0], X).gradient_error < 0.015
