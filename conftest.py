@@ -166,3 +166,11 @@ def as_if_on_gpu(monkeypatch):
     real, gpu = target._target, dict(platform="cuda", device=None)
     monkeypatch.setattr(target, "_target", lambda *args: real(*args)._replace(**gpu))
     monkeypatch.setattr(target.Target, "default", lambda mesh: target.Target("cuda", None))
+
+
+@pytest.fixture
+def without_gpu_rewrites(monkeypatch):
+    """Makes a GPU trace the forms that a CPU gets, for a test that knows their exact roundings."""
+    from jmp_scaling._jax import target
+
+    monkeypatch.setattr(target.Target, "default", lambda mesh: target.Target("cpu", None))

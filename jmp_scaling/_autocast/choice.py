@@ -12,6 +12,7 @@ from jmp_scaling._jax import matmuls, sources, traits
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._policy import recipe_of
 from jmp_scaling._roles.matmul import Identity, Matmul
+from jmp_scaling._roles.provenance import Kind
 from jmp_scaling._roles.role import Role
 
 
@@ -64,7 +65,10 @@ def choose(matmul: Matmul, options: Options, small: Collection[int]) -> Choice:
         reason = f"not {'FP8' if recipe.is_fp8 else recipe.name}: {why}"
         return _in_16_bits(matmul, plain_recipe(recipe.result), reason, caution is not None)
     known = recipe, matmul.weights, delicate.wide_gradients(matmul, recipe.result)
-    return Choice(ScaledMatmul(*known, matmul.location.backward, options.accumulates), reason)
+    activations = (i for i in (0, 1) if i not in matmul.weights)
+    computed = tuple(i for i in activations if matmul.provenance[i].kind != Kind.COPY)
+    rewrite = ScaledMatmul(*known, matmul.location.backward, options.accumulates, computed)
+    return Choice(rewrite, reason)
 
 
 def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = False) -> Choice:

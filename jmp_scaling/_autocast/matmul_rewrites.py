@@ -111,11 +111,13 @@ class ScaledMatmul(LoweredMatmul):
         backward: Whether JAX made the matmul in a backward pass, where it puts the cotangent on
             the left.
         accumulates: Whether the weights' gradients are summed over micro-batches. FP8 only.
+        computed: The operands that are computed activations, rather than arrays in memory.
         has_bias: Whether a bias is added to the result.
     """
 
     backward: bool
     accumulates: bool
+    computed: tuple[int, ...]
     has_bias: bool = False
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
@@ -136,13 +138,19 @@ class ScaledMatmul(LoweredMatmul):
         is_vector = [x.ndim == len(contracted) + len(batch) for x in (lhs, rhs)]
         lhs, rhs = (x[..., None] if v else x for x, v in zip((lhs, rhs), is_vector, strict=True))
         axes = label_axes(lhs, rhs, numbers, None if any(is_vector) else sharding)
-        if self.weights == (0,) and not self.backward:  # `BlockDot` takes the weight second.
+        is_swapped = (
+            self.weights == (0,) and not self.backward
+        )  # `BlockDot` takes the weight second.
+        if is_swapped:
             lhs, rhs, axes = rhs, lhs, axes.swapped()
         on_gpu = is_probably_on_gpu(lhs)
         # A trained weight has a gradient and optimizer state, next to which the copy is small.
-        saves_weight = on_gpu and bool(self.rounded_on_gpu)
-        dot = BlockDot(recipe, axes, self.backward, (lhs.shape, rhs.shape), on_gpu, saves_weight)
-        result = dot(lhs, rhs)
+        saves_weight = on_gpu and (0 if is_swapped else 1) in self.rounded_on_gpu
+        computed = tuple(1 - i if is_swapped else i for i in self.computed)
+        shapes = lhs.shape, rhs.shape
+        result = BlockDot(recipe, axes, self.backward, shapes, computed, on_gpu, saves_weight)(
+            lhs, rhs
+        )
         if any(is_vector):
             result = lax.reshape(result, out.shape, out_sharding=sharding)
         return [lax.convert_element_type(result, out.dtype)]
@@ -154,4 +162,6 @@ class ScaledMatmul(LoweredMatmul):
             return Fp8Dot(*settings, self.wide_gradients)
         rounded = {*self.rounded_on_gpu, *(i for i in (0, 1) if args[i].dtype == BFLOAT16)}
         wide = tuple(i for i in self.wide_gradients if i not in rounded)
-        return GpuFp8Dot(*settings, wide, self.weights, self.writes_float32(args[0]), self.has_bias)
+        return GpuFp8Dot(
+            *settings, wide, self.computed, self.writes_float32(args[0]), self.has_bias
+        )

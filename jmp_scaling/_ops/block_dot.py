@@ -16,12 +16,15 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
 from jmp_scaling._formats.quantize import block_axis, dequantize, split_scales
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._jax.markers import SAVED, mark
+from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._ops.dot_axes import DotAxes, align, contract
 from jmp_scaling._ops.gpu_quantize import in_bfloat16, laid_out
 from jmp_scaling._ops.kernels.block_scaled import BlockScaledKernel
 from jmp_scaling._ops.kernels.int8 import Int8Kernel
 from jmp_scaling._ops.scaled_dot import ScaledDot, quantize_lhs, sorted_axes
+
+_FITS_IN_CACHE = 2**20  # So many values of a weight are cheap to read again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +35,14 @@ class BlockDot(ScaledDot[Array | Quantized]):
 
     Attributes:
         shapes: The shapes of `x` and `w`, before any padding to whole blocks.
+        computed: The operands that are not in memory yet.
         on_gpu: Whether to quantize in the form for which a GPU moves the fewest bytes.
         saves_weight: Whether the forward pass quantizes `w` for the backward pass too. That takes
             fewer passes over `w`, and a byte or less of memory for each value.
     """
 
     shapes: tuple[Shape, Shape]
+    computed: tuple[int, ...]
     on_gpu: bool
     saves_weight: bool
 
@@ -56,8 +61,9 @@ class BlockDot(ScaledDot[Array | Quantized]):
 
     def _rounded(self, operand: int, x: Array) -> Array:
         """Rounds an operand to bfloat16 if a GPU reads it several times, for maxima and values."""
-        is_reread = operand == 0 or (self.saves_weight and not self.recipe.forward.rhs.square)
-        return in_bfloat16(x) if self.on_gpu and is_reread else x
+        is_reread = operand == 1 and self.saves_weight and not self.recipe.forward.rhs.square
+        gains = operand in self.computed or (is_reread and rough_size(x.shape) > _FITS_IN_CACHE)
+        return in_bfloat16(x) if self.on_gpu and gains else x
 
     def _residuals(
         self, operand: int, args: Sequence[Array], quantized: Sequence[Quantized]

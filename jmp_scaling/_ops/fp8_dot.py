@@ -95,17 +95,17 @@ class GpuFp8Dot(Fp8Dot):
     """A dot that is not ragged, with one scale for each tensor.
 
     Attributes:
-        weights: The operands that may be the weight. Others are rounded to bfloat16 on their way.
+        computed: The operands that are not in memory yet. They are rounded to bfloat16 first.
         wide_result: Whether the product is written in float32.
         has_bias: Whether a bias is added to the product.
     """
 
-    weights: tuple[int, ...]
+    computed: tuple[int, ...]
     wide_result: bool
     has_bias: bool
 
     def _quantize(self, operand: int, x: Array, format: Format) -> Quantized:
-        return quantize_tensor(x, format.dtype, is_computed=operand not in self.weights)
+        return quantize_tensor(x, format.dtype, is_computed=operand in self.computed)
 
     def _quantize_cotangent(self, cotangent: Array, dtype: np.dtype) -> Quantized:
         return quantize_tensor(cotangent, dtype, is_computed=True, by_columns=self.has_bias)

@@ -297,6 +297,7 @@ def test_the_backward_pass_keeps_16_bit_activations(in_scan):
 
 
 @pytest.mark.parametrize("recompute, kept", [(False, 3), (True, 0)])
+@pytest.mark.usefixtures("without_gpu_rewrites")
 def test_every_second_sum_of_a_residual_stream_is_kept(recompute, kept):
     def stream(w):
         x = X

@@ -85,3 +85,10 @@ def test_faults_skip_the_step_and_zeros_do_not():
         assert not applied(PARAMS, jnp.array(BATCH).at[0, 0, 0].set(bad))
         assert not applied(PARAMS | {"down": jnp.array(PARAMS["down"]).at[0, 0].set(bad)}, BATCH)
     assert applied(*jax.tree.map(np.zeros_like, (PARAMS, BATCH)))
+
+
+def test_a_quantized_weight_gets_no_second_copy():
+    w, x = js.quantize(normal(0, 96, 64), "nvfp4"), normal(1, 128, 64)
+    layer = js.autocast(lambda w, x: jnp.tanh(x @ w.T), "mixed_mxfp8")
+    saved = jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(lambda x: layer(w, x), x)[1]))
+    assert {z.dtype for z in saved if z.size == 96 * 64} == {w.values.dtype}

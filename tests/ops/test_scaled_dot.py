@@ -88,6 +88,7 @@ UNROLLED = {
 
 
 @pytest.mark.parametrize("name, construct", paired(UNROLLED))
+@pytest.mark.usefixtures("without_gpu_rewrites")
 def test_constructs_change_nothing(name, construct):
     ours = jax.jit(pullback(cast(CONSTRUCTS[construct](dense), name)))(W, X)
     expected = pullback(functools.partial(UNROLLED[construct], narrow_layer(name)))(W, X)
@@ -146,6 +147,7 @@ def test_sharding_changes_only_rounding(name, mode):
 
 
 @every
+@pytest.mark.usefixtures("without_gpu_rewrites")
 def test_forward_mode_multiplies_bfloat16_tangents_by_the_saved_operands(name):
     w, x, dw, dx = W, normal(1, 20, 8), cotangent(8, 8), cotangent(20, 8)
     if name.startswith("fp8"):
