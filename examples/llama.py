@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pretrained
+from settings import choice, count, number, refuse
 
 import jmp_scaling as js
 
@@ -17,24 +18,22 @@ ADAPTED = ("q_proj", "v_proj")
 def load(name: str) -> tuple[dict[str, jax.Array], Any, Any]:
     """The parameters as they are stored, the loss function and the tokenizer."""
     model = pretrained.read(name, "llama", "qwen2")
-    params, config = model.take(shapes, prefix="model/"), model.config
-    if config.get("hidden_act", "silu") != "silu" or config.get("use_sliding_window"):
-        raise SystemExit(
-            f"error: {name} needs another activation or a window. Try another --model."
-        )
-    return params, make_loss(config), model.tokenizer
+    params = model.take(shapes(model.config), prefix="model/", table="embed_tokens/weight")
+    return params, make_loss(model.config), model.tokenizer
 
 
 def head_size(config: dict[str, Any]) -> int:
-    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    width, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
+    return count(config, "head_dim", width // heads)
 
 
 def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    width, hidden, heads = (
-        config[k] for k in ("hidden_size", "intermediate_size", "num_attention_heads")
+    width, hidden, heads, depth = (
+        count(config, key)
+        for key in ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
     )
     queries, keys = (
-        n * head_size(config) for n in (heads, config.get("num_key_value_heads") or heads)
+        n * head_size(config) for n in (heads, count(config, "num_key_value_heads", heads))
     )
     inputs = {"q_proj": (queries, width), "k_proj": (keys, width), "v_proj": (keys, width)}
     layer = {f"self_attn/{k}/weight": v for k, v in (inputs | {"o_proj": (width, queries)}).items()}
@@ -43,28 +42,41 @@ def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     layer |= {f"mlp/{name}_proj/weight": (hidden, width) for name in ("gate", "up")}
     layer |= {"mlp/down_proj/weight": (width, hidden)}
     layer |= {f"{name}_layernorm/weight": (width,) for name in ("input", "post_attention")}
-    tables = ["embed_tokens"] + ([] if config.get("tie_word_embeddings") else ["lm_head"])
+    is_tied = choice(config, "tie_word_embeddings", False, True, None)
+    tables = ["embed_tokens"] + ([] if is_tied else ["lm_head"])
     return (
-        {f"layers/{i}/{k}": v for i in range(config["num_hidden_layers"]) for k, v in layer.items()}
-        | {f"{name}/weight": (config["vocab_size"], width) for name in tables}
+        {f"layers/{i}/{k}": v for i in range(depth) for k, v in layer.items()}
+        | {f"{name}/weight": (count(config, "vocab_size"), width) for name in tables}
         | {"norm/weight": (width,)}
     )
 
 
 def frequencies(config: dict[str, Any]) -> np.ndarray:
-    """Those of the rotary position embedding."""
-    rope = {"rope_theta": config.get("rope_theta", 1e4)}
-    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
-    plain = rope["rope_theta"] ** -np.linspace(0, 1, head_size(config) // 2, endpoint=False)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    """Returns the frequencies of the rotary position embedding."""
+    # As in transformers, `rope_scaling` replaces all of `rope_parameters`, and a value in either
+    # wins over one at the top level.
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    if not isinstance(nested := config.get(key) or {}, dict) or "full_attention" in nested:
+        refuse(config, key, 'one object with a "rope_type"')
+    rope = config | nested
+    choice(rope, "partial_rotary_factor", 1, None)
+    exponents = np.linspace(0, 1, head_size(config) // 2, endpoint=False)
+    plain = number(rope, "rope_theta", 1e4) ** -exponents
+    kind = nested.get("rope_type", nested.get("type", "default"))
     if kind == "default":
         return plain
     if kind != "llama3":
         raise SystemExit(f"error: this example lacks the rope type {kind!r}. Try another --model.")
-    # Llama 3 slows down the waves that make few turns within its original context.
-    turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
-    limits = rope["low_freq_factor"], rope["high_freq_factor"]
-    return plain * np.interp(turns, limits, (1 / rope["factor"], 1))
+    # Llama 3 slows down the waves that make few turns within its original context. For this one
+    # value, transformers prefers the top level.
+    context = number(
+        nested | config, "original_max_position_embeddings", config.get("max_position_embeddings")
+    )
+    low, high = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")
+    if high < low:
+        refuse(rope, "high_freq_factor", "a number above 'low_freq_factor'")
+    turns = context * plain / (2 * math.pi)
+    return plain * np.interp(turns, (low, high), (1 / number(rope, "factor"), 1))
 
 
 def with_adapters(params: dict[str, Any], rank: int) -> dict[str, Any]:
@@ -87,11 +99,14 @@ def with_quantized_layers(params: dict[str, Any], format: str) -> dict[str, Any]
 
 
 def make_loss(config: dict[str, Any]) -> Any:
-    speeds = frequencies(config).astype(np.float32)
+    choice(config, "hidden_act", "silu", "swish")  # Two names for one function.
+    choice(config, "use_sliding_window", False, None)
+    speeds, depth = frequencies(config).astype(np.float32), count(config, "num_hidden_layers")
+    epsilon = number(config, "rms_norm_eps", 1e-6)
 
     def loss_fn(params: dict[str, Any], tokens: jax.Array) -> jax.Array:
         def norm(name: str, x: jax.Array) -> jax.Array:
-            mean = (x * x).mean(-1, keepdims=True) + config.get("rms_norm_eps", 1e-6)
+            mean = (x * x).mean(-1, keepdims=True) + epsilon
             return x * jax.lax.rsqrt(mean) * params[f"{name}/weight"]
 
         def dense(name: str, x: jax.Array) -> jax.Array:
@@ -108,7 +123,7 @@ def make_loss(config: dict[str, Any]) -> Any:
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
         angles = jnp.arange(inputs.shape[1])[:, None, None] * speeds
         x = params["embed_tokens/weight"][inputs]
-        for layer in (f"layers/{i}" for i in range(config["num_hidden_layers"])):
+        for layer in (f"layers/{i}" for i in range(depth)):
             h = norm(f"{layer}/input_layernorm", x)
             q, k, v = (
                 dense(f"{layer}/self_attn/{name}_proj", h).reshape(

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +9,11 @@ import jax
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.flax import load_file
+from settings import refuse
 from tokenizers import Tokenizer
 
 FILES = ["config.json", "model*.safetensors", "tokenizer.json"]  # Large models come in shards.
-# Buffers that are no parameters, and the copy of a tied embedding.
-_SPARE = re.compile(r"(/attn/(masked_)?bias|inv_freq|lm_head/weight)$")
+_SPARE = re.compile(r"(/attn/(masked_)?bias|inv_freq)$")  # Buffers that are no parameters.
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -24,13 +23,23 @@ class Pretrained(NamedTuple):
     weights: dict[str, jax.Array]  # As they are stored, with "/" for each "." in their names.
     tokenizer: Any
 
-    def take(self, shapes_of: Callable[..., dict[str, Any]], prefix: str) -> dict[str, jax.Array]:
-        """The weights that `shapes_of(config)` names. A name may have `prefix` in the file."""
-        try:
-            shapes = shapes_of(self.config)
-        except KeyError as error:
-            raise SystemExit(f"error: {self.name}'s config.json lacks {error}. Add it.") from None
+    def take(self, shapes: dict[str, Any], prefix: str, table: str) -> dict[str, jax.Array]:
+        """Returns the weights that `shapes` names, or exits if the files do not match it.
+
+        Args:
+            shapes: The shape of each weight.
+            prefix: What a name may start with in the files.
+            table: The name of the token embedding.
+        """
         found = {name.removeprefix(prefix): x for name, x in self.weights.items()}
+        if "lm_head/weight" in found and "lm_head/weight" not in shapes:
+            # A tied table may be stored under either name, or under both.
+            head = found.pop("lm_head/weight")
+            if not np.array_equal(found.setdefault(table, head), head, equal_nan=True):
+                raise SystemExit(
+                    f"error: {self.name} has an lm_head of its own. Set tie_word_embeddings to "
+                    "false."
+                )
         for name, shape in shapes.items():
             if name not in found:
                 problem = f"lacks {name}, so a shard may be missing"
@@ -44,31 +53,31 @@ class Pretrained(NamedTuple):
                 f"error: {self.name} has {unused[0]}, which this example would not use. Its "
                 "config.json does not match it, or it is another architecture."
             )
-        head, table = (found.get(f"{name}/weight") for name in ("lm_head", "embed_tokens"))
-        if "lm_head/weight" not in shapes and not (
-            head is None or table is None or np.array_equal(head, table)
-        ):
-            raise SystemExit(
-                f"error: {self.name} has an lm_head of its own. Set tie_word_embeddings to false."
-            )
         return {name: found[name] for name in shapes}
+
+
+def locate(name: str, patterns: list[str]) -> Path:
+    """Returns the folder `name`, or downloads the files that match `patterns` from the hub."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        raise SystemExit(
+            f"error: {name} is not a folder, and the Hugging Face hub did not give it "
+            f"({type(error).__name__}). Check --model."
+        ) from None
 
 
 def read(name: str, *model_types: str) -> Pretrained:
     """Exits with one line unless `name` holds a model of one of these types."""
-    folder = Path(name)
-    if not folder.is_dir():
-        try:
-            folder = Path(snapshot_download(name, allow_patterns=FILES))
-        except Exception as error:
-            raise SystemExit(
-                f"error: {name} is not a folder, and the Hugging Face hub did not give it "
-                f"({type(error).__name__}). Check --model."
-            ) from None
+    folder = locate(name, FILES)
     if missing := [pattern for pattern in FILES if not any(folder.glob(pattern))]:
         raise SystemExit(f"error: {name} lacks {', '.join(missing)}. Give --model one with them.")
     try:
         config = json.loads((file := folder / "config.json").read_bytes())
+        if "model_type" not in config:
+            refuse(config, "model_type", " or ".join(model_types))
         if config["model_type"] not in model_types:
             raise SystemExit(
                 f"error: {name} is a {config['model_type']} model. Give --model one of the type "
@@ -79,9 +88,9 @@ def read(name: str, *model_types: str) -> Pretrained:
             weights |= {key.replace(".", "/"): x for key, x in load_file(file).items()}
         spec = json.loads((file := folder / "tokenizer.json").read_bytes())
         # Those two settings would cut or pad the whole text.
-        tokenizer = Tokenizer.from_str(
-            json.dumps(spec | {"truncation": None, "padding": None})
-        ).compile()
+        tokenizer = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only the result can encode.
+            tokenizer = tokenizer.compile()
     except Exception as error:  # Each of the three readers has errors of its own.
         raise SystemExit(f"error: {file} is damaged ({error!r:.80}). Download it again.") from None
     return Pretrained(name, config, weights, tokenizer)
