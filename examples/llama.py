@@ -98,6 +98,25 @@ def with_quantized_layers(params: dict[str, Any], format: str) -> dict[str, Any]
     return {k: quantize(x) if k.endswith("_proj/weight") else x for k, x in params.items()}
 
 
+def merged(params: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Returns plain weights, on the host, that compute what `params` does with its adapters.
+
+    An adapted or quantized weight becomes float32, because 16 bits would round away much of a
+    small adapter. The other weights keep their dtype.
+    """
+    weights = {}
+    for path, weight in params.items():
+        if "/lora_" not in path:
+            weight = np.asarray(
+                js.dequantize(weight) if isinstance(weight, js.Quantized) else weight
+            )
+            if (name := path.removesuffix("/weight")) + "/lora_A/weight" in params:
+                a, b = (np.asarray(params[f"{name}/lora_{x}/weight"], np.float32) for x in "AB")
+                weight = weight.astype(np.float32) + b @ a
+            weights[path] = weight
+    return weights
+
+
 def make_loss(config: dict[str, Any]) -> Any:
     choice(config, "hidden_act", "silu", "swish")  # Two names for one function.
     choice(config, "use_sliding_window", False, None)
