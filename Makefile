@@ -8,7 +8,7 @@ NO_HARDWARE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
 # Modules are compiled at their first import, not at installation, so that has to be stored.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train finetune test test-environment lint docs benchmark gpu plans test-plans plans-environment
+.PHONY: train finetune finetune-vision test test-environment lint docs benchmark gpu plans test-plans plans-environment
 .PRECIOUS: $(ENV)-%/ready
 
 train: $(ENV)-examples/ready
@@ -16,6 +16,9 @@ train: $(ENV)-examples/ready
 
 finetune: $(ENV)-finetune/ready
 	$(<D)/bin/python examples/finetune_llama.py $(ARGS)
+
+finetune-vision: $(ENV)-vision/ready
+	$(<D)/bin/python examples/finetune_vision.py $(ARGS)
 
 test: $(ENV)-test/ready
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
