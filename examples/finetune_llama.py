@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,8 @@ def main() -> None:
             save(llama.merged(state.params), folder / "model.safetensors")
             for name, content in companions.items():
                 (folder / name).write_bytes(content)
+            # safetensors lets only the owner read its file, which would lock a server out.
+            shutil.copymode(folder / "config.json", folder / "model.safetensors")
         print(f"wrote the merged model to {options.merged}")
 
 

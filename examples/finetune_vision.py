@@ -17,6 +17,7 @@ from reference import in_float32
 import jmp_scaling as js
 
 POLICIES = ["float32", "mixed_bfloat16"]
+HEAD_RATE = 100  # The head's learning rate, as a multiple of --rate.
 Weights = dict[str, jax.Array]
 Forward = Callable[[Weights, jax.Array], jax.Array]
 
@@ -66,6 +67,10 @@ class Classifier:
         x = (pixels / 255 - self.mean) / self.std
         return self._call(weights, (x.transpose(0, 3, 1, 2),)).logits
 
+    def head_mask(self, weights: Weights) -> dict[str, bool]:
+        backbone = f"{self.model.base_model_prefix}."
+        return jax.tree.map_with_path(lambda path, _: not path[0].key.startswith(backbone), weights)
+
     def save(self, weights: Weights, folder: Path) -> None:
         import torch
 
@@ -83,7 +88,9 @@ def train(model: Classifier, data: images.Images, policy: str, options: Any) -> 
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     rate = optax.warmup_cosine_decay_schedule(0, options.rate, options.steps // 10, options.steps)
-    optimizer = optax.chain(js.clip_by_global_norm(1.0), optax.adamw(rate))
+    # The head starts at random and needs large updates, which would ruin the pretrained layers.
+    faster_head = optax.masked(optax.scale(HEAD_RATE), model.head_mask)
+    optimizer = optax.chain(js.clip_by_global_norm(1.0), optax.adamw(rate), faster_head)
     init, step = js.make_train_step(loss_fn, optimizer, policy, trainable=model.trainable)
     state, rng = init(model.weights), np.random.default_rng(0)
     with js.Monitor(options.steps, description=policy) as monitor:
@@ -109,9 +116,9 @@ def parse_options() -> argparse.Namespace:
     add("--images", type=Path, metavar="DIR", help="a subfolder for each class (default: digits)")
     add("--size", type=positive, help="in pixels (default: 224, or 56 for the digits)")
     add("--policy", nargs="+", type=policy_name, default=POLICIES, help="one run for each")
-    add("--steps", type=positive, default=100)
+    add("--steps", type=positive, default=60)
     add("--batch", type=positive, default=16)
-    add("--rate", type=float, default=5e-5, help="the highest learning rate")
+    add("--rate", type=float, default=1e-5, help="the pretrained layers' peak learning rate")
     add("--output", type=Path, metavar="DIR", help="write the last run's model, for transformers")
     options = parser.parse_args()
     if not 0 < options.rate < np.inf:
