@@ -155,7 +155,8 @@ def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
 
 def _small_arrays_joined(parts: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
     """Concatenates arrays such as biases, which would each cost a kernel to launch and compile."""
-    large, small = [], []
+    large: list[jax.Array] = []
+    small: list[jax.Array] = []
     for x in parts:
         is_small = isinstance(x.size, int) and x.size <= _SMALL_SIZE and not may_be_split(x)
         (small if is_small else large).append(x)
