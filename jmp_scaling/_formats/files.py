@@ -7,6 +7,10 @@ manifest, with an entry for each leaf or `Quantized` of the tree:
     "dense/bias": {"keys": ["dense", "bias"], "array": ["float32", [64], CHECKSUM]}
     "dense/kernel": {"keys": [...], "values": {"array": ...}, "scale": {"array": ...}}
     "rate": {"keys": ["rate"], "constant": 0.1}
+    "rng": {"keys": ["rng"], "key_type": "threefry2x32", "array": ["uint32", [2], CHECKSUM]}
+    "layers/1": {"keys": ["layers", [1]], "empty": []}
+
+The last is a node with nothing to save. It keeps that node's place in a tree that is loaded.
 """
 
 import contextlib
@@ -41,8 +45,8 @@ def save_safetensors(params: PyTree, path: str | os.PathLike[str]) -> None:
     The file is replaced only once the new one is complete. This needs the `safetensors` package.
 
     Args:
-        params: Any pytree, which may hold `Quantized` weights. Numbers and strings are saved too.
-            Other leaves, such as an Equinox model's functions, are not.
+        params: Any pytree, which may hold `Quantized` weights. Random keys, numbers and strings
+            are saved too. Other leaves, such as an Equinox model's functions, are not.
         path: The file.
     """
     with needs("safetensors", "safetensors", "save_safetensors"):
@@ -59,17 +63,18 @@ def save_safetensors(params: PyTree, path: str | os.PathLike[str]) -> None:
         if x is None or (isinstance(x, _CONSTANTS) and not is_array(x)):
             return {"constant": x}
         if is_key(x):
-            raise TypeError(f"{name!r} is a random key. Save its jax.random.key_data instead.")
+            return {"key_type": str(jax.random.key_impl(x)), **add(name, jax.random.key_data(x))}
         if not is_array(x):
             raise TypeError(f"{name!r} is a {type(x).__name__}, which has no values to save.")
         _check_is_new(name, tensors)
         tensors[name] = _packed(np.asarray(x, order="C"))
         return {"array": [x.dtype.name, x.shape, _checksum(x.dtype.name, x.shape, tensors[name])]}
 
-    for keys, node in jax.tree.leaves_with_path(params, is_leaf=is_quantized):
-        if _is_saved(node):
-            _check_is_new(name := path_name(keys), manifest)
-            manifest[name] = {"keys": _as_json(keys), **add(name, node)}
+    for keys, node in jax.tree.leaves_with_path(params, is_leaf=_is_leaf):
+        _check_is_new(name := path_name(keys), manifest)
+        empty = {} if isinstance(node, dict) else [] if isinstance(node, list | tuple) else None
+        entry = add(name, node) if _is_saved(node) else {"empty": empty}
+        manifest[name] = {"keys": _as_json(keys), **entry}
     if not tensors:
         raise TypeError(f"There is no array to save in this {type(params).__name__}.")
     text = json.dumps(manifest)
@@ -107,6 +112,7 @@ def load_safetensors(path: str | os.PathLike[str], like: PyTree = None) -> PyTre
         ) from None
     if like is None:
         return _nested([(keys, _placed(node, None)) for keys, node in saved.values()])
+    saved = {name: x for name, x in saved.items() if _is_saved(x[1])}
 
     def restored(keys: KeyPath, expected: PyTree) -> PyTree:
         if not _is_saved(expected):
@@ -127,6 +133,12 @@ def load_safetensors(path: str | os.PathLike[str], like: PyTree = None) -> PyTre
     if saved:
         raise ValueError(f"{path} does not fit `like`, which has no {next(iter(saved))!r}.")
     return result
+
+
+def _is_leaf(node: object) -> bool:
+    return (
+        node is None or is_quantized(node) or (isinstance(node, dict | list | tuple) and not node)
+    )
 
 
 def _is_saved(node: object) -> bool:
@@ -191,6 +203,8 @@ def _read(
     def node(name: str, entry: _Entry) -> PyTree:
         if "constant" in entry:
             return entry["constant"]
+        if "empty" in entry:
+            return entry["empty"]
         if "array" not in entry:
             return Quantized(
                 *(node(f"{name}/{field}", entry[field]) for field in Quantized._fields)
@@ -199,7 +213,10 @@ def _read(
         if _checksum(dtype, shape, stored) != checksum:
             raise ValueError(f"the checksum of {name!r} is wrong")
         unread.remove(name)
-        return _unpacked(stored, np.dtype(dtype), shape)
+        array = _unpacked(stored, np.dtype(dtype), shape)
+        if "key_type" in entry:
+            return jax.random.wrap_key_data(array, impl=entry["key_type"])
+        return array
 
     saved = {name: (x["keys"], node(name, x)) for name, x in json.loads(manifest).items()}
     if unread:
@@ -219,7 +236,7 @@ def _as_json(keys: KeyPath) -> list[Any]:
 
 
 def _nested(leaves: list[tuple[list[Any], PyTree]]) -> PyTree:
-    """Builds dicts and lists from the leaves' keys. A list has None where nothing was saved."""
+    """Builds dicts and lists from the leaves' keys."""
     if leaves and not leaves[0][0]:
         return leaves[0][1]
     children: dict[Any, list[tuple[list[Any], PyTree]]] = {}
@@ -227,7 +244,7 @@ def _nested(leaves: list[tuple[list[Any], PyTree]]) -> PyTree:
         children.setdefault(key[0] if isinstance(key, list) else key, []).append((rest, leaf))
     built = {key: _nested(child) for key, child in children.items()}
     is_list = leaves and isinstance(leaves[0][0][0], list)
-    return [built.get(i) for i in range(max(built) + 1)] if is_list else built
+    return list(built.values()) if is_list else built
 
 
 def _fits(node: PyTree, expected: PyTree) -> bool:
@@ -247,7 +264,12 @@ def _is_float(x: PyTree) -> bool:
 def _describe(x: PyTree) -> str:
     if is_quantized(x):
         return f"{_describe(x.values)} with scales {_describe(x.scale)}"
-    return f"{x.dtype.name}{list(x.shape)}" if is_shaped(x) else f"a {type(x).__name__}"
+    return f"{x.dtype}{list(x.shape)}" if is_shaped(x) else f"a {type(x).__name__}"
+
+
+def _keeps_dtype(x: np.ndarray) -> bool:
+    """Without `jax_enable_x64`, JAX would round a 64-bit array."""
+    return jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
 
 
 def _placed(node: PyTree, expected: PyTree) -> PyTree:
@@ -255,8 +277,7 @@ def _placed(node: PyTree, expected: PyTree) -> PyTree:
     if is_quantized(node):
         parts = expected if is_quantized(expected) else (expected, None)
         return Quantized(*map(_placed, node, parts))
-    # Without `jax_enable_x64`, JAX would round a 64-bit array.
-    if not is_array(node) or jax.dtypes.canonicalize_dtype(node.dtype) != node.dtype:
+    if not is_array(node) or not (is_key(node) or _keeps_dtype(node)):
         return node
     sharding = getattr(expected, "sharding", None)
     has_devices = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)

@@ -54,6 +54,22 @@ def test_models_come_back_as_models(path):
     assert bits(js.load_safetensors(path, like))[1] == bits(linear)[1]
 
 
+def test_nodes_with_no_arrays_keep_their_places(path):
+    params = {"layers": [[W], (), [W], ()], "lora": {}, "bias": None}  # As stax has them.
+    js.save_safetensors(params, path)
+    expected = params | {"layers": [[W], [], [W], []]}
+    assert jax.tree.structure(js.load_safetensors(path)) == jax.tree.structure(expected)
+    assert jax.tree.structure(js.load_safetensors(path, params)) == jax.tree.structure(params)
+
+
+def test_a_model_with_random_keys_comes_back_with_them(path):
+    make = lambda seed: nnx.Sequential(
+        nnx.Linear(64, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed))
+    )
+    js.save_safetensors(make(1), path)
+    np.testing.assert_array_equal(js.load_safetensors(path, make(2))(W), make(1)(W))
+
+
 def test_arrays_get_the_shardings_of_like(path):
     rows = jax.NamedSharding(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu")), jax.P("d"))
     js.save_safetensors(js.quantize_params({"w": W}, "int8"), path)
@@ -119,7 +135,6 @@ def test_a_failed_write_leaves_the_old_file_whole(path, monkeypatch):
     [
         (lambda path: js.save_safetensors(path, {"w": W}), "parameters come first"),
         (lambda path: js.save_safetensors({"w": W}, path / "in"), "weights.safetensors.in'"),
-        (lambda path: js.save_safetensors({"k": jax.random.key(0)}, path), "'k' is a random key"),
         (lambda path: js.save_safetensors({"a/b": W, "a": {"b": W}}, path), "Two leaves"),
         (lambda path: js.save_safetensors(object(), path), "no array to save"),
         (js.load_safetensors, "No such file"),
