@@ -27,8 +27,9 @@ class Selector:
         # An Equinox model of booleans is callable too.
         self._is_prefix = bool(leaves) and all(isinstance(x, bool | np.bool_) for x in leaves)
         self._accepts: Any = selection
+        self.pattern: re.Pattern[str] | None = None
         if isinstance(selection, str | re.Pattern):
-            pattern = as_pattern(selection, name)
+            self.pattern = pattern = as_pattern(selection, name)
             self._accepts = lambda path, _: pattern.search(path) is not None
         elif not (self._is_prefix or callable(selection)):
             raise TypeError(

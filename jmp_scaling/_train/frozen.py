@@ -14,7 +14,7 @@ import optax
 
 from jmp_scaling._base.quantized import Quantized, is_int8_or_blockwise, is_quantized
 from jmp_scaling._base.selection import Selection, Selector
-from jmp_scaling._base.tree import PyTree, find_nodes, is_shaped, widen
+from jmp_scaling._base.tree import PyTree, find_nodes, is_shaped, path_name, widen
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._optax.scaling import Scaler
 
@@ -72,8 +72,24 @@ class Filter:
         """Returns the indices of the arrays that are not selected or cannot be trained."""
         if self._selector is None:
             return _frozen_by_default(params)
+        _warn_if_quantized_by_mistake(self._selector, params)
         trained, leaves = self._selector(params, _can_train), jax.tree.leaves(params)
         return tuple(i for i, x in enumerate(leaves) if i not in trained and is_shaped(x))
+
+
+def _warn_if_quantized_by_mistake(selector: Selector, params: PyTree) -> None:
+    """Warns if `trainable` names some quantized weights, unless it simply matches everything."""
+    if selector.pattern is None:
+        return
+    nodes = {path_name(p): x for p, x in jax.tree.leaves_with_path(params, is_leaf=is_quantized)}
+    named = [name for name in nodes if selector.pattern.search(name)]
+    if len(named) < len(nodes) and (found := [x for x in named if is_quantized(nodes[x])]):
+        warnings.warn(
+            f"trainable matches {len(found)} quantized weights, such as {found[0]!r}, but quantized "
+            "weights are always frozen. To train them, leave them out of quantize_params. "
+            "Otherwise, narrow the pattern.",
+            stacklevel=2,
+        )
 
 
 def is_stored_quantized(x: object) -> bool:

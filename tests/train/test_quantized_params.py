@@ -276,3 +276,12 @@ def test_an_assignment_inside_nnx_remat_is_still_seen():
     optimizer = nnx.Optimizer(model, js.mixed_precision(optax.sgd(1.0), BF16), wrt=nnx.Param)
     with pytest.raises(ValueError, match="assigns to a parameter"):
         js.nnx.make_train_step(loss, BF16)(model, optimizer, X)
+
+
+def test_an_adapter_that_was_quantized_with_its_base_gets_a_warning():
+    params = js.quantize_params({"base": W, "lora": {"a": W, "b": W[:, :8]}}, "int8")
+    init, _ = js.make_train_step(
+        lambda p: p["lora"]["b"].sum(), optax.sgd(1), BF16, trainable="lora"
+    )
+    with pytest.warns(UserWarning, match="'lora/a', but quantized weights are always frozen"):
+        init(params)
