@@ -72,7 +72,9 @@ def save_safetensors(params: PyTree, path: str | os.PathLike[str]) -> None:
 
     for keys, node in jax.tree.leaves_with_path(params, is_leaf=_is_leaf):
         _check_is_new(name := path_name(keys), manifest)
-        empty = {} if isinstance(node, dict) else [] if isinstance(node, list | tuple) else None
+        empty: object = (
+            {} if isinstance(node, dict) else [] if isinstance(node, list | tuple) else None
+        )
         entry = add(name, node) if _is_saved(node) else {"empty": empty}
         manifest[name] = {"keys": _as_json(keys), **entry}
     if not tensors:
@@ -215,7 +217,7 @@ def _read(
         unread.remove(name)
         array = _unpacked(stored, np.dtype(dtype), shape)
         if "key_type" in entry:
-            return jax.random.wrap_key_data(array, impl=entry["key_type"])
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=entry["key_type"])
         return array
 
     saved = {name: (x["keys"], node(name, x)) for name, x in json.loads(manifest).items()}
@@ -267,7 +269,7 @@ def _describe(x: PyTree) -> str:
     return f"{x.dtype}{list(x.shape)}" if is_shaped(x) else f"a {type(x).__name__}"
 
 
-def _keeps_dtype(x: np.ndarray) -> bool:
+def _keeps_dtype(x: jax.Array | np.ndarray) -> bool:
     """Without `jax_enable_x64`, JAX would round a 64-bit array."""
     return jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
 

@@ -85,9 +85,9 @@ def _warn_if_quantized_by_mistake(selector: Selector, params: PyTree) -> None:
     named = [name for name in nodes if selector.pattern.search(name)]
     if len(named) < len(nodes) and (found := [x for x in named if is_quantized(nodes[x])]):
         warnings.warn(
-            f"trainable matches {len(found)} quantized weights, such as {found[0]!r}, but quantized "
-            "weights are always frozen. To train them, leave them out of quantize_params. "
-            "Otherwise, narrow the pattern.",
+            f"trainable matches {len(found)} quantized weights, such as {found[0]!r}, but "
+            "quantized weights are always frozen. To train them, leave them out of "
+            "quantize_params. Otherwise, narrow the pattern.",
             stacklevel=2,
         )
 
