@@ -384,7 +384,7 @@ def test_diagnose_finds_a_fault_inside(twin):
     "option, choices",
     [
         ("attention", "'auto', 'fused', 'blockwise' or 'plain'"),
-        ("logits", "'whole' or 'blockwise'"),
+        ("logits", "'auto', 'whole' or 'blockwise'"),
     ],
 )
 def test_an_unknown_way_lists_the_choices(option, choices):
