@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jmp_scaling._autocast import residuals
 from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
@@ -30,6 +31,8 @@ from jmp_scaling._jax.target import is_probably_on_one_gpu
 def find(context: Context) -> Iterator[Match]:
     if not context.rewrites or context.options.recompute:  # That option saves fewer sums.
         return
+    saved = residuals.saved_sums(context.graph, context.rewrites) if context.saves_memory else ()
+    fallbacks = {match.indices: match.rewrite for match in saved}
     for node in sorted(residual_adds(context.graph), key=lambda node: node.position):
         if node.inside or node.outputs[0].aval.dtype != FLOAT32:
             continue
@@ -40,7 +43,8 @@ def find(context: Context) -> Iterator[Match]:
             rewrite = context.rewrites.get(dot.index) if dot else None
             if dot and isinstance(rewrite, LoweredMatmul) and rewrite.can_add_to_stream:
                 yield Match((dot.index,), dataclasses.replace(rewrite, adds_to_stream=True))
-                yield Match((node.index,), StreamSum(operand, rewrite.recipe.result))
+                fallback = fallbacks.get((node.index,))
+                yield Match((node.index,), StreamSum(operand, rewrite.recipe.result, fallback))
                 break
 
 
@@ -65,16 +69,18 @@ class StreamSum(Rewrite):
     Attributes:
         operand: The index of the operand that is the matmul's result.
         dtype: What the matmul's backward pass rounds its cotangent to.
+        fallback: Runs instead on other devices, and on a mesh. None runs the sum as written.
     """
 
     operand: int
     dtype: np.dtype
+    fallback: Rewrite | None
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         branch, stream = args[self.operand], args[1 - self.operand]
-        if not is_probably_on_one_gpu(branch):
-            return subgraph.as_written(args)
-        return [_add(self.dtype, branch, stream)]
+        if is_probably_on_one_gpu(branch):
+            return [_add(self.dtype, branch, stream)]
+        return self.fallback.apply(subgraph, args) if self.fallback else subgraph.as_written(args)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
