@@ -94,7 +94,8 @@ def test_integers_and_quantized_leaves_are_frozen_whatever_the_filter_says():
 
     params = make_params()
     extra = {"q": js.quantize(params["base"]["w"], jnp.float8_e4m3fn), "order": np.arange(11)}
-    state, _, grads = one_step(params | extra, fn=fn, trainable="lora|q|order")
+    with pytest.warns(UserWarning, match="such as 'q', but quantized weights are always frozen"):
+        state, _, grads = one_step(params | extra, fn=fn, trainable="lora|q|order")
     assert bits(state.params["q"]) == bits(extra["q"])
     assert len(jax.tree.leaves(grads)) == 2
 
