@@ -5,7 +5,6 @@ The attention pattern needs their contents while it plans, before anything runs.
 
 import collections
 import dataclasses
-import hashlib
 from collections.abc import Callable, Mapping
 
 import jax
@@ -18,7 +17,7 @@ from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Graph, Value, graph_of
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import Window, slice_of, varying_axes
-from jmp_scaling._jax import calls, traits, versions
+from jmp_scaling._jax import cache, calls, traits, versions
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._jax.versions import opened
@@ -43,7 +42,7 @@ class Constants:
 
     def with_closure_of(self, jaxpr: Jaxpr) -> "Constants":
         """Returns a copy that also knows the arrays that `jaxpr` closes over."""
-        pairs = zip(graph_of(jaxpr).inputs, getattr(jaxpr, "consts", ()), strict=False)
+        pairs = zip(graph_of(jaxpr).inputs, versions.consts_of(jaxpr), strict=False)
         arrays = {v: x for v, x in pairs if _is_concrete(x)}
         return Constants({**self.arrays, **arrays}, self.aliases) if arrays else self
 
@@ -107,10 +106,7 @@ class Constants:
     def compute(fn: Callable[[], jax.Array]) -> np.ndarray:
         """Runs `fn` now, even in a trace. A cache lets layers with equal masks share one run."""
         jaxpr = run_now(lambda: jax.make_jaxpr(fn)())
-        digest = hashlib.sha256(str(jaxpr).encode())
-        for const in jaxpr.consts:
-            digest.update(np.asarray(const).tobytes())
-        if (key := digest.hexdigest()) not in _results:
+        if (key := cache.digest(jaxpr)) not in _results:
             # With no arguments, XLA would constant-fold it all, which is far slower than running.
             options = {"xla_disable_hlo_passes": "constant_folding"}
             compiled = jax.jit(core.jaxpr_as_fun(jaxpr), compiler_options=options)

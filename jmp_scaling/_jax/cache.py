@@ -5,9 +5,11 @@ new object at every eager call, so bodies are recognised by their contents where
 """
 
 import collections
+import hashlib
+import re
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from jax.extend import core
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.names import CUSTOM_RULES
 from jmp_scaling._jax.types import Atom, Eqn, Jaxpr
-from jmp_scaling._jax.versions import is_hijax_call, opened
+from jmp_scaling._jax.versions import consts_of, is_hijax_call, opened
 
 _CAPACITY = 256
 _lock = threading.Lock()
@@ -52,7 +54,7 @@ def _rewritten_by_contents(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr
 
 def _contents(jaxpr: Jaxpr) -> Any:
     """Returns a key that only equivalent jaxprs share. Raises TypeError if there is none."""
-    if getattr(jaxpr, "consts", ()) or jaxpr.effects:
+    if consts_of(jaxpr) or jaxpr.effects:
         raise TypeError
     body = opened(jaxpr)
     numbers: dict[Atom, int] = {}
@@ -83,3 +85,22 @@ def _operation(eqn: Eqn) -> Hashable:
     elif "callback" in params or (not bodies and calls.inner_jaxprs(eqn)):
         raise TypeError
     return eqn.primitive, tuple(params.items()), eqn.source_info.name_stack, eqn.ctx
+
+
+def digest(jaxpr: Jaxpr) -> str:
+    """Returns a hash of a jaxpr and of the arrays in it, which is the same in every process."""
+    found = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(jaxpr)).encode())  # Without addresses.
+    for array in _arrays(jaxpr):  # The text leaves out their values.
+        found.update(np.asarray(array).tobytes())
+    return found.hexdigest()
+
+
+def _arrays(jaxpr: Jaxpr) -> Iterator[object]:
+    """Yields the constants and the literals of a jaxpr, at any depth."""
+    body = opened(jaxpr)
+    atoms = (*(v for eqn in body.eqns for v in eqn.invars), *body.outvars)
+    yield from consts_of(jaxpr)
+    yield from (v.val for v in atoms if isinstance(v, core.Literal))
+    for eqn in body.eqns:
+        for inner in calls.inner_jaxprs(eqn):
+            yield from _arrays(inner)

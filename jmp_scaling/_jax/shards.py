@@ -6,9 +6,7 @@ XLA may split an array along a part of a mesh axis, such as 4 heads over 8 devic
 number of devices.
 """
 
-import hashlib
 import math
-import re
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -21,6 +19,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jmp_scaling._base.axes import Axes
+from jmp_scaling._jax import cache
 from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.target import Target
 from jmp_scaling._jax.types import FlatFunction
@@ -103,9 +102,8 @@ def on_shards(
             partition, decode_shardings=False, sharding_rule=rule, **factor_sizes
         )
         # The module holds no trace of `fn`, so the persistent cache would take two programs that
-        # differ only there for one. Addresses are left out, as they differ between processes.
-        text = re.sub(r"0x[0-9a-f]+", "", str(traced))
-        with set_xla_metadata(jmp_scaling_body=hashlib.sha256(text.encode()).hexdigest()):
+        # differ only there for one.
+        with set_xla_metadata(jmp_scaling_body=cache.digest(traced)):
             return operation(*args)
 
     return call
