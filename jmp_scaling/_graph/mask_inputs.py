@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.extend import core
 
 from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.uses import Use, uses_of_inputs
-from jmp_scaling._jax import calls, matmuls, traits, versions
+from jmp_scaling._jax import calls, closures, matmuls, traits, versions
 from jmp_scaling._jax.evaluate import evaluate, variables
 from jmp_scaling._jax.names import CUSTOM_RULES, Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
@@ -50,7 +50,7 @@ def with_masks_made_inside(jaxpr: Jaxpr) -> Jaxpr:
     new_bodies: dict[object, FlatFunction] = {}  # Shared, so that equal layers are traced once.
 
     def run(*args: Array) -> list[Array]:
-        inputs = [*getattr(jaxpr, "consts", ()), *args]
+        inputs = [*versions.consts_of(jaxpr), *args]
         known = dict(zip([*body.constvars, *body.invars], inputs, strict=True))
 
         def apply(eqn: Eqn, operands: Sequence[Array]) -> Sequence[Array]:
@@ -98,10 +98,7 @@ def _can_be_rebuilt(eqn: Eqn) -> bool:
     """Whether `_call` can reproduce all the settings of this call."""
     if op(eqn) not in (Op.JIT, Op.CHECKPOINT, Op.SCAN) or not _matmul_bodies(eqn):
         return False
-    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
-    has_shardings = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
-    is_selective = isinstance(eqn.params.get("prevent_cse"), tuple)
-    return not (has_shardings or is_selective or eqn.params.get("differentiated"))
+    return closures.can_call_again(eqn) and not isinstance(eqn.params.get("prevent_cse"), tuple)
 
 
 def _masks_of(call: Eqn, jaxpr: Jaxpr) -> _Masks:
@@ -183,7 +180,7 @@ def _call(eqn: Eqn, body: FlatFunction, args: Sequence[Array]) -> Sequence[Array
         return results[:count], results[count:]
 
     carry, xs = list(args[start : start + count]), list(args[start + count :])
-    carry, ys = lax.scan(step, carry, xs, params["length"], params["reverse"], params["unroll"])
+    carry, ys = calls.scan_like(eqn, step, carry, xs)
     return [*carry, *ys]
 
 

@@ -153,8 +153,7 @@ class _Evaluation:
             return live(results)[:count], (live(results)[count:], tapped)
 
         first = live(_filled(args[start:end], body.inputs[start:end]))
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        last, (stacked, tapped) = lax.scan(step, first, (args[end:], given), **options)
+        last, (stacked, tapped) = calls.scan_like(eqn, step, first, (args[end:], given))
         return [*last, *stacked], tapped
 
     def _marks(self, frame: Frame, node: Node) -> list[int]:

@@ -21,8 +21,7 @@ def can_call_again(eqn: Eqn) -> bool:
     if not calls.bodies(eqn):
         return False
     if op(eqn) == Op.JIT:
-        shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-        return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+        return not calls.has_own_shardings(eqn)
     if op(eqn) == Op.CHECKPOINT:
         return not eqn.params.get("differentiated")
     if op(eqn) == Op.COND:
@@ -86,5 +85,5 @@ def call_again(
         return results[:count], results[count:]
 
     carry, xs = list(operands[start : start + count]), list(operands[start + count :])
-    carry, ys = lax.scan(step, carry, xs, params["length"], params["reverse"], params["unroll"])
+    carry, ys = calls.scan_like(eqn, step, carry, xs)
     return [*carry, *ys]
