@@ -26,6 +26,7 @@ from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.graph import Graph, Node, Value, graph_of
 from jmp_scaling._graph.linearization import Form, Kept, Linearization
 from jmp_scaling._graph.min_cut import cheapest_cut
+from jmp_scaling._graph.residual_stream import is_float32_sum
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.evaluate import variables
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
@@ -136,18 +137,11 @@ def saved_sums(graph: Graph, rewritten: Collection[int]) -> Iterator[Match]:
     for node in graph.nodes:
         if node.index in rewritten:
             last_matmul = node.index
-        elif _is_float32_sum(node):
+        elif is_float32_sum(node):
             if any(recomputed.get(x, node.index) < last_matmul for x in node.inputs):
                 yield Match((node.index,), _SavedSum())
             else:
                 recomputed[node.outputs[0]] = node.index
-
-
-def _is_float32_sum(node: Node) -> bool:
-    if node.op != Op.ADD or node.inside or traits.has_partial_sums(node.eqn):
-        return False
-    a, b = node.inputs
-    return a.shape == b.shape and a.aval.dtype == FLOAT32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,9 +181,9 @@ def gated_products(graph: Graph, rewrites: Mapping[int, Rewrite]) -> Iterator[Ma
         if node.op != Op.MULTIPLY or node.inside or traits.has_partial_sums(node.eqn):
             continue
         (product,) = node.outputs
-        if len(product.users) != 1 or product.is_output or not (dot := half_dot(product.users[0])):
+        if not (user := product.only_user) or not (dot := half_dot(user)):
             continue
-        operand = product.users[0].inputs.index(product)
+        operand = user.inputs.index(product)
         if dot.wide_result or dot.in_jvp_rule or operand in (*dot.weights, *dot.wide_gradients):
             continue
         makers = sources(product)

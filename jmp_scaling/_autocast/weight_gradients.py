@@ -36,10 +36,8 @@ def sole_readers(analysis: Analysis, frozen: Container[int]) -> frozenset[tuple[
 
 def sole_reader(analysis: Analysis, value: Value) -> Reader | None:
     """Returns the matmul that has `value` as its weight, if nothing else reads any of it."""
-    if value.is_output or len(value.users) != 1 or value.users[0].inputs.count(value) != 1:
-        return None
-    (node,) = value.users
-    if traits.has_partial_sums(node.eqn):
+    node = value.only_user
+    if not node or node.inputs.count(value) != 1 or traits.has_partial_sums(node.eqn):
         return None
     position, found = node.inputs.index(value), analysis.found.get(node.index)
     if node.op in _LAYOUT and not node.inside:

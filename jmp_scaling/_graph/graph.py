@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.typing import ArrayLike
@@ -46,6 +47,15 @@ class Value:
     @property
     def size(self) -> int:
         return traits.rough_size(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(getattr(self.aval, "dtype", bool), jnp.floating)
+
+    @property
+    def only_user(self) -> "Node | None":
+        """The node that reads it, if there is just one and the jaxpr does not return it."""
+        return self.users[0] if len(self.users) == 1 and not self.is_output else None
 
     def made_by(self, *ops: str) -> "Node | None":
         """Returns its maker, if that is one of these operations."""

@@ -1,5 +1,6 @@
 """Recognising the additions that make up a residual stream: `x + f(x)`, where `f` has a matmul."""
 
+from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Graph, Node, Value
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
@@ -22,6 +23,14 @@ def residual_adds(graph: Graph) -> frozenset[Node]:
                     found.add(node)
         graph.analyses[residual_adds] = frozenset(found)
     return graph.analyses[residual_adds]
+
+
+def is_float32_sum(node: Node) -> bool:
+    """Whether a node is an equation that adds two float32 arrays of one shape."""
+    if node.op != Op.ADD or node.inside or traits.has_partial_sums(node.eqn):
+        return False
+    a, b = node.inputs
+    return a.shape == b.shape and a.aval.dtype == FLOAT32
 
 
 def _unscaled(value: Value) -> Value:

@@ -11,8 +11,6 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jmp_scaling._graph import dataflow, remat
 from jmp_scaling._graph.dataflow import Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
@@ -80,7 +78,7 @@ def _has_even_range(_: Frame, node: Node, operands: list[bool]) -> list[bool]:
     if node.op in traits.REDUCTIONS | traits.EXPONENTIALS or label_of(node.eqn) == UNROUNDED:
         return [False] * len(node.outputs)
     pairs = zip(node.inputs, operands, strict=True)
-    even = any(flag and _is_float(x) and not _is_repeated(x, node) for x, flag in pairs)
+    even = any(flag and x.is_float and not _is_repeated(x, node) for x, flag in pairs)
     return [even] * len(node.outputs)
 
 
@@ -152,12 +150,9 @@ def _of_operands(node: Node, need: Need, origins: Sequence[Origin]) -> list[Need
         return [Need.NONE]
     if node.op in traits.EXPONENTIALS and not _is_gaussian(node):
         return [choice | Need.EXPONENT]
-    if (
-        node.op == Op.CONVERT
-        and _is_float(node.outputs[0])
-        and node.outputs[0].aval.dtype.itemsize == 1
-    ):
-        return [choice]  # FP8 rounds more than int8 does.
+    if node.op == Op.CONVERT and (cast := node.outputs[0]).is_float:
+        if cast.aval.dtype.itemsize == 1:  # FP8 rounds more than int8 does.
+            return [choice]
     if node.op in (Op.MULTIPLY, Op.DIVIDE):
         for x, origin in zip(node.inputs, origins, strict=True):
             is_by_channel = _is_repeated(x, node) and x.shape[-1:] not in ((), (1,))
@@ -173,7 +168,7 @@ def _tolerates(node: Node, operand: int, origins: Sequence[Origin]) -> bool:
     if node.op == Op.SUBTRACT:  # A prediction and its target cancel, and their errors do not.
         return any(_is_repeated(x, node) for x in node.inputs)
     if node.op == Op.CONVERT:
-        return _is_float(node.outputs[0])
+        return node.outputs[0].is_float
     if powers := traits.operand_powers(node.eqn):
         return powers[operand] >= 1
     if node.op in _TOLERANT or _is_gaussian(node):
@@ -192,10 +187,5 @@ def _is_gaussian(node: Node) -> bool:
 
 def _is_repeated(x: Value, node: Node) -> bool:
     """Whether a node broadcasts `x`, so that one rounding error would reach many elements."""
-    return (node.op in traits.ELEMENTWISE or node.op == Op.BROADCAST) and x.size < node.outputs[
-        0
-    ].size
-
-
-def _is_float(x: Value) -> bool:
-    return jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.floating)
+    can_broadcast = node.op in traits.ELEMENTWISE or node.op == Op.BROADCAST
+    return can_broadcast and x.size < node.outputs[0].size

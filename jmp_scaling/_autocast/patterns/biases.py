@@ -64,7 +64,7 @@ def _additions(context: Context) -> Iterator[tuple[Node, int]]:
 
 def _lowered_dot(value: Value, context: Context) -> tuple[int, LoweredMatmul] | None:
     """Returns the index and rewrite of the dot whose rounded result is `value`, and only that."""
-    while len(value.users) == 1 and not value.is_output and (node := value.maker):
+    while value.only_user and (node := value.maker):
         dot = context.rewrites.get(node.index)
         if node.op == Op.DOT and isinstance(dot, LoweredMatmul) and not dot.wide_result:
             return node.index, dot

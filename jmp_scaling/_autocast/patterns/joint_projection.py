@@ -50,13 +50,13 @@ def _up_to_split(dot: Node) -> list[Node]:
         return []
     if x.size < _LEAST_ROWS * w.size:
         return []
-    user = _only_user(dot.outputs[0])
+    user = dot.outputs[0].only_user
     if user and user.op == Op.ADD:
         bias = user.inputs[1]
         if bias.shape[-1:] != w.shape[-1:] or bias.size != w.shape[-1]:
             return []
         nodes.append(user)
-        user = _only_user(user.outputs[0])
+        user = user.outputs[0].only_user
     if not user or user.op != "split" or len(user.outputs) not in (2, 3):
         return []
     nodes.append(user)
@@ -66,13 +66,9 @@ def _up_to_split(dot: Node) -> list[Node]:
     return nodes if is_plain and is_by_features and dot.outputs[0].aval.dtype == FLOAT32 else []
 
 
-def _only_user(value: Value) -> Node | None:
-    return value.users[0] if len(value.users) == 1 and not value.is_output else None
-
-
 def _feeds_attention(value: Value, context: Context) -> bool:
     """Whether a value goes to an attention's matmul, with at most a new layout or a scale."""
-    while user := _only_user(value):
+    while user := value.only_user:
         if isinstance(found := context.analysis.found.get(user.index), Matmul):
             return found.role.is_attention
         if user.op not in traits.WEIGHT_PRESERVING:

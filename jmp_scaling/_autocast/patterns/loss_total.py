@@ -10,8 +10,6 @@ of the gradients at once. DPO's `log_sigmoid(losses.sum(1))` is not such a sum.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jmp_scaling._autocast.patterns.blockwise import RowLoop
 from jmp_scaling._autocast.patterns.downstream import Downstream, Unsupported
 from jmp_scaling._graph.graph import Graph, Node, Value
@@ -91,8 +89,7 @@ def _find_total(
 
 
 def _carries_gradient(value: Value) -> bool:
-    is_float = hasattr(value.aval, "dtype") and jnp.issubdtype(value.aval.dtype, jnp.floating)
-    return is_float and not value.made_by(Op.STOP_GRADIENT)
+    return value.is_float and not value.made_by(Op.STOP_GRADIENT)
 
 
 def _is_linear(node: Node, dependents: set[Value]) -> bool:

@@ -20,8 +20,8 @@ from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._graph.residual_stream import residual_adds
-from jmp_scaling._jax import matmuls, traits
+from jmp_scaling._graph.residual_stream import is_float32_sum, residual_adds
+from jmp_scaling._jax import matmuls
 from jmp_scaling._jax.linear import linear
 from jmp_scaling._jax.markers import SAVED, mark
 from jmp_scaling._jax.names import Op
@@ -34,9 +34,7 @@ def find(context: Context) -> Iterator[Match]:
     saved = residuals.saved_sums(context.graph, context.rewrites) if context.saves_memory else ()
     fallbacks = {match.indices: match.rewrite for match in saved}
     for node in sorted(residual_adds(context.graph), key=lambda node: node.position):
-        if node.inside or node.outputs[0].aval.dtype != FLOAT32:
-            continue
-        if traits.has_partial_sums(node.eqn) or len(node.outputs[0].shape) < 2:
+        if not is_float32_sum(node) or len(node.outputs[0].shape) < 2:
             continue
         for operand in (1, 0):
             dot = _dense_layer(node.inputs[operand])
@@ -50,7 +48,7 @@ def find(context: Context) -> Iterator[Match]:
 
 def _dense_layer(value: Value) -> Node | None:
     """Returns the dot that makes `value`, perhaps with a bias, if nothing else reads its result."""
-    while len(value.users) == 1 and not value.is_output and (node := value.maker):
+    while value.only_user and (node := value.maker):
         if node.inside or value.aval.dtype != FLOAT32:
             break
         if node.op == Op.DOT:

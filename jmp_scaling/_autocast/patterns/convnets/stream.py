@@ -20,8 +20,9 @@ from jmp_scaling._autocast.patterns.convnets import batch_norm
 from jmp_scaling._autocast.patterns.convnets.convolutions import is_bfloat16, path_to
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
-from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.residual_stream import is_float32_sum
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.names import RELU_FUNCTION, Op
 from jmp_scaling._ops.narrow_storage import stored_narrow, with_narrow_gradient
@@ -49,7 +50,7 @@ def _streams(context: Context) -> list[list[_Block]]:
     streams: list[list[_Block]] = []
     stream_of: dict[Node | None, list[_Block]] = {}
     for node in context.graph.nodes:
-        if not _is_float32_sum(node):
+        if not is_float32_sum(node):
             continue
         block = _Block(node, [_last_convolution(x, context) for x in node.inputs])
         rest = [x for x, branch in zip(node.inputs, block.branches, strict=True) if not branch]
@@ -63,16 +64,10 @@ def _streams(context: Context) -> list[list[_Block]]:
     return streams
 
 
-def _is_float32_sum(node: Node) -> bool:
-    if node.op != Op.ADD or node.inside:
-        return False
-    return node.inputs[0].shape == node.inputs[1].shape and node.outputs[0].aval.dtype == FLOAT32
-
-
 def _last_convolution(value: Value, context: Context) -> Matmul | None:
     """Returns the bfloat16 convolution of which a value is the normalized result, if it is one."""
     source, nodes = path_to(value)
-    if not source or not is_bfloat16(source, context) or len(value.users) > 1 or value.is_output:
+    if not source or not is_bfloat16(source, context) or not value.only_user:
         return None
     matmul = context.analysis.found[source.index]
     assert isinstance(matmul, Matmul)
