@@ -1,6 +1,5 @@
 """Evaluating a jaxpr according to a plan."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
 from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.remat import checkpoint
 from jmp_scaling._jax import calls, evaluate, sources
-from jmp_scaling._jax.evaluate import variables
+from jmp_scaling._jax.evaluate import Segment, variables
 from jmp_scaling._jax.types import Atom, Jaxpr
 from jmp_scaling._jax.versions import opened
 
@@ -44,39 +43,31 @@ class _Task(NamedTuple):
             return apply(self.subgraph, args)
 
 
-class _Segment(NamedTuple):
-    """Consecutive tasks that run under one checkpoint."""
+def _run_checkpointed(
+    segment: Segment[_Task], args: Sequence[Array], saves: SavePolicy
+) -> Sequence[Array]:
+    tasks = segment.operations
 
-    tasks: list[_Task]
-    invars: list[Atom]
-    outvars: list[Atom]
+    def autocast(*args: Array) -> list[Array]:  # Profiles show this name.
+        known = dict(zip(segment.invars, args, strict=True))
+        return evaluate.run(tasks, known, segment.outvars, _Task.run)
 
-    def run(self, args: Sequence[Array], saves: SavePolicy) -> Sequence[Array]:
-        def autocast(*args: Array) -> list[Array]:  # Profiles show this name.
-            known = dict(zip(self.invars, args, strict=True))
-            return evaluate.run(self.tasks, known, self.outvars, _Task.run)
-
-        shapes = {
-            s
-            for part, rewrite in self.tasks
-            if rewrite
-            for s in rewrite.shapes_shared_with_backward(part)
-        }
-        return checkpoint(autocast, args, saves, shapes)
+    shared = (rewrite.shapes_shared_with_backward(part) for part, rewrite in tasks if rewrite)
+    return checkpoint(autocast, args, saves, set().union(*shared))
 
 
 def run(jaxpr: Jaxpr, plan: Plan, saves: SavePolicy | None, *args: Array) -> list[Array]:
     """Evaluates a jaxpr with a plan's rewrites. With `saves`, it also adds our checkpoints."""
 
-    def apply(item: _Task | _Segment, operands: list[Array]) -> Sequence[Array]:
+    def apply(item: _Task | Segment[_Task], operands: list[Array]) -> Sequence[Array]:
         if isinstance(item, _Task):
             return item.run(operands, with_checkpoints=saves is not None)
         assert saves is not None
-        return item.run(operands, saves)
+        return _run_checkpointed(item, operands, saves)
 
     saves = saves and saves.for_graph(graph_of(jaxpr))
     tasks, outputs = _schedule(jaxpr, plan), opened(jaxpr).outvars
-    work: Sequence[_Task | _Segment] = list(_with_segments(tasks, outputs)) if saves else tasks
+    work: Sequence[_Task | Segment[_Task]] = list(_in_segments(tasks, outputs)) if saves else tasks
     return evaluate.run(work, evaluate.inputs_of(jaxpr, args), outputs, apply)
 
 
@@ -98,16 +89,10 @@ def _schedule(jaxpr: Jaxpr, plan: Plan) -> list[_Task]:
     return tasks[::-1]
 
 
-def _with_segments(tasks: list[_Task], outputs: Sequence[Atom]) -> Iterator[_Task | _Segment]:
+def _in_segments(tasks: list[_Task], outputs: Sequence[Atom]) -> Iterator[_Task | Segment[_Task]]:
     """Joins each run of tasks that can be checkpointed into a segment, if it has a rewrite."""
-    reads = enumerate([*(task.invars for task in tasks), outputs])
-    last_use, end = {v: index for index, atoms in reads for v in variables(atoms)}, 0
-    for can_checkpoint, each in itertools.groupby(tasks, lambda task: task.can_checkpoint):
-        group = list(each)
-        end += len(group)
-        if not can_checkpoint or not any(task.rewrite for task in group):
-            yield from group
-            continue
-        made = dict.fromkeys(v for task in group for v in task.outvars)
-        read = dict.fromkeys(v for task in group for v in variables(task.invars) if v not in made)
-        yield _Segment(group, list(read), [v for v in made if last_use.get(v, -1) >= end])
+    for item in evaluate.with_segments(tasks, outputs, lambda task: task.can_checkpoint):
+        if isinstance(item, Segment) and not any(task.rewrite for task in item.operations):
+            yield from item.operations
+        else:
+            yield item

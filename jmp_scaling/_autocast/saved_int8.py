@@ -6,9 +6,7 @@ scan stacks int8 values.
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -17,7 +15,7 @@ from jmp_scaling._autocast import residuals
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.linearization import keeping
 from jmp_scaling._jax import cache, calls, evaluate, sources, traits, versions
-from jmp_scaling._jax.evaluate import variables
+from jmp_scaling._jax.evaluate import Segment, variables
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
 from jmp_scaling._roles.provenance import Input, Provenance
@@ -33,14 +31,6 @@ def run(fn: FlatFunction, inputs: Sequence[Input], *args: Array) -> list[Array]:
     return _run(jaxpr, tuple(residuals.Operand(x, True) for x in origins), *args)
 
 
-class _Step(NamedTuple):
-    """A run of equations that gets one rule, or a single equation that cannot be in a run."""
-
-    eqns: Sequence[Eqn]
-    invars: Sequence[Atom]
-    outvars: Sequence[Atom]
-
-
 def _run(jaxpr: Jaxpr, inputs: Sequence[residuals.Operand], *args: Array) -> list[Array]:
     body, frame = versions.opened(jaxpr), Frame(jaxpr)
     origins = Origins(frame, [x.origin for x in inputs])
@@ -51,20 +41,26 @@ def _run(jaxpr: Jaxpr, inputs: Sequence[residuals.Operand], *args: Array) -> lis
         found = zip(atoms, origins.of(frame, frame.graph.values(atoms)), strict=True)
         return [residuals.Operand(x, resident.issuperset(variables([v]))) for v, x in found]
 
-    def apply(step: _Step, operands: list[Array]) -> Sequence[Array]:
-        def saved_int8(*xs: Array) -> list[Array]:  # Profiles show this name.
-            known = dict(zip(step.invars, xs, strict=True))
-            return evaluate.run_equations(step.eqns, known, step.outvars)
+    def apply(step: Eqn | Segment[Eqn], operands: list[Array]) -> Sequence[Array]:
+        if isinstance(step, Segment):
+            return _with_rule(step, operands, described(step.invars))
+        with sources.context_of(step):
+            if op(step) not in _ENTERED or is_in_inner_autocast(step):
+                return calls.bind(step, operands)
+            return _enter(step, operands, described(step.invars), described(step.outvars))
 
-        if _joins_run(eqn := step.eqns[0]):
-            choose = functools.partial(residuals.in_int8, described(step.invars))
-            return keeping(saved_int8, operands, choose)
-        with sources.context_of(eqn):
-            if op(eqn) not in _ENTERED or is_in_inner_autocast(eqn):
-                return calls.bind(eqn, operands)
-            return _enter(eqn, operands, described(eqn.invars), described(eqn.outvars))
+    steps = list(evaluate.with_segments(body.eqns, body.outvars, _joins_run))
+    return evaluate.run(steps, evaluate.inputs_of(jaxpr, args), body.outvars, apply)
 
-    return evaluate.run(_steps(jaxpr), evaluate.inputs_of(jaxpr, args), body.outvars, apply)
+
+def _with_rule(
+    segment: Segment[Eqn], args: Sequence[Array], operands: list[residuals.Operand]
+) -> Sequence[Array]:
+    def saved_int8(*xs: Array) -> list[Array]:  # Profiles show this name.
+        known = dict(zip(segment.invars, xs, strict=True))
+        return evaluate.run_equations(segment.operations, known, segment.outvars)
+
+    return keeping(saved_int8, args, functools.partial(residuals.in_int8, operands))
 
 
 def _joins_run(eqn: Eqn) -> bool:
@@ -74,22 +70,6 @@ def _joins_run(eqn: Eqn) -> bool:
     if op(eqn) == Op.JIT and not calls.has_own_shardings(eqn):
         return all(map(_joins_run, versions.opened(calls.bodies(eqn)[0].jaxpr).eqns))
     return op(eqn) not in (*_ENTERED, Op.WHILE, Op.CUSTOM_VJP, Op.CUSTOM_VJP_TANGENT)
-
-
-def _steps(jaxpr: Jaxpr) -> list[_Step]:
-    body, steps, end = versions.opened(jaxpr), [], 0
-    reads = enumerate([*(eqn.invars for eqn in body.eqns), body.outvars])
-    last_use = {v: index for index, atoms in reads for v in variables(atoms)}
-    for is_run, each in itertools.groupby(body.eqns, _joins_run):
-        eqns = list(each)
-        end += len(eqns)
-        if not is_run:
-            steps += [_Step([eqn], eqn.invars, eqn.outvars) for eqn in eqns]
-            continue
-        made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
-        read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
-        steps.append(_Step(eqns, list(read), [v for v in made if last_use.get(v, -1) >= end]))
-    return steps
 
 
 def _enter(

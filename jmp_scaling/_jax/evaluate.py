@@ -1,7 +1,9 @@
 """The package's one loop for evaluating jaxprs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 from jax.extend import core
 
@@ -34,9 +36,7 @@ def run(
 
     Each value is dropped after its last use, which frees its memory in an eager run.
     """
-    reads = enumerate([*(operation.invars for operation in operations), outputs])
-    last_use = {v: index for index, atoms in reads for v in variables(atoms)}
-    values = dict(inputs)
+    last_use, values = _last_uses(operations, outputs), dict(inputs)
 
     def read(atoms: Sequence[Atom]) -> list[V]:
         return [v.val if isinstance(v, core.Literal) else values[v] for v in atoms]
@@ -47,6 +47,39 @@ def run(
             if last_use.get(v, -1) <= index:
                 values.pop(v, None)
     return read(outputs)
+
+
+def _last_uses(operations: Sequence[Operation], outputs: Sequence[Atom]) -> dict[Atom, int]:
+    """Returns the index of each variable's last reader. The outputs are read after all the rest."""
+    reads = enumerate([*(operation.invars for operation in operations), outputs])
+    return {v: index for index, atoms in reads for v in variables(atoms)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment(Generic[AnyOperation]):
+    """Consecutive operations, seen as one. `outvars` are the results that are read after them."""
+
+    operations: Sequence[AnyOperation]
+    invars: Sequence[Atom]
+    outvars: Sequence[Atom]
+
+
+def with_segments(
+    operations: Sequence[AnyOperation],
+    outputs: Sequence[Atom],
+    can_join: Callable[[AnyOperation], bool],
+) -> Iterator[AnyOperation | Segment[AnyOperation]]:
+    """Yields the operations, with a `Segment` in place of each run of those that can be joined."""
+    last_use, end = _last_uses(operations, outputs), 0
+    for is_run, each in itertools.groupby(operations, can_join):
+        group = list(each)
+        end += len(group)
+        if not is_run:
+            yield from group
+            continue
+        made = dict.fromkeys(v for x in group for v in x.outvars)
+        read = dict.fromkeys(v for x in group for v in variables(x.invars) if v not in made)
+        yield Segment(group, list(read), [v for v in made if last_use.get(v, -1) >= end])
 
 
 def evaluate(
