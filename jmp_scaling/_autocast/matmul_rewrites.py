@@ -138,19 +138,16 @@ class ScaledMatmul(LoweredMatmul):
         is_vector = [x.ndim == len(contracted) + len(batch) for x in (lhs, rhs)]
         lhs, rhs = (x[..., None] if v else x for x, v in zip((lhs, rhs), is_vector, strict=True))
         axes = label_axes(lhs, rhs, numbers, None if any(is_vector) else sharding)
-        is_swapped = (
-            self.weights == (0,) and not self.backward
-        )  # `BlockDot` takes the weight second.
-        if is_swapped:
+        is_swapped = self.weights == (0,) and not self.backward
+        if is_swapped:  # `BlockDot` takes the weight second.
             lhs, rhs, axes = rhs, lhs, axes.swapped()
         on_gpu = is_probably_on_gpu(lhs)
         # A trained weight has a gradient and optimizer state, next to which the copy is small.
         saves_weight = on_gpu and (0 if is_swapped else 1) in self.rounded_on_gpu
         computed = tuple(1 - i if is_swapped else i for i in self.computed)
         shapes = lhs.shape, rhs.shape
-        result = BlockDot(recipe, axes, self.backward, shapes, computed, on_gpu, saves_weight)(
-            lhs, rhs
-        )
+        dot = BlockDot(recipe, axes, self.backward, shapes, computed, on_gpu, saves_weight)
+        result = dot(lhs, rhs)
         if any(is_vector):
             result = lax.reshape(result, out.shape, out_sharding=sharding)
         return [lax.convert_element_type(result, out.dtype)]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
+from jmp_scaling._base.axes import as_axes
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32
 
 _BLOCK = 32
@@ -101,9 +102,8 @@ def _positions(like: Array) -> Array:
 
 def _length_on_device(aval: ShapedArray, axis: int) -> int:
     """Returns the length of one shard, as far as the type shows the sharding."""
-    names = aval.sharding.spec[axis] or ()
     length = aval.shape[axis]
-    for name in names if isinstance(names, tuple) else (names,):
+    for name in as_axes(aval.sharding.spec[axis]):
         length //= aval.sharding.mesh.shape[name]
     return length
 

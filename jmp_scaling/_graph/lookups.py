@@ -112,10 +112,8 @@ def _bind_call(eqn: Eqn, operands: list[_Value], tables: set[int]) -> list[jax.A
         how = "lookups", frozenset(inner)
         return cache.rewritten(body.jaxpr, how, lambda: _retraced(body.jaxpr, inner))
 
-    args, bodies = (
-        [wide[i] if i in wide else _cast(x) for i, x in enumerate(operands)],
-        _bodies(eqn),
-    )
+    args = [wide[i] if i in wide else _cast(x) for i, x in enumerate(operands)]
+    bodies = _bodies(eqn)
     if op(eqn) == Op.SHARD_MAP:
         return calls.bind_shard_map(eqn, args, lambda: retraced(bodies[0]))
     return calls.bind(eqn, args, calls.with_bodies(eqn, list(map(retraced, bodies))))

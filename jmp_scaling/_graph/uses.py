@@ -109,7 +109,6 @@ def is_read_as_data(jaxpr: Jaxpr) -> list[bool]:
 
     frame = Frame(jaxpr)
     flow = Flow(False, operator.or_, transfer)
-    keys = dataflow.backward(flow, frame, [False] * len(frame.graph.outputs)).of(
-        frame, frame.inputs
-    )
+    facts = dataflow.backward(flow, frame, [False] * len(frame.graph.outputs))
+    keys = facts.of(frame, frame.inputs)
     return [bool(x.users or x.is_output) and not k for x, k in zip(frame.inputs, keys, strict=True)]

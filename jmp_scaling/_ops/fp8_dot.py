@@ -124,10 +124,8 @@ class GpuFp8Dot(Fp8Dot):
     def _residuals(
         self, operand: int, args: Sequence[Array], quantized: Sequence[Quantized]
     ) -> _Saved:
-        (values, scale), axes = (
-            quantized[1 - operand],
-            self.axes.swapped() if operand else self.axes,
-        )
+        values, scale = quantized[1 - operand]
+        axes = self.axes.swapped() if operand else self.axes
         saved = Quantized(laid_out(values, axes.rhs.missing_from(axes.lhs)), scale)
         return super()._residuals(operand, args, [saved, saved])
 

@@ -70,9 +70,8 @@ def find_attention(frame: Frame, weights: Mapping[Call, tuple[int, ...]]) -> Att
             return are_probabilities or not weights[second]
         # The queries or the keys are an input. Then a softmax tells attention from an MLP with
         # `exp` in its activation, and the batch axes tell it from a soft mixture of experts.
-        is_mixture = matmuls.has_batch_axes(second.node.eqn) > matmuls.has_batch_axes(
-            first.node.eqn
-        )
+        before, after = (matmuls.has_batch_axes(call.node.eqn) for call in (first, second))
+        is_mixture = after and not before
         return are_probabilities and first in normalised and not is_mixture
 
     def is_bounded(first: Call, second: Call) -> bool:

@@ -59,19 +59,17 @@ class Alternatives:
         A matmul that a user's rule or scope covers has only one alternative.
         """
         found: dict[LoweredMatmul | None, str] = {}
-        groups = self.call.planner.small
+        small = self.call.planner.small
         for name, policy in self.candidates.items():
             options = dataclasses.replace(self.call.planner.options, policy=policy)
-            choice = choose(matmul, options, groups)
+            choice = choose(matmul, options, small)
             if choice.cautious:
                 # An accuracy heuristic kept it in 16 bits. Here the error is measured, so also
                 # try the narrow format, which a rule can force.
                 forced = dataclasses.replace(options, rules=((re.compile(""), policy),))
-                found[choose(matmul, forced, groups).rewrite] = name
-            if choice.rewrite and choice.rewrite.recipe != recipe_of(
-                policy
-            ):  # It fell back to 16 bits.
-                found.setdefault(choice.rewrite, "mixed_bfloat16")
+                found[choose(matmul, forced, small).rewrite] = name
+            if choice.rewrite and choice.rewrite.recipe != recipe_of(policy):
+                found.setdefault(choice.rewrite, "mixed_bfloat16")  # It fell back to 16 bits.
             else:
                 found[choice.rewrite] = name if choice.rewrite else "float32"
         return [Alternative(*item) for item in found.items()]

@@ -25,9 +25,6 @@ from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.types import Eqn, Shape
 from jmp_scaling._roles.matmul import Matmul
 
-# For each feature of the result. With fewer rows, the copies cost less than more matmuls would.
-_LEAST_ROWS = 1
-
 
 def find(context: Context) -> Iterator[Match]:
     for index, dot in context.rewrites.items():
@@ -48,7 +45,7 @@ def _up_to_split(dot: Node) -> list[Node]:
     (x, w), nodes = dot.inputs, [dot]
     if matmuls.dimension_numbers(dot.eqn) != (((len(x.shape) - 1,), (0,)), ((), ())):
         return []
-    if x.size < _LEAST_ROWS * w.size:
+    if x.size < w.size:  # With so few rows, the copies cost less than more matmuls would.
         return []
     user = dot.outputs[0].only_user
     if user and user.op == Op.ADD:

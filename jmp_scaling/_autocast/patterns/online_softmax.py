@@ -22,7 +22,7 @@ from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.windows import BlockEvaluator, Known
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.target import by_target
+from jmp_scaling._jax.target import by_target, on_gpu
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -65,7 +65,7 @@ def _evaluate(found: SoftmaxSum, block: BlockEvaluator[str], known: dict[Value, 
     one_pass = functools.partial(_in_one_pass, found.axes)
     largest, total = by_target(
         functools.partial(_in_two_passes, found.axes),
-        lambda target: one_pass if target.platform == "cuda" else None,
+        on_gpu(one_pass),
         lax.stop_gradient(block.get(found.logits)),
     )
     known[found.largest] = lambda _: largest

@@ -30,9 +30,8 @@ class BlockScaledKernel(DotKernel):
     def __call__(self, axes: DotAxes, *arrays: Array) -> Array:
         spec = DotSpec.of(axes, *arrays)
         reference = functools.partial(self.reference, spec)
-        return by_target(reference, functools.partial(self.select, spec), *arrays)[0].astype(
-            FLOAT32
-        )
+        (product,) = by_target(reference, functools.partial(self.select, spec), *arrays)
+        return product.astype(FLOAT32)
 
     def on(self, target: Target) -> Self | None:
         can_partition = target.devices == 1 or target.mesh is not None  # See `run`.

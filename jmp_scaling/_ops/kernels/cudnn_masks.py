@@ -132,10 +132,8 @@ def as_dense_array(
         bias = jnp.where(is_visible, extra[0], 0)
         if spec.band != Band():  # Each row's largest entry goes to 0, where 16 bits are finest.
             bias -= lax.stop_gradient(jnp.where(allowed, bias, -jnp.inf).max(3, keepdims=True))
-    elif spec.dtype == BFLOAT16:
-        return CudnnArguments(
-            q, k, v, mask=allowed
-        )  # For a bias, cuDNN also allocates the gradient.
+    elif spec.dtype == BFLOAT16:  # For a bias, cuDNN would also allocate its gradient.
+        return CudnnArguments(q, k, v, mask=allowed)
     # In float16, JAX adds only -32768 for a boolean mask, and a large score would get past that.
     masked = _MASKED_BIAS if spec.dtype == BFLOAT16 else -jnp.inf
     return CudnnArguments(q, k, v, bias=jnp.where(allowed, bias, masked).astype(spec.dtype))
@@ -150,9 +148,8 @@ def _with_finite_keys(q: Array, k: Array, is_visible: Array) -> tuple[Array, Arr
     # One bit for each head, so that a mask that all heads share is read once and not once for each.
     bits = jnp.uint32(1) << jnp.arange(k.shape[2], dtype=jnp.uint32) % 32
     of_keys = lax.reduce_or(jnp.where(is_bad, bits[None, None], 0), (2,))
-    of_queries = lax.reduce_or(jnp.where(is_visible, of_keys[:, None, None], 0), (3,)).swapaxes(
-        1, 2
-    )
-    sees_bad_key = of_queries & jnp.repeat(bits, q.shape[2] // k.shape[2])[None, None] != 0
+    of_queries = lax.reduce_or(jnp.where(is_visible, of_keys[:, None, None], 0), (3,))
+    of_heads = jnp.repeat(bits, q.shape[2] // k.shape[2])[None, None]
+    sees_bad_key = of_queries.swapaxes(1, 2) & of_heads != 0
     q_with_nans = q * jnp.where(sees_bad_key, jnp.nan, 1).astype(q.dtype)[..., None]
     return q_with_nans, jnp.where(is_bad[..., None], jnp.zeros_like(k), k)
