@@ -98,9 +98,10 @@ def digest(jaxpr: Jaxpr) -> str:
 def _arrays(jaxpr: Jaxpr) -> Iterator[object]:
     """Yields the constants and the literals of a jaxpr, at any depth."""
     body = opened(jaxpr)
-    atoms = (*(v for eqn in body.eqns for v in eqn.invars), *body.outvars)
     yield from consts_of(jaxpr)
-    yield from (v.val for v in atoms if isinstance(v, core.Literal))
+    for v in (*(v for eqn in body.eqns for v in eqn.invars), *body.outvars):
+        if isinstance(v, core.Literal):
+            yield v.val
     for eqn in body.eqns:
         for inner in calls.inner_jaxprs(eqn):
             yield from _arrays(inner)

@@ -74,7 +74,7 @@ class StreamSum(Rewrite):
     dtype: np.dtype
     fallback: Rewrite | None
 
-    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
         branch, stream = args[self.operand], args[1 - self.operand]
         if is_probably_on_one_gpu(branch):
             return [_add(self.dtype, branch, stream)]
