@@ -248,7 +248,8 @@ def test_in_shard_map_and_with_shardings_that_only_jit_knows():
     jitted = jax.jit(jax.grad(js.autocast(loss, F16)), in_shardings=(None, split))
     compiled = jitted.lower(PARAMS, TOKENS).compile()
     assert error(compiled(PARAMS, TOKENS), expected) < 2e-3
-    assert " while(" not in compiled.as_text()  # A loop would sum over devices in every block.
+    # A loop over blocks would sum over devices in each. XLA may run a scatter as a loop too.
+    assert all("scatter" in line for line in compiled.as_text().splitlines() if " while(" in line)
 
 
 def test_a_gpus_running_maximum_and_sum_match_float64():
