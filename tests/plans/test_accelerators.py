@@ -50,15 +50,25 @@ def test_fp8_gradients_get_the_exact_accumulator_with_triton_on():
 
 @needs_compiler("H100")
 @pytest.mark.parametrize(
-    "dtype, cards, result", [("float32", 1, "f32"), ("bfloat16", 1, "bf16"), ("float32", 8, "bf16")]
+    "dtype, cards, is_shared, result",
+    [
+        ("float32", 1, True, "f32"),
+        ("float32", 1, False, "bf16"),  # With no other reader, the gradient may be rounded.
+        ("bfloat16", 1, True, "bf16"),
+        ("float32", 8, True, "bf16"),
+    ],
 )
-def test_an_fp8_kernel_writes_a_float32_weights_gradient_itself(dtype, cards, result):
-    mesh, loss = compilers.mesh("H100", cards), lambda w, x: jnp.sin(x @ w).sum()
+def test_an_fp8_kernel_writes_a_float32_weights_gradient_itself(dtype, cards, is_shared, result):
+    def loss(w, x):
+        return jnp.sin(x @ w).sum() + (jax.lax.stop_gradient(w).sum() if is_shared else 0)
+
+    mesh = compilers.mesh("H100", cards)
     w = compilers.placed(jax.ShapeDtypeStruct((256, 512), dtype), mesh)
     grad = jax.jit(jax.grad(js.autocast(loss, "mixed_float8")))
     plan = compilers.compile_plan(grad.lower(w, compilers.placed(f32(8192, 256), mesh, split=True)))
     assert re.findall(r"= \((\w+)\[256,512\].*matmul\$f8", plan.hlo) == [result]
-    assert bool(re.search(r"= f32\[256,512\]\S* fusion", plan.hlo)) == (cards > 1)
+    is_widened = dtype == "float32" and result == "bf16"
+    assert bool(re.search(r"= f32\[256,512\]\S* fusion", plan.hlo)) == is_widened
 
 
 @needs_compiler("A100")
