@@ -161,7 +161,9 @@ def _small_arrays_joined(parts: Sequence[jax.Array], dtype: np.dtype) -> list[ja
         is_small = isinstance(x.size, int) and x.size <= _SMALL_SIZE and not may_be_split(x)
         (small if is_small else large).append(x)
     groups = (small[i : i + _MOST_OPERANDS] for i in range(0, len(small), _MOST_OPERANDS))
-    return large + [lax.concatenate([x.astype(dtype).ravel() for x in xs], 0) for xs in groups]
+    joined = [lax.concatenate([x.astype(dtype).ravel() for x in xs], 0) for xs in groups]
+    # Fused into the sums, a long concatenation would take a second to compile.
+    return large + list(map(lax.optimization_barrier, joined))
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
