@@ -16,7 +16,9 @@ from jmp_scaling._roles.matmul import Matmul
 # Half the bits give twice the rate. A B200 has nearly the ratio of an H100.
 H100_FLOPS_PER_BYTE = 250  # 989 TFLOP/s and 3.35 TB/s
 A100_FLOPS_PER_BYTE = 130  # 312 TFLOP/s and 2.04 TB/s
-SCALING_READ_BYTES = 4  # Each value is read in 16 bits for the maximum, and again to quantize it.
+# Each value is read for the maximum, and again to quantize it, in 16 bits or for a weight in 32.
+# This number fits the compiled programs best: see `make plans ARGS=tune_costs`.
+SCALING_READ_BYTES = 5
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,18 +31,18 @@ def over_bfloat16(policy, width, rows, trained=(0, 1)):
 def test_a_format_pays_only_for_a_wide_layer_on_many_rows(policy):
     assert over_bfloat16(policy, 512, 8192) > 1
     assert over_bfloat16(policy, 4096, 64) > 1
-    assert over_bfloat16(policy, 4096, 8192) < 0.8
+    assert over_bfloat16(policy, 8192, 8192) < 0.8
 
 
-@pytest.mark.parametrize("trained, products, extra", [((0, 1), 3, 18), ((1,), 2, 16), ((), 1, 10)])
+@pytest.mark.parametrize("trained, products, extra", [((0, 1), 3, 21), ((1,), 2, 19), ((), 1, 12)])
 def test_only_the_products_that_run_are_counted(trained, products, extra):
-    # All three arrays have one size. Each that is read costs 4 bytes, and each layout 1.
+    # All three arrays have one size. Each that is read costs 5 bytes, and each layout 1.
     in_bfloat16 = products * 2 * 4096 / 250
     assert over_bfloat16(FP8, 4096, 4096, trained) == pytest.approx(0.5 + extra / in_bfloat16)
 
 
 def test_only_the_wide_layer_is_lowered_and_only_at_the_real_batch_size():
-    params, x = {"narrow": normal(0, 64, 1536) / 8, "wide": normal(1, 1536, 1536)}, normal(2, 4, 64)
+    params, x = {"narrow": normal(0, 64, 2048) / 8, "wide": normal(1, 2048, 2048)}, normal(2, 4, 64)
     model = lambda p, x: jnp.tanh(x @ p["narrow"]) @ p["wide"]
     small, large = (
         js.tune(model, [FP8, BF16], by="outputs", batch_factor=n, **ANY_ERROR)(params, x)
