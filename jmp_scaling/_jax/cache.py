@@ -103,5 +103,6 @@ def _arrays(jaxpr: Jaxpr) -> Iterator[object]:
         if isinstance(v, core.Literal):
             yield v.val
     for eqn in body.eqns:
-        for inner in calls.inner_jaxprs(eqn):
+        # In jax 0.10, `inner_jaxprs` strips a body of its constants.
+        for inner in [body.jaxpr for body in calls.bodies(eqn)] or calls.inner_jaxprs(eqn):
             yield from _arrays(inner)
