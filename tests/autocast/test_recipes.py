@@ -61,11 +61,10 @@ def test_a_batch_times_itself_has_no_weight(name):
 def test_scopes_and_diagnose(name):
     scoped = js.precision_scope(f"mixed_{name}")(loss)
     report = js.diagnose(scoped, "mixed_bfloat16")(PARAMS, X)
-    measured = error(
-        jax.grad(js.autocast(scoped, "mixed_bfloat16"))(PARAMS, X), jax.grad(loss)(PARAMS, X)
-    )
+    cast = js.autocast(scoped, "mixed_bfloat16", widen_params=True)  # As `diagnose` takes it.
+    measured = error(jax.grad(cast)(PARAMS, X), jax.grad(loss)(PARAMS, X))
     assert {m.info.dtype for m in report.matmuls} == {DTYPES[name]}
-    assert report.gradient_error == pytest.approx(measured, rel=0.1)
+    assert report.gradient_error == pytest.approx(measured, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["float8", "nvfp4", "int8"])
