@@ -179,7 +179,8 @@ def test_a_token_gets_the_same_score_in_any_number_of_rows(policy):
     def score(w, x):
         return jax.nn.log_softmax(jnp.tanh(jnp.tanh(x @ w) @ w) @ w)
 
-    x, cast = normal(2, 256, 128), jax.jit(js.autocast(score, policy))
+    # Not jitted: on jax 0.10 a CPU would fuse the larger batch into a kernel that skips a rounding.
+    x, cast = normal(2, 256, 128), js.autocast(score, policy)
     whole = np.array(cast(W, x))
     assert np.abs(whole - score(W, x)).max() > 0.02
     for rows in (slice(32), slice(1), 0):
