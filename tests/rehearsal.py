@@ -6,6 +6,8 @@ from jax import lax
 from jax.extend.core import primitives
 from jax.interpreters import mlir
 
+from jmp_scaling._jax import target
+
 
 def start():
     for primitive in (primitives.dot_general_p, primitives.conv_general_dilated_p):
@@ -15,6 +17,21 @@ def start():
     jax.devices = lambda backend=None: devices(backend) if backend else devices()[:1]
     jax.device_count = lambda backend=None: len(jax.devices(backend))
     jax.make_mesh = lambda *args, devices=None: make_mesh(*args, devices=devices or jax.devices())
+    for owner, name in [(target, "_target"), (target.Target, "default")]:
+        setattr(owner, name, _as_gpu(getattr(owner, name)))
+    target.Target.capability = ()  # No card's own kernels can run here.
+
+
+def _as_gpu(find_target):
+    """Gives a program for one device the GPU's rewrites. One for several is meant for the CPUs."""
+
+    def find(*args):
+        found = find_target(*args)
+        is_traced = find_target.__name__ == "default"  # That guess ignores the program's devices.
+        is_gpu = found.platform == "cpu" and (found.devices == 1 or is_traced)
+        return found._replace(platform="cuda") if is_gpu else found
+
+    return find
 
 
 def _in_tf32(primitive):
