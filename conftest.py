@@ -174,3 +174,12 @@ def without_gpu_rewrites(monkeypatch):
     from jmp_scaling._jax import target
 
     monkeypatch.setattr(target.Target, "default", lambda mesh: target.Target("cpu", None))
+
+
+@pytest.fixture
+def on_cpu(pytestconfig, without_gpu_rewrites):
+    """Runs a test on the CPU even beside a GPU, for bounds that a float32 matmul in TF32 misses."""
+    if pytestconfig.getoption("--rehearse-gpu"):
+        pytest.skip("The rehearsal has no true CPU.")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

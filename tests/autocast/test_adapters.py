@@ -24,6 +24,7 @@ def largest_product(fn, *args):
 
 
 @pytest.mark.parametrize("widen_params, dtype", [(False, "float32"), (True, "bfloat16")])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_small_adapter_is_not_rounded_away(widen_params, dtype):
     x, a, b = normal(0, 32, 256), normal(1, 256, 8), normal(2, 8, 512)
     w = (normal(3, 256, 512) / 16).astype(jnp.bfloat16).astype(jnp.float32)
@@ -84,6 +85,7 @@ MERGES = {
 
 
 @pytest.mark.parametrize("model, merge", in_turn(MODELS, MERGES))
+@pytest.mark.usefixtures("on_cpu")
 def test_no_product_has_the_size_of_a_weight(model, merge):
     loss = lambda lora, w: jnp.sin(MODELS[model](MERGES[merge](w, *lora), X)).sum()
     w = js.quantize_params(W, "int8") if list(MODELS).index(model) % 2 else W
@@ -101,6 +103,7 @@ def test_no_product_has_the_size_of_a_weight(model, merge):
         lambda w: w[0] @ w[1],
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_other_uses_of_the_sum_get_its_value(use):
     fn = lambda w, a, b: use(w + 2 * (a @ b))
     assert error(jax.jit(js.autocast(fn, "float32"))(W, A, B), jax.jit(fn)(W, A, B)) < NOISE

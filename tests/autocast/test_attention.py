@@ -276,6 +276,7 @@ def test_what_no_kernel_can_express(twin, treat, softmax, reason, in_blocks):
 
 
 @pytest.mark.parametrize("attention", ["auto", "blockwise"])
+@pytest.mark.usefixtures("on_cpu")
 def test_probabilities_that_are_also_returned(twin, attention):
     def fn(q, k, v):
         weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))

@@ -165,6 +165,7 @@ def test_fused_says_why_while_tracing(twin, fn, policy, features, reason):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="this device may have a kernel")
+@pytest.mark.usefixtures("on_cpu")
 def test_fused_on_a_device_with_no_kernel(monkeypatch):
     with pytest.raises(ValueError, match="there is none: no kernel for cpu"):
         gradient(policy=BF16, attention="fused")(*qkv(128, features=64))

@@ -236,6 +236,7 @@ def test_the_nnx_step_updates_the_weights_and_the_statistics():
     assert NOISE < error(change(POLICY), change("float32")) < 0.05
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_symbolic_batch():
     (batch,) = jax.export.symbolic_shape("batch")
     gradient, params = jax.jit(jax.grad(js.autocast(net, POLICY))), layers(2)

@@ -68,6 +68,7 @@ def test_the_backward_products_are_narrow_in_both_steps_and_under_an_inner_grad(
 
 
 @pytest.mark.parametrize("mode", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.usefixtures("without_gpu_rewrites")
 def test_experts_on_separate_devices(mode):
     loss = js.autocast(lambda *args: (experts.stacked(*args) ** 2).sum(), FP8)
     args = {k: PARAMS[k] for k in ("up", "down")}, X.reshape(4, 8, 64)

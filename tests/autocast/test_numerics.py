@@ -162,6 +162,7 @@ def test_softmax_with_a_row_masked_by_where():
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("along", [0, -1])
+@pytest.mark.usefixtures("on_cpu")
 def test_softmax_under_vmap_along_any_axis(axis, along):
     attend = jax.vmap(lambda s, v: jax.nn.softmax(s, along) @ v, (axis, 0))
     loss = lambda s: jnp.sin(attend(s, normal(1, 4, 4, 4))).sum()

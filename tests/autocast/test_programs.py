@@ -162,6 +162,7 @@ def test_eager_calls_compile_once(fn):
     assert not seen and matmul_dtypes(fn, W) == HALF
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_changed_closure_is_never_stale():
     box = {}
 
@@ -333,6 +334,7 @@ def test_unreduced_products_can_be_summed():
     assert NOISE < error(actual, 6 * np.float64(X) @ np.float64(W)) < 2e-3
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_explicit_shardings_survive():
     mesh = jax.make_mesh(
         (2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")

@@ -33,6 +33,7 @@ def by_hand(dtype, x, w, wide=False):
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)
+@pytest.mark.usefixtures("on_cpu")
 def test_within_twice_the_error_of_a_careful_hand_cast(model):
     dtype, limit, w, x = MODELS[model]
 
@@ -199,6 +200,7 @@ def test_a_float16_scope_needs_a_loss_scale(policy):
     assert error(step(init(W), X)[1].grad_norm, jnp.linalg.norm(jax.grad(loss)(W, X))) < 5e-3
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_linear_attention_on_queries_keys_and_values_that_are_inputs():
     def attend(q, k, v):
         q, k = jax.nn.relu(q), jax.nn.relu(k)

@@ -125,7 +125,7 @@ def test_transformations_from_outside():
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 def test_on_a_mesh(kind):
     axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
-    mesh = jax.make_mesh((2, 2), ("rows", "columns"), (axis_type,) * 2)
+    mesh = jax.make_mesh((2, 2), ("rows", "columns"), (axis_type,) * 2, devices=jax.devices("cpu"))
 
     def model(w, x):
         if kind == "shard_map":

@@ -257,6 +257,7 @@ def test_it_runs_the_plan_that_training_runs():
     assert report.gradient_errors["a"] == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_nan_that_rounding_caused():
     def spread(p, x):
         mean = x @ p["average"]

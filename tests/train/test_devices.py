@@ -309,6 +309,7 @@ def test_slicing_gathers_nothing(mode):
 
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
+@pytest.mark.usefixtures("without_gpu_rewrites")
 def test_fp8_microbatches_on_a_mesh_match_one_device(mode, scaling):
     init, step = js.make_train_step(
         mlp_loss, optax.sgd(1.0), f"c=bf16,fp8={scaling}:1", microbatches=2

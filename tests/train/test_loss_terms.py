@@ -60,6 +60,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("name", EXACT)
+@pytest.mark.usefixtures("on_cpu")
 def test_exact(name):
     loss = of_errors(EXACT[name])
     check(once(loss, X, MASK, microbatches=4), whole(loss, X, MASK))
@@ -76,6 +77,7 @@ def test_a_sum_beside_an_unclear_term():
     check_terms(lambda e, m: e.sum(), UNCLEAR["root"])
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_masked_mean_beside_a_balancing_loss():
     weighted = lambda a, b: jnp.stack([a, b]) @ jnp.array([2, 0.5]) / 3
     check_terms(masked, lambda e, m: balance(e), weighted, jax.checkpoint)
@@ -96,6 +98,7 @@ def test_a_masked_mean_in_a_branch_is_one_unclear_term():
     check_terms(lambda e, m: e.sum(), guarded)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_an_unclear_term_that_reads_an_exact_sum():
     loss = of_errors(lambda e, m: (total := e.sum()) + jnp.log(total))
     logs = mean_of_slices(of_errors(UNCLEAR["log of a sum"]), 4)
@@ -126,6 +129,7 @@ def test_normalised_weights_after_batch_norm():
     check(once(loss, X, MASK, microbatches=4), whole(by_slice, X, MASK))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_nnx():
     class Net(nnx.Module):
         def __init__(self):

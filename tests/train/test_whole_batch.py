@@ -203,6 +203,7 @@ def test_a_sum_after_batch_norm_is_a_sum():
     check(once(loss, X, MASK, microbatches=2), [2 * x for x in expected])
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_aux_and_state_are_those_of_each_slice():
     def loss(w, total, x, gains, *, m):
         value = masked(errors(w, x), m) * gains.sum()

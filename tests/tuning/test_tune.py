@@ -48,6 +48,7 @@ def slow_arithmetic():
         yield
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_it_is_near_the_best_of_every_choice():
     candidates = {"mixed_float8": 8, "mixed_bfloat16": 16, "float32": 32}
     products = 2, 3, 3, 3  # The first layer's input needs no gradient.
@@ -104,6 +105,7 @@ def test_a_budget_out_of_reach():
     assert f"The nearest has an error of {100 * report.error:.3g}%" in str(report)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_several_batches_all_meet_the_budget():
     batches = [X, 4 * normal(10, 64, 64)]
     report = tune(loss, HALF, 0.004, several=True)(PARAMS, batches)
