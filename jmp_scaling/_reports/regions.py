@@ -13,6 +13,7 @@ from jmp_scaling._jax import sources
 from jmp_scaling._jax.target import Target
 from jmp_scaling._ops import attention_kernels
 from jmp_scaling._ops.attention_kernels import AttentionKernel
+from jmp_scaling._reports.table import short_source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,4 +77,5 @@ def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:
     for body in call.analysis.bodies():
         for matmul, match, reason in logits.outcomes(call.planner.context(body)):
             if not match:
-                yield f"#{matmul.number} at {sources.source_line(matmul.eqn)}: {reason}"
+                source = short_source(sources.source_line(matmul.eqn))
+                yield f"#{matmul.number} at {source}: {reason}"
