@@ -1,10 +1,9 @@
-"""`tune`'s choice on a pretrained model, beside uniform formats and "first and last layers wide".
+"""`tune`'s choice on a pretrained model, beside uniform formats.
 
 Errors are on batches that `tune` did not see. Held-out losses are measured in float32.
 """
 
 import argparse
-import re
 import time
 from typing import Any
 
@@ -35,14 +34,6 @@ def cost(loss_fn: Any, args: Any, policy: str, rules: Any) -> float:
     return sum(costs.of(matmul, choice.rewrite) for matmul, choice in call.choices) / as_written
 
 
-def ends_wide(loss_fn: Any, params: Any, batch: Any, target: float) -> dict[str, str]:
-    """A rule for as many layers, from the two ends in turn, as come nearest to a cost."""
-    count = 1 + max(int(n) for path in params for n in re.findall(r"/(\d+)/", path))
-    order = sorted(range(count), key=lambda i: min(i, count - 1 - i))
-    rules = [{f"/({'|'.join(map(str, order[:n]))})/": WIDE} for n in range(1, count + 1)]
-    return min(rules, key=lambda r: abs(cost(loss_fn, (params, batch), NARROW, r) - target))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
@@ -60,10 +51,6 @@ def main() -> None:
     print(f"{tuned}\n\ntune took {time.perf_counter() - start:.0f} s.\n", flush=True)
     ways = {
         "FP8": (NARROW, {}),
-        "first and last layers wide": (
-            NARROW,
-            ends_wide(loss_fn, params, data.batch(0), tuned.cost),
-        ),
         "tune": (tuned.policy, tuned.rules),
         "bfloat16": (WIDE, {}),
     }
