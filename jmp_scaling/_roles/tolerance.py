@@ -159,12 +159,12 @@ def _of_operands(node: Node, need: Need, origins: Sequence[Origin]) -> list[Need
             if is_by_channel and origin.provenance.kind == Kind.ACTIVATION:
                 need |= Need.OWN_CHANNELS
     return [
-        need if _tolerates(node, i, origins) and not _is_repeated(x, node) else need | Need.EXACT
+        need if _tolerates(node, i) and not _is_repeated(x, node) else need | Need.EXACT
         for i, x in enumerate(node.inputs)
     ]
 
 
-def _tolerates(node: Node, operand: int, origins: Sequence[Origin]) -> bool:
+def _tolerates(node: Node, operand: int) -> bool:
     if node.op == Op.SUBTRACT:  # A prediction and its target cancel, and their errors do not.
         return any(_is_repeated(x, node) for x in node.inputs)
     if node.op == Op.CONVERT:
