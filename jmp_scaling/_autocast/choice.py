@@ -10,6 +10,7 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
 from jmp_scaling._jax import matmuls, sources, traits
 from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._policy import recipe_of
 from jmp_scaling._roles.matmul import Identity, Matmul
 from jmp_scaling._roles.provenance import Kind
@@ -67,8 +68,10 @@ def choose(matmul: Matmul, options: Options, small: Collection[int]) -> Choice:
     known = recipe, matmul.weights, delicate.wide_gradients(matmul, recipe.result)
     activations = (i for i in (0, 1) if i not in matmul.weights)
     computed = tuple(i for i in activations if matmul.provenance[i].kind != Kind.COPY)
-    rewrite = ScaledMatmul(*known, matmul.location.backward, options.accumulates, computed)
-    return Choice(rewrite, reason)
+    settings = matmul.location.backward, options.accumulates, computed
+    return Choice(
+        ScaledMatmul(*known, *settings, in_gpu_form=is_probably_on_gpu(matmul.mesh)), reason
+    )
 
 
 def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = False) -> Choice:

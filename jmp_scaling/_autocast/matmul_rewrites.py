@@ -10,7 +10,6 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.markers import recomputed_cast
-from jmp_scaling._jax.target import is_probably_on_gpu, is_probably_on_one_gpu
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._ops.block_dot import BlockDot
 from jmp_scaling._ops.dot_axes import DotAxes, label_axes
@@ -30,8 +29,8 @@ class LoweredMatmul(Rewrite):
             ignore this.
         wide_result: Whether the product is written in float32, without rounding to 16 bits.
         rounded_on_gpu: The weights whose gradients a GPU keeps in bfloat16.
-        adds_to_stream: Whether a GPU writes the result in float32, in order to add it to a
-            residual stream in the same kernel.
+        adds_to_stream: Whether the result is written in float32, so that the same kernel can add
+            it to a residual stream.
     """
 
     recipe: Recipe
@@ -48,8 +47,9 @@ class LoweredMatmul(Rewrite):
         format = self.recipe.forward.lhs
         return self.weights == (1,) and format.block_scale is None and format.block != "row"
 
-    def writes_float32(self, operand: Array) -> bool:
-        return self.wide_result or (self.adds_to_stream and is_probably_on_one_gpu(operand))
+    @property
+    def writes_float32(self) -> bool:
+        return self.wide_result or self.adds_to_stream
 
     @property
     def effective_recipe(self) -> Recipe:
@@ -91,7 +91,7 @@ class HalfMatmul(LoweredMatmul):
         dot = HalfDot(
             product,
             dtype,
-            self.writes_float32(args[0]),
+            self.writes_float32,
             self.wide_gradients,
             self.rounded_on_gpu,
             self.barriers,
@@ -113,12 +113,14 @@ class ScaledMatmul(LoweredMatmul):
         accumulates: Whether the weights' gradients are summed over micro-batches. FP8 only.
         computed: The operands that are computed activations, rather than arrays in memory.
         has_bias: Whether a bias is added to the result.
+        in_gpu_form: Whether to quantize in the form for which a GPU moves the fewest bytes.
     """
 
     backward: bool
     accumulates: bool
     computed: tuple[int, ...]
     has_bias: bool = False
+    in_gpu_form: bool = False
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         # In the other recipes, the two passes quantize a weight along different axes.
@@ -141,12 +143,13 @@ class ScaledMatmul(LoweredMatmul):
         is_swapped = self.weights == (0,) and not self.backward
         if is_swapped:  # `BlockDot` takes the weight second.
             lhs, rhs, axes = rhs, lhs, axes.swapped()
-        on_gpu = is_probably_on_gpu(lhs)
         # A trained weight has a gradient and optimizer state, next to which the copy is small.
-        saves_weight = on_gpu and (0 if is_swapped else 1) in self.rounded_on_gpu
+        saves_weight = self.in_gpu_form and (0 if is_swapped else 1) in self.rounded_on_gpu
         computed = tuple(1 - i if is_swapped else i for i in self.computed)
         shapes = lhs.shape, rhs.shape
-        dot = BlockDot(recipe, axes, self.backward, shapes, computed, on_gpu, saves_weight)
+        dot = BlockDot(
+            recipe, axes, self.backward, shapes, computed, self.in_gpu_form, saves_weight
+        )
         result = dot(lhs, rhs)
         if any(is_vector):
             result = lax.reshape(result, out.shape, out_sharding=sharding)
@@ -155,10 +158,8 @@ class ScaledMatmul(LoweredMatmul):
     def _fp8_dot(self, axes: DotAxes, args: Sequence[Array]) -> Fp8Dot:
         settings = self.recipe, axes, self.backward, self.weights if self.accumulates else ()
         is_plain = self.recipe.forward.lhs.block == "tensor" and not axes.is_ragged
-        if not is_plain or any(x.size == 0 for x in args) or not is_probably_on_gpu(args[0]):
+        if not is_plain or any(x.size == 0 for x in args) or not self.in_gpu_form:
             return Fp8Dot(*settings, self.wide_gradients)
         rounded = {*self.rounded_on_gpu, *(i for i in (0, 1) if args[i].dtype == BFLOAT16)}
         wide = tuple(i for i in self.wide_gradients if i not in rounded)
-        return GpuFp8Dot(
-            *settings, wide, self.computed, self.writes_float32(args[0]), self.has_bias
-        )
+        return GpuFp8Dot(*settings, wide, self.computed, self.writes_float32, self.has_bias)

@@ -66,6 +66,8 @@ class Planner:
         """Returns the weights of a matmul whose gradients a GPU may keep in bfloat16."""
         if not isinstance(rewrite, LoweredMatmul) or rewrite.recipe.result != BFLOAT16:
             return ()
+        if not is_probably_on_gpu(matmul.mesh):
+            return ()
         if rewrite.wide_result or self.options.accumulates or matmul.role.is_attention:
             return ()
         if not matmul.location.is_differentiated:  # A derivative rule numbers its matmuls anew.
@@ -183,8 +185,7 @@ class ScanOverNarrowStacks(RewrittenCall):
     stacks: tuple[int, ...]
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
-        if is_probably_on_gpu(args[self.stacks[0]]):
-            args = [x.astype(BFLOAT16) if i in self.stacks else x for i, x in enumerate(args)]
+        args = [x.astype(BFLOAT16) if i in self.stacks else x for i, x in enumerate(args)]
         return super()._bind(eqn, args, saves)
 
 
@@ -202,8 +203,6 @@ class ScanWithNarrowGradients(RewrittenCall):
     stacks: tuple[int, ...]
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
-        if not is_probably_on_gpu(args[self.stacks[0]]):
-            return super()._bind(eqn, args, saves)
         body = functools.partial(interpreter.run, calls.bodies(eqn)[0].jaxpr, self.plans[0], saves)
         return scan_stacks.scan_with_narrow_gradients(eqn, body, args, self.stacks)
 

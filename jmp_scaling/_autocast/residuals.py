@@ -32,7 +32,6 @@ from jmp_scaling._jax.evaluate import variables
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
 from jmp_scaling._jax.markers import RECOMPUTED_CAST, SAVED, mark, recomputed_cast
 from jmp_scaling._jax.names import Op, op
-from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.types import Atom, Eqn, Params
 from jmp_scaling._jax.versions import opened
 from jmp_scaling._roles.matmul import Matmul
@@ -197,7 +196,7 @@ class _RecomputedProduct(Rewrite):
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         (product,) = subgraph.as_written(args)
-        return [recomputed_cast(product, self.dtype) if is_probably_on_gpu(product) else product]
+        return [recomputed_cast(product, self.dtype)]
 
 
 def expanded_weights(

@@ -72,5 +72,8 @@ def sharded_axes(tree: PyTree, axes: Axes, specs: PyTree) -> PyTree:
 
 def may_be_split(x: jax.Array) -> bool:
     """Whether `x` is on a mesh with an axis that XLA partitions, rather than `shard_map`."""
-    mesh = jax.typeof(x).sharding.mesh
+    return is_partitioned(jax.typeof(x).sharding.mesh)
+
+
+def is_partitioned(mesh: jax.sharding.AbstractMesh) -> bool:
     return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))

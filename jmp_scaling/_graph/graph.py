@@ -6,6 +6,7 @@ differs between versions of JAX. The graph inlines such calls, so that no analys
 
 import bisect
 import dataclasses
+import functools
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend import core
+from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
 from jmp_scaling._jax import calls, matmuls, traits
@@ -103,6 +105,13 @@ class Graph:
         self.outputs = self.values(body.outvars)
         for value in self.outputs:
             value.is_output = True
+
+    @functools.cached_property
+    def mesh(self) -> AbstractMesh:
+        """The mesh that its arrays are on. It is empty if their types show none."""
+        values = (*self.inputs, *(x for node in self.nodes for x in node.outputs))
+        meshes = (x.aval.sharding.mesh for x in values if isinstance(x.aval, ShapedArray))
+        return next((mesh for mesh in meshes if not mesh.empty), AbstractMesh((), ()))
 
     def values(self, atoms: Iterable[Atom]) -> list[Value]:
         """Returns the values for some of the jaxpr's variables and literals."""

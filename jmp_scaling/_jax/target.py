@@ -12,7 +12,6 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh
 
-from jmp_scaling._base.axes import may_be_split
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._jax.wrapper import batch_as_call, wrapper_primitive
@@ -68,21 +67,15 @@ class Target(NamedTuple):
         return tuple(map(int, self.device.compute_capability.split(".")))
 
 
-def is_probably_on_gpu(x: Array) -> bool:
-    """Guesses while tracing whether `x` is on an NVIDIA GPU, from its mesh or the default device.
+def is_probably_on_gpu(mesh: AbstractMesh) -> bool:
+    """Guesses while tracing whether a mesh, or with an empty one the default device, is NVIDIA's.
 
-    This is for a choice that changes types, which cannot wait for `by_target`. Both of its
-    outcomes must be correct on any device.
+    This is for a choice that cannot wait for `by_target`. Both of its outcomes must be correct on
+    any device.
     """
-    mesh = jax.typeof(x).sharding.mesh
     if device := mesh.abstract_device:
         return "NVIDIA" in device.device_kind
     return Target.default(mesh).platform == "cuda"
-
-
-def is_probably_on_one_gpu(x: Array) -> bool:
-    """Like `is_probably_on_gpu`, if XLA will not partition `x`. A `shard_map`'s shard counts."""
-    return not may_be_split(x) and is_probably_on_gpu(x)
 
 
 Chooser: TypeAlias = Callable[[Target], FlatFunction | None]

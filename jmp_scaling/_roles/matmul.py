@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jax.core import ShapedArray
+from jax.sharding import AbstractMesh
 
 from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax import matmuls, sources
@@ -108,6 +109,10 @@ class Matmul:
     @property
     def operands(self) -> list[ShapedArray]:
         return [v.aval for v in self.eqn.invars[:2]]
+
+    @property
+    def mesh(self) -> AbstractMesh:
+        return self.eqn.outvars[0].aval.sharding.mesh
 
     @property
     def sizes(self) -> matmuls.Sizes:

@@ -19,7 +19,8 @@ from jmp_scaling._autocast.rewrites import Match, Plan
 
 
 def _gated_products(context: Context) -> Iterable[Match]:
-    return residuals.gated_products(context.graph, context.rewrites) if context.saves_memory else ()
+    applies = context.saves_memory and context.on_gpu
+    return residuals.gated_products(context.graph, context.rewrites) if applies else ()
 
 
 def _expanded_weights(context: Context) -> Iterable[Match]:

@@ -28,7 +28,6 @@ from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.target import is_probably_on_gpu
 
 
 def find(context: Context) -> Iterator[Match]:
@@ -53,7 +52,7 @@ def scaled_dots_with_a_bias(context: Context) -> dict[int, Rewrite]:
 
 def _additions(context: Context) -> Iterator[tuple[Node, int]]:
     """Yields each float32 addition that broadcasts one operand, with that operand's index."""
-    for node in context.graph.nodes if context.rewrites else ():
+    for node in context.graph.nodes if context.rewrites and context.on_gpu else ():
         if node.op != Op.ADD or node.inside or traits.has_partial_sums(node.eqn):
             continue
         result, operand = node.outputs[0], int(node.inputs[1].size < node.inputs[0].size)
@@ -82,7 +81,7 @@ class BiasAdd(Rewrite):
         operand: The index of the operand that is broadcast.
         dtype: What the cotangent is rounded to before it is summed, if anything.
         fixes_layout: Whether the cotangent must be in row-major order.
-        rounds_bias: Whether a GPU rounds the bias to bfloat16. An FP8 matmul can then add it.
+        rounds_bias: Whether to round the bias to bfloat16. An FP8 matmul can then add it.
     """
 
     operand: int
@@ -92,7 +91,7 @@ class BiasAdd(Rewrite):
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         bias, other = args[self.operand], args[1 - self.operand]
-        if self.rounds_bias and is_probably_on_gpu(other):
+        if self.rounds_bias:
             bias = _rounded(bias)
         whole = lax.add(lax.full_like(other, -0.0), bias)  # With the sharding of `other`.
         return [lax.add(other, with_gradient_hint(whole, self))]

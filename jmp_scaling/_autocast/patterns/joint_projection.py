@@ -18,16 +18,15 @@ from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._jax import calls, evaluate, matmuls, traits
+from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.target import is_probably_on_gpu
-from jmp_scaling._jax.types import Eqn, Shape
+from jmp_scaling._jax.types import Shape
 from jmp_scaling._roles.matmul import Matmul
 
 
 def find(context: Context) -> Iterator[Match]:
-    for index, dot in context.rewrites.items():
+    for index, dot in context.rewrites.items() if context.on_gpu else ():
         if not isinstance(dot, HalfMatmul) or dot.weights != (1,) or dot.wide_gradients != (1,):
             continue
         if dot.wide_result or dot.in_jvp_rule or dot.dequantized:
@@ -76,7 +75,7 @@ def _feeds_attention(value: Value, context: Context) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class SplitProjection(Rewrite):
-    """On a GPU, splits a dense layer's weight and bias in place of its result.
+    """Splits a dense layer's weight and bias in place of its result.
 
     Attributes:
         dot: The rewrite of its matmul.
@@ -90,14 +89,6 @@ class SplitProjection(Rewrite):
         first, *additions, _ = subgraph.eqns
         known = dict(zip(subgraph.invars, args, strict=True))
         product, (x, w) = Subgraph.of_equation(first), (known[v] for v in first.invars)
-        if not is_probably_on_gpu(x):
-
-            def apply(eqn: Eqn, operands: list[Array]) -> Sequence[Array]:
-                return (
-                    self.dot.apply(product, operands) if eqn is first else calls.bind(eqn, operands)
-                )
-
-            return evaluate.run_equations(subgraph.eqns, known, subgraph.outvars, apply)
         x = x.astype(self.dot.recipe.result)
         later = with_gradient_hint(x, lax.optimization_barrier)  # As in `LastTwoReaders`.
         parts = [

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.rewrites import Match, Rewrite
 from jmp_scaling._graph.graph import Graph, graph_of
+from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._roles.analysis import Analysis
 from jmp_scaling._roles.matmul import Matmul
 
@@ -33,6 +34,10 @@ class Context:
     @property
     def graph(self) -> Graph:
         return graph_of(self.analysis.jaxpr)
+
+    @property
+    def on_gpu(self) -> bool:
+        return is_probably_on_gpu(self.graph.mesh)
 
     @property
     def matmuls(self) -> dict[int, Matmul]:

@@ -21,7 +21,6 @@ from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits, versions
 from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.types import Shape
 
 _MAKERS = traits.ELEMENTWISE | {Op.RESHAPE, Op.TRANSPOSE}
@@ -29,7 +28,7 @@ _MOST_READERS = 3  # Each addition rounds, so a longer sum stays in float32.
 
 
 def find(context: Context) -> Iterator[Match]:
-    for node in context.graph.nodes:
+    for node in context.graph.nodes if context.on_gpu else ():
         if node.inside or node.op not in _MAKERS or traits.has_partial_sums(node.eqn):
             continue
         (value,) = node.outputs
@@ -72,13 +71,11 @@ def _rounds(user: Node, value: Value, context: Context) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class SharedCast(Rewrite):
-    """Casts an equation's result to bfloat16 on a GPU. Only matmuls read it."""
+    """Casts an equation's result to bfloat16. Only matmuls read it."""
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         (result,) = subgraph.as_written(args)
-        if is_probably_on_gpu(result):
-            return [lax.convert_element_type(result, BFLOAT16)]
-        return [result]
+        return [lax.convert_element_type(result, BFLOAT16)]
 
 
 @dataclasses.dataclass(frozen=True)

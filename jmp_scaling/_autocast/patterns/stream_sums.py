@@ -14,10 +14,10 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jmp_scaling._autocast import residuals
 from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
+from jmp_scaling._base.axes import is_partitioned
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.residual_stream import is_float32_sum, residual_adds
@@ -25,14 +25,13 @@ from jmp_scaling._jax import matmuls
 from jmp_scaling._jax.linear import linear
 from jmp_scaling._jax.markers import SAVED, mark
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.target import is_probably_on_one_gpu
 
 
 def find(context: Context) -> Iterator[Match]:
     if not context.rewrites or context.options.recompute:  # That option saves fewer sums.
         return
-    saved = residuals.saved_sums(context.graph, context.rewrites) if context.saves_memory else ()
-    fallbacks = {match.indices: match.rewrite for match in saved}
+    if not context.on_gpu or is_partitioned(context.graph.mesh):
+        return
     for node in sorted(residual_adds(context.graph), key=lambda node: node.position):
         if not is_float32_sum(node) or len(node.outputs[0].shape) < 2:
             continue
@@ -41,8 +40,7 @@ def find(context: Context) -> Iterator[Match]:
             rewrite = context.rewrites.get(dot.index) if dot else None
             if dot and isinstance(rewrite, LoweredMatmul) and rewrite.can_add_to_stream:
                 yield Match((dot.index,), dataclasses.replace(rewrite, adds_to_stream=True))
-                fallback = fallbacks.get((node.index,))
-                yield Match((node.index,), StreamSum(operand, rewrite.recipe.result, fallback))
+                yield Match((node.index,), StreamSum(operand, rewrite.recipe.result))
                 break
 
 
@@ -67,18 +65,13 @@ class StreamSum(Rewrite):
     Attributes:
         operand: The index of the operand that is the matmul's result.
         dtype: What the matmul's backward pass rounds its cotangent to.
-        fallback: Runs instead on other devices, and on a mesh. None runs the sum as written.
     """
 
     operand: int
     dtype: np.dtype
-    fallback: Rewrite | None
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
-        branch, stream = args[self.operand], args[1 - self.operand]
-        if is_probably_on_one_gpu(branch):
-            return [_add(self.dtype, branch, stream)]
-        return self.fallback.apply(subgraph, args) if self.fallback else subgraph.as_written(args)
+        return [_add(self.dtype, args[self.operand], args[1 - self.operand])]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
