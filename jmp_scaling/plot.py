@@ -98,7 +98,7 @@ def exponents(
         raise ValueError(f"The diagnosis has no matmul with {of} other than zero to plot.")
     ax = ax or _new_axes(4)
     edges = np.arange(min(counts), max(counts) + 2)
-    shares = np.array([counts[e] for e in edges[:-1]]) / counts.total()
+    shares = np.array([counts[int(e)] for e in edges[:-1]]) / counts.total()
     shift = math.log2(diagnosis.loss_scale) if of == "gradients" else 0
     ax.stairs(
         shares, edges, fill=True, alpha=0.6, label=f"{of}, unscaled" if of == "gradients" else of

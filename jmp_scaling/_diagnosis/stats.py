@@ -126,7 +126,7 @@ def safe_scales(gradients: Iterable[tuple[TensorStats, np.dtype]]) -> tuple[floa
     0.1% of its L2 norm, which is about what float16's rounding costs.
     """
     powers = np.arange(-126, 127)
-    low, high = powers[0], powers[-1]
+    low, high = int(powers[0]), int(powers[-1])
     for stats, dtype in gradients:
         if not stats.histogram:
             continue
