@@ -4,6 +4,7 @@ import importlib as _importlib
 import types as _types
 
 from jmp_scaling._autocast.cast_inputs import cast_inputs
+from jmp_scaling._autocast.registry import list_rewrites
 from jmp_scaling._autocast.scopes import precision_scope
 from jmp_scaling._autocast.transform import autocast
 from jmp_scaling._base.norms import all_finite, global_norm
@@ -100,6 +101,7 @@ __all__ = [
     "global_norm",
     "init_loss_scale",
     "inner_state",
+    "list_rewrites",
     "load_safetensors",
     "load_state_dict",
     "make_train_step",

@@ -1,10 +1,13 @@
-"""Finds LoRA adapters that are merged into their weights, so that they can be applied apart.
+"""Applies a LoRA adapter apart from the weight that the model adds it to.
 
-    merged = jax.tree.map(lambda w, a, b: w + scale * a @ b, base, lora_a, lora_b)
-    model.apply(merged, x)
+    x @ (w + scale * a @ b)            # As written.
+    x @ w + scale * ((x @ a) @ b)      # As run.
 
-`_graph/low_rank.py` does the rewriting. It gives the same function for any dot, so a mistake here
-could only cost time.
+This module finds the adapters, and `_graph/low_rank.py` does the rewriting.
+
+Conditions: none. The two are equal for any dot, so a mistake here could only cost time.
+
+Gain: the update is not lost in rounding the sum, and no gradient has the size of the weight.
 """
 
 import operator

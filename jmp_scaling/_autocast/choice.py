@@ -4,7 +4,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jmp_scaling._autocast import delicate
-from jmp_scaling._autocast.matmul_rewrites import HalfMatmul, LoweredMatmul, ScaledMatmul
+from jmp_scaling._autocast.matmul_rewrites import (
+    HalfMatmul,
+    LoweredMatmul,
+    ScaledMatmul,
+    in_gpu_form,
+)
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
@@ -68,10 +73,10 @@ def choose(matmul: Matmul, options: Options, small: Collection[int]) -> Choice:
     known = recipe, matmul.weights, delicate.wide_gradients(matmul, recipe.result)
     activations = (i for i in (0, 1) if i not in matmul.weights)
     computed = tuple(i for i in activations if matmul.provenance[i].kind != Kind.COPY)
-    settings = matmul.location.backward, options.accumulates, computed
-    return Choice(
-        ScaledMatmul(*known, *settings, in_gpu_form=is_probably_on_gpu(matmul.mesh)), reason
-    )
+    rewrite = ScaledMatmul(*known, matmul.location.backward, options.accumulates, computed)
+    if "fused_quantization" in options.rewrites and is_probably_on_gpu(matmul.mesh):
+        rewrite = in_gpu_form(rewrite)
+    return Choice(rewrite, reason)
 
 
 def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = False) -> Choice:

@@ -8,6 +8,7 @@ from jax import Array
 from jmp_scaling._autocast import residuals
 from jmp_scaling._autocast.residuals import SavePolicy
 from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
+from jmp_scaling._base.blame import blaming
 from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.remat import checkpoint
 from jmp_scaling._jax import calls, evaluate, sources
@@ -21,6 +22,7 @@ class _Task(NamedTuple):
 
     subgraph: Subgraph
     rewrite: Rewrite | None
+    names: tuple[str, ...] = ()
 
     @property
     def invars(self) -> Sequence[Atom]:
@@ -36,7 +38,7 @@ class _Task(NamedTuple):
         return allows and all(map(residuals.can_checkpoint, self.subgraph.eqns))
 
     def run(self, args: Sequence[Array], with_checkpoints: bool = False) -> Sequence[Array]:
-        with sources.context_of(self.subgraph.eqn):
+        with sources.context_of(self.subgraph.eqn), blaming(*self.names):
             if self.rewrite is None:
                 return calls.bind(self.subgraph.eqn, args)
             apply = self.rewrite.apply_with_checkpoints if with_checkpoints else self.rewrite.apply
@@ -52,8 +54,9 @@ def _run_checkpointed(
         known = dict(zip(segment.invars, args, strict=True))
         return evaluate.run(tasks, known, segment.outvars, _Task.run)
 
-    shared = (rewrite.shapes_shared_with_backward(part) for part, rewrite in tasks if rewrite)
-    return checkpoint(autocast, args, saves, set().union(*shared))
+    shared = (x.rewrite.shapes_shared_with_backward(x.subgraph) for x in tasks if x.rewrite)
+    with blaming("rematerialization"):
+        return checkpoint(autocast, args, saves, set().union(*shared))
 
 
 def run(jaxpr: Jaxpr, plan: Plan, saves: SavePolicy | None, *args: Array) -> list[Array]:
@@ -80,7 +83,8 @@ def _schedule(jaxpr: Jaxpr, plan: Plan) -> list[_Task]:
     needed, tasks = set(variables(body.outvars)), []
     for index, eqn in reversed(list(enumerate(body.eqns))):
         if match := ending_at.get(index):
-            tasks.append(_Task(Subgraph.of_match(graph_of(jaxpr), match, needed), match.rewrite))
+            subgraph = Subgraph.of_match(graph_of(jaxpr), match, needed)
+            tasks.append(_Task(subgraph, match.rewrite, match.names))
         elif index in replaced or (index in inlined and needed.isdisjoint(eqn.outvars)):
             continue
         else:

@@ -48,6 +48,10 @@ class LoweredMatmul(Rewrite):
         return self.weights == (1,) and format.block_scale is None and format.block != "row"
 
     @property
+    def includes(self) -> tuple[str, ...]:
+        return ("bfloat16_gradients",) if self.rounded_on_gpu else ()
+
+    @property
     def writes_float32(self) -> bool:
         return self.wide_result or self.adds_to_stream
 
@@ -122,6 +126,10 @@ class ScaledMatmul(LoweredMatmul):
     has_bias: bool = False
     in_gpu_form: bool = False
 
+    @property
+    def includes(self) -> tuple[str, ...]:
+        return (*super().includes, *(["fused_quantization"] if self.in_gpu_form else []))
+
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         # In the other recipes, the two passes quantize a weight along different axes.
         return super().shapes_shared_with_backward(subgraph) if self.recipe.is_fp8 else []
@@ -163,3 +171,16 @@ class ScaledMatmul(LoweredMatmul):
         rounded = {*self.rounded_on_gpu, *(i for i in (0, 1) if args[i].dtype == BFLOAT16)}
         wide = tuple(i for i in self.wide_gradients if i not in rounded)
         return GpuFp8Dot(*settings, wide, self.computed, self.writes_float32, self.has_bias)
+
+
+def in_gpu_form(dot: ScaledMatmul) -> ScaledMatmul:
+    """Quantizes a matmul's operands in the form for which a GPU moves the fewest bytes.
+
+        norm(x) @ w  # In FP8, MXFP8, NVFP4 or int8.
+
+    Conditions: a computed operand is rounded to bfloat16 before it is quantized, and an FP8 product
+    is written in bfloat16. Both roundings are far finer than the format's own.
+
+    Gain: the kernel that computes an operand also finds its maximum, and writes half the bytes.
+    """
+    return dataclasses.replace(dot, in_gpu_form=True)

@@ -7,10 +7,8 @@ import jax
 
 from jmp_scaling._autocast.choice import Choice, request_for
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.patterns.attention import is_attention
 from jmp_scaling._autocast.patterns.attention.recognition import attentions
-from jmp_scaling._autocast.patterns.logits import is_output_layer
-from jmp_scaling._autocast.plan import Planner, all_rewrites
+from jmp_scaling._autocast.plan import Planner, all_matches
 from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._formats.format import FLOAT16, is_wide
 from jmp_scaling._jax import matmuls, sources
@@ -96,13 +94,13 @@ def _formats_not_used(choices: Sequence[tuple[Matmul, Choice]], options: Options
 
 
 def _patterns_not_found(analysis: Analysis, planner: Planner, plan: Plan) -> list[str]:
-    options, rewrites, messages = planner.options, list(all_rewrites(plan)), []
-    if options.logits == "blockwise" and not any(map(is_output_layer, rewrites)):
+    options, names, messages = planner.options, {x.name for x in all_matches(plan)}, []
+    if options.logits == "blockwise" and names.isdisjoint({"fused_loss", "blockwise_logits"}):
         messages.append(
             "logits='blockwise' found no output layer and loss that it could divide, so the "
             "logits stay whole. explain(fn, policy, logits='blockwise')(*args) says why."
         )
-    if options.attention in ("auto", "plain") or any(map(is_attention, rewrites)):
+    if options.attention in ("auto", "plain") or names & {"fused_attention", "blockwise_attention"}:
         return messages
     contexts = map(planner.context, analysis.bodies())
     lengths = [found.lengths[0] for context in contexts for _, found in attentions(context)]

@@ -2,9 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+from jmp_scaling._autocast.registry import Rewrites, select
 from jmp_scaling._autocast.scopes import compute_policy
 from jmp_scaling._base.checks import as_choice, as_flag, as_pattern
 from jmp_scaling._policy import Policy, PolicyLike
@@ -17,6 +18,7 @@ class Options:
     """A policy and the options of `autocast`, checked. The train steps set the last four fields.
 
     Attributes:
+        rewrites: The names of the rewrites that are on.
         accumulates: Whether a train step adds the gradients up over micro-batches.
         frozen: The indices of the first argument's leaves that are never differentiated.
         lacks_loss_scale: Whether a train step runs with the policy's default of no loss scaling.
@@ -31,7 +33,8 @@ class Options:
     logits: str
     strict_rules: bool
     widen_params: bool
-    saved_activations: str | None = None
+    saved_activations: str | None
+    rewrites: frozenset[str]
     accumulates: bool = False
     frozen: frozenset[int] = frozenset()
     lacks_loss_scale: bool = False
@@ -50,6 +53,7 @@ class Options:
         strict_rules: bool = True,
         widen_params: bool = False,
         saved_activations: str | None = None,
+        rewrites: Rewrites = True,
         **unknown: object,
     ) -> "Options":
         if unknown:
@@ -61,7 +65,7 @@ class Options:
             raise ValueError(
                 f"saved_activations must be None or 'int8', not {saved_activations!r}."
             )
-        return cls(
+        options = cls(
             compute_policy(policy),
             _compile_rules(rules),
             as_flag(recompute, "recompute"),
@@ -71,11 +75,21 @@ class Options:
             as_flag(strict_rules, "strict_rules"),
             as_flag(widen_params, "widen_params"),
             None if saved_activations is None else "int8",
+            frozenset(),
         )
+        return dataclasses.replace(options, rewrites=select(rewrites, vars(options)))
+
+    @property
+    def saves_int8(self) -> bool:
+        return bool(self.saved_activations) and self.enabled and "int8_activations" in self.rewrites
 
     def without_insisting(self) -> "Options":
         """Returns options under which an attention with no kernel is no error, for reports."""
         return dataclasses.replace(self, attention="auto") if self.attention == "fused" else self
+
+    def without(self, names: Iterable[str]) -> "Options":
+        """Returns the options with these rewrites turned off."""
+        return dataclasses.replace(self, rewrites=self.rewrites.difference(names))
 
     def with_rules(self, rules: Rules) -> "Options":
         return dataclasses.replace(self, rules=_compile_rules(rules))

@@ -8,14 +8,14 @@ from typing import TypeAlias
 import numpy as np
 from jax import Array
 
-from jmp_scaling._autocast import interpreter, patterns, residuals, scan_stacks
+from jmp_scaling._autocast import interpreter, matching, residuals, scan_stacks
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice, choose
 from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.residuals import SavePolicy
-from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
+from jmp_scaling._autocast.rewrites import Match, Plan, Rewrite, Subgraph
 from jmp_scaling._autocast.weight_gradients import sole_reader_of_operand
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._formats.format import BFLOAT16
@@ -50,6 +50,13 @@ class Planner:
     watch: Watch | None = None
     sole_readers: frozenset[tuple[int, int]] = frozenset()
 
+    @property
+    def saves(self) -> SavePolicy | None:
+        """The policy of our checkpoints, or None if there are none."""
+        options = self.options
+        policy = SavePolicy(options.recompute, "saved_moments" in options.rewrites)
+        return policy if "rematerialization" in options.rewrites else None
+
     def choose(self, matmul: Matmul) -> Choice:
         choice = choose(matmul, self.options, self.small)
         if isinstance(choice.rewrite, LoweredMatmul):
@@ -66,7 +73,7 @@ class Planner:
         """Returns the weights of a matmul whose gradients a GPU may keep in bfloat16."""
         if not isinstance(rewrite, LoweredMatmul) or rewrite.recipe.result != BFLOAT16:
             return ()
-        if not is_probably_on_gpu(matmul.mesh):
+        if "bfloat16_gradients" not in self.options.rewrites or not is_probably_on_gpu(matmul.mesh):
             return ()
         if rewrite.wide_result or self.options.accumulates or matmul.role.is_attention:
             return ()
@@ -77,11 +84,12 @@ class Planner:
     def plan(self, analysis: Analysis, saves_memory: bool = True) -> Plan:
         """Plans a jaxpr. `saves_memory` says whether we decide what its backward pass keeps."""
         context = self.context(analysis, saves_memory)
-        return patterns.apply(context) if context.chosen or context.rewrites else ()
+        return matching.plan(context) if context.chosen or context.rewrites else ()
 
     def context(self, analysis: Analysis, saves_memory: bool = True) -> Context:
         """Chooses a rewrite for each matmul and call of a jaxpr, for the patterns to build on."""
         chosen, rewrites = {}, {}
+        saves_memory = saves_memory and self.saves is not None
         for index, item in analysis.found.items():
             rewrite: Rewrite | None = None
             if isinstance(item, Matmul):
@@ -102,9 +110,10 @@ class Planner:
         plans = tuple(self.plan(body, saves_memory) for body in call.bodies)
         if call.rules is not None:
             return RewrittenCustomRule(plans, None, self, call.rules)
-        saves = SavePolicy(self.options.recompute) if saves_memory else None
+        saves = self.saves if saves_memory else None
         if stacks := self._narrow_stacks(call, eqn):
-            if self.options.short_of_memory and scan_stacks.are_checkpointed(eqn, stacks):
+            is_wanted = self.options.short_of_memory and "scan_gradients" in self.options.rewrites
+            if is_wanted and scan_stacks.are_checkpointed(eqn, stacks):
                 return ScanWithNarrowGradients(plans, saves, stacks)
             return ScanOverNarrowStacks(plans, saves, stacks)
         return RewrittenCall(plans, saves) if any(plans) else None
@@ -128,7 +137,8 @@ class Planner:
         Only a train step knows that a weight is trained. Otherwise the cast would only cost memory.
         """
         is_trained = any(x.is_parameter for x in matmul.provenance[operand].copy_of)
-        return is_trained and not self.watch and not self.options.recompute
+        is_on = "scan_weights" in self.options.rewrites and not self.options.recompute
+        return is_trained and is_on and not self.watch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,33 +184,21 @@ class RewrittenCall(Rewrite):
 
 @dataclasses.dataclass(frozen=True)
 class ScanOverNarrowStacks(RewrittenCall):
-    """A scan whose stacked weights are cast to bfloat16 before the loop, on a GPU.
-
-    The loop then stacks their gradients in bfloat16, and the backward pass casts nothing again.
-
-    Attributes:
-        stacks: The positions of those operands.
-    """
+    """A scan with `cast_stacks` applied to its operands at the positions `stacks`."""
 
     stacks: tuple[int, ...]
+    includes = ("scan_weights",)
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
-        args = [x.astype(BFLOAT16) if i in self.stacks else x for i, x in enumerate(args)]
-        return super()._bind(eqn, args, saves)
+        return super()._bind(eqn, scan_stacks.cast_stacks(args, self.stacks), saves)
 
 
 @dataclasses.dataclass(frozen=True)
 class ScanWithNarrowGradients(RewrittenCall):
-    """A scan of a checkpointed layer that stacks its weights' gradients in bfloat16, on a GPU.
-
-    The checkpoint casts each layer's weights in both passes, so no copy of the stacks is made.
-    That takes about 1% more time than `ScanOverNarrowStacks`.
-
-    Attributes:
-        stacks: The positions of those operands.
-    """
+    """Runs `scan_with_narrow_gradients` for the operands at the positions `stacks`."""
 
     stacks: tuple[int, ...]
+    includes = ("scan_gradients",)
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
         body = functools.partial(interpreter.run, calls.bodies(eqn)[0].jaxpr, self.plans[0], saves)
@@ -245,9 +243,9 @@ def _narrowed_weights(call: Eqn, args: Sequence[Array]) -> tuple[np.dtype | None
     return dtypes if any(x is not None for x in dtypes) else ()
 
 
-def all_rewrites(plan: Plan) -> Iterator[Rewrite]:
-    """Yields the rewrites of a plan at any depth."""
-    for _, rewrite, _ in plan:
-        yield rewrite
-        if isinstance(rewrite, RewrittenCall):
-            yield from (inner for body in rewrite.plans for inner in all_rewrites(body))
+def all_matches(plan: Plan) -> Iterator[Match]:
+    """Yields the matches of a plan at any depth."""
+    for match in plan:
+        yield match
+        if isinstance(match.rewrite, RewrittenCall):
+            yield from (inner for body in match.rewrite.plans for inner in all_matches(body))

@@ -1,40 +1,39 @@
-"""What the backward pass keeps. This module alone decides that.
+"""Saves the matmuls' 16-bit operands and results, and recomputes the cheap work between them.
 
-Left alone, JAX would keep the float32 values between the matmuls. So each run of equations that has
-a rewrite in it goes under a checkpoint, which saves the matmuls' narrow operands and results and
-recomputes the cheap work between them. An operation can override that for one value: `mark(x,
-SAVED)` saves it, and `recomputed_cast` does not. `_graph/remat.py` is the mechanism.
+    h = gelu(norm(x) @ w)  # Keeps two 16-bit arrays, where JAX would keep several in float32.
 
-With `saved_activations="int8"`, `in_int8` then chooses again, among all the values of the forward
-pass. `_roles/tolerance.py` says which may be rounded. `_graph/linearization.py` is the mechanism.
+Each run of equations that has a cast or a rewrite in it goes under a checkpoint. An operation can
+override its policy for one value: `mark(x, SAVED)` saves it, and `recomputed_cast` does not.
+`_graph/remat.py` is the mechanism.
+
+Conditions: the equations have no effects, and no checkpoint, name or derivative rule of the user's.
+No value changes.
+
+Gain: the backward pass keeps about what a hand cast's does. The other choices of what to save build
+on this one, and are off without it.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from jax.core import ShapedArray
 
-from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
-from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
-from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
+from jmp_scaling._base.blame import blaming
+from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32
 from jmp_scaling._formats.storage import Bits, Int8Blocks
 from jmp_scaling._graph.dataflow import Frame
-from jmp_scaling._graph.graph import Graph, Node, Value, graph_of
+from jmp_scaling._graph.graph import Graph, Node, graph_of
 from jmp_scaling._graph.linearization import Form, Kept, Linearization
 from jmp_scaling._graph.min_cut import cheapest_cut
-from jmp_scaling._graph.residual_stream import is_float32_sum
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.evaluate import variables
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
-from jmp_scaling._jax.markers import RECOMPUTED_CAST, SAVED, mark, recomputed_cast
+from jmp_scaling._jax.markers import RECOMPUTED_CAST
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, Params
 from jmp_scaling._jax.versions import opened
-from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.tolerance import COMPARISONS, Need, Origin, Origins, find_needs
 
 # `lt` is missing on purpose: it ends a Bernoulli draw, and a dropout mask is smaller than the
@@ -56,14 +55,17 @@ class SavePolicy:
 
     Attributes:
         recompute: Whether the matmuls' narrow operands are recomputed too.
+        saves_moments: Whether the rewrite "saved_moments" is on.
         row_sums: Whether sums along the last axis are saved.
     """
 
     recompute: bool
+    saves_moments: bool
     row_sums: bool = False
 
     def for_graph(self, graph: Graph) -> "SavePolicy":
-        return dataclasses.replace(self, row_sums=_has_two_moments(graph))
+        with blaming("saved_moments"):
+            return dataclasses.replace(self, row_sums=self.saves_moments and has_two_moments(graph))
 
     def __call__(self, name: str, operands: Sequence[ShapedArray], params: Params) -> bool:
         if name == Op.REDUCE_SUM:
@@ -78,11 +80,15 @@ class SavePolicy:
         return name not in CHEAP and name not in (RECOMPUTED_CAST, GRADIENT_HINT)
 
 
-def _has_two_moments(graph: Graph) -> bool:
-    """Whether a graph sums both `x` and its square along rows, as Flax's LayerNorm does.
+def has_two_moments(graph: Graph) -> bool:
+    """Saves a norm's statistics where it sums both `x` and its square, as Flax's LayerNorm does.
 
-    XLA gives those two sums a kernel of their own, and would repeat it in the backward pass. Other
-    norms run as one kernel, which saving their statistics would split.
+        mean, mean_of_squares = x.mean(-1), (x * x).mean(-1)
+
+    Conditions: this function finds such a pair. No value changes.
+
+    Gain: XLA gives those two sums a kernel of their own, and would repeat it in the backward pass.
+    Other norms run as one kernel, which saving their statistics would split.
     """
 
     def is_row_sum(node: Node) -> bool:
@@ -93,13 +99,13 @@ def _has_two_moments(graph: Graph) -> bool:
         is_square = sum(traits.operand_powers(node.eqn) or ()) == 2 and len(set(node.inputs)) == 1
         return is_square and any(map(is_row_sum, node.outputs[0].users))
 
-    if _has_two_moments not in graph.analyses:
+    if has_two_moments not in graph.analyses:
         summed = (node.inputs[0] for node in graph.nodes if is_row_sum(node))
         inner = (calls.bodies(node.eqn)[0].jaxpr for node in graph.nodes if node.op == Op.JIT)
-        graph.analyses[_has_two_moments] = any(
+        graph.analyses[has_two_moments] = any(
             is_summed_square(user) for x in summed for user in x.users
-        ) or any(_has_two_moments(graph_of(jaxpr)) for jaxpr in inner)
-    return graph.analyses[_has_two_moments]
+        ) or any(has_two_moments(graph_of(jaxpr)) for jaxpr in inner)
+    return graph.analyses[has_two_moments]
 
 
 def applies_inside(call: Eqn) -> bool:
@@ -125,117 +131,6 @@ def can_checkpoint(eqn: Eqn) -> bool:
     return not calls.inner_jaxprs(eqn) or op(eqn).startswith(("scatter", "reduce"))
 
 
-def saved_sums(graph: Graph, rewritten: Collection[int]) -> Iterator[Match]:
-    """Saves every second sum of a residual stream. `rewritten` are the indices of the matmuls.
-
-    Otherwise the backward pass would add up the stream again from its start. That moves more bytes,
-    and makes each layer's kernels differ from the previous layer's, so that XLA compiles them all.
-    """
-    last_matmul = -1
-    recomputed: dict[Value, int] = {}
-    for node in graph.nodes:
-        if node.index in rewritten:
-            last_matmul = node.index
-        elif is_float32_sum(node):
-            if any(recomputed.get(x, node.index) < last_matmul for x in node.inputs):
-                yield Match((node.index,), _SavedSum())
-            else:
-                recomputed[node.outputs[0]] = node.index
-
-
-@dataclasses.dataclass(frozen=True)
-class _SavedSum(Rewrite):
-    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
-        return [mark(subgraph.as_written(args)[0], SAVED)]
-
-    def describe(self) -> str:
-        return "a residual sum is kept"
-
-
-def gated_products(graph: Graph, rewrites: Mapping[int, Rewrite]) -> Iterator[Match]:
-    """Recomputes `silu(gate) * up` in a GPU's backward pass, although a 16-bit matmul reads it.
-
-    The kernel for the product's gradient reads both factors anyway. So one more write saves a third
-    of the largest values that a layer keeps.
-    """
-
-    def half_dot(node: Node) -> HalfMatmul | None:
-        found = rewrites.get(node.index) if node.op == Op.DOT else None
-        return found if isinstance(found, HalfMatmul) and len(found.weights) == 1 else None
-
-    def sources(value: Value) -> set[Node | None]:
-        """The nodes that an elementwise function starts from, with None for an input."""
-        found, pending, seen = set[Node | None](), [value], {value}
-        while pending:
-            node = pending.pop().maker
-            if node and node.op in traits.ELEMENTWISE:
-                whole = {x for x in node.inputs if x.shape == value.shape} - seen
-                seen |= whole
-                pending += whole
-            else:
-                found.add(node)
-        return found
-
-    for node in graph.nodes:
-        if node.op != Op.MULTIPLY or node.inside or traits.has_partial_sums(node.eqn):
-            continue
-        (product,) = node.outputs
-        if not (user := product.only_user) or not (dot := half_dot(user)):
-            continue
-        operand = user.inputs.index(product)
-        if dot.wide_result or dot.in_jvp_rule or operand in (*dot.weights, *dot.wide_gradients):
-            continue
-        makers = sources(product)
-        if len(makers) == 2 and all(maker and half_dot(maker) for maker in makers):
-            yield Match((node.index,), _RecomputedProduct(dot.recipe.result))
-
-
-@dataclasses.dataclass(frozen=True)
-class _RecomputedProduct(Rewrite):
-    dtype: np.dtype
-
-    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
-        (product,) = subgraph.as_written(args)
-        return [recomputed_cast(product, self.dtype)]
-
-
-def expanded_weights(
-    graph: Graph, matmuls: Mapping[int, Matmul], rewrites: Mapping[int, Rewrite]
-) -> Iterator[Match]:
-    """Expands a quantized weight again in the backward pass, whatever dtype its matmul has.
-
-    Otherwise JAX would keep the float32 weight of a matmul that stays as written, and our policy
-    would keep the result of a cast that the model makes itself.
-    """
-    for index, matmul in matmuls.items():
-        if matmul.quantized_weights and index not in rewrites:
-            yield Match((index,), _Checkpointed())
-        for operand in matmul.quantized_weights:
-            node = graph.nodes_at(index)[0].inputs[operand].maker
-            while node and node.op in (Op.CONVERT, Op.BROADCAST, *traits.REARRANGEMENTS):
-                if (
-                    node.op == Op.CONVERT
-                    and not node.inside
-                    and not is_wide(node.outputs[0].aval.dtype)
-                ):
-                    yield Match((node.index,), _RecomputedCast())
-                node = node.inputs[0].maker
-
-
-@dataclasses.dataclass(frozen=True)
-class _Checkpointed(Rewrite):
-    """Runs as written. Being a rewrite puts it under our checkpoint."""
-
-    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
-        return subgraph.as_written(args)
-
-
-@dataclasses.dataclass(frozen=True)
-class _RecomputedCast(Rewrite):
-    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
-        return [recomputed_cast(args[0], subgraph.outvars[0].aval.dtype)]
-
-
 # Below this many elements, a value is not worth the kernels that pack it.
 _FEWEST_TO_PACK = 1024
 
@@ -252,6 +147,7 @@ def in_int8(operands: Sequence[Operand], whole: Linearization) -> dict[Atom, Kep
 
     A value counts as int8 if the gradient tolerates that. In a transformer this keeps the input of
     each norm and of each activation function in int8, and the attention's operands as they are.
+    `_roles/tolerance.py` says which values may be rounded.
     """
     body, frame = opened(whole.jaxpr), Frame(whole.jaxpr)
     tangents = [Origin()] * (len(body.invars) - len(operands))

@@ -84,8 +84,13 @@ class Rewrite(abc.ABC):
         """
         return []
 
+    @property
+    def includes(self) -> tuple[str, ...]:
+        """The names of the registered rewrites that are no patterns, and that this one applies."""
+        return ()
+
     def describe(self) -> str | None:
-        """Returns a few words for `explain`, unless its table of matmuls already says it all."""
+        """Returns a few words for `explain`. Of a pattern's matches for one place, one has them."""
         return None
 
 
@@ -96,11 +101,18 @@ class Match(NamedTuple):
         indices: Those of the equations. The rewrite runs in place of the last one listed.
         inlined: The indices of earlier equations that the rewrite computes for itself, such as a
             mask's. They also run as written if anything else needs them.
+        name: The pattern's name in the registry. None for a plain cast, and for a call.
     """
 
     indices: tuple[int, ...]
     rewrite: Rewrite
     inlined: tuple[int, ...] = ()
+    name: str | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of all the registered rewrites that it applies."""
+        return (self.name, *self.rewrite.includes) if self.name else self.rewrite.includes
 
 
 Plan: TypeAlias = tuple[Match, ...]

@@ -1,8 +1,14 @@
-"""`saved_activations="int8"`: a second pass, over the function that `autocast` has rewritten.
+"""Stores the activations that the backward pass keeps in int8, if the option asks for it.
 
-It leaves the forward equations as they are. Each run of equations gets a derivative rule that keeps
-what `residuals.in_int8` chooses. Loops and branches get such rules inside their bodies, so that a
-scan stacks int8 values.
+    autocast(fn, policy, saved_activations="int8")
+
+This is a second pass, over the function that `autocast` has rewritten. Each run of equations gets a
+derivative rule that keeps what `residuals.in_int8` chooses. Loops and branches get such rules
+inside their bodies, so that a scan stacks int8 values. `_graph/linearization.py` is the mechanism.
+
+Conditions: the forward pass does not change. A value is rounded only if the gradient tolerates it.
+
+Gain: about half of the activations' memory, for a gradient error of about 1%.
 """
 
 import functools
@@ -12,6 +18,7 @@ import jax
 from jax import Array
 
 from jmp_scaling._autocast import residuals
+from jmp_scaling._base.blame import blaming
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.linearization import keeping
 from jmp_scaling._jax import cache, calls, evaluate, sources, traits, versions
@@ -24,6 +31,7 @@ from jmp_scaling._roles.tolerance import Origin, Origins, is_in_inner_autocast
 _ENTERED = (Op.SCAN, Op.COND, Op.SHARD_MAP, Op.JIT)
 
 
+@blaming("int8_activations")
 def run(fn: FlatFunction, inputs: Sequence[Input], *args: Array) -> list[Array]:
     """Returns `fn(*args)`, with its activations saved in int8. `inputs` describes `args`."""
     jaxpr = jax.make_jaxpr(fn)(*args)

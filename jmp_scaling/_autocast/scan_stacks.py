@@ -1,8 +1,4 @@
-"""Stacking a scan's weight gradients in bfloat16, while the scan reads float32 weights.
-
-A gradient has the dtype of its operand. So the scan takes each stack twice: in float32 for the
-values, and in bfloat16 for the derivative. Nothing reads the second, so it is never computed.
-"""
+"""Two ways for a scan over layers to stack its weights' gradients in bfloat16."""
 
 from collections.abc import Sequence
 
@@ -16,6 +12,18 @@ from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn, FlatFunction
 
 
+def cast_stacks(args: Sequence[Array], stacks: Sequence[int]) -> list[Array]:
+    """Casts a scan's stacked weights to bfloat16 before the loop, on a GPU.
+
+        lax.scan(lambda x, w: (layer(x, w), None), x, stacked_weights)
+
+    Conditions: those of "bfloat16_gradients", and the weights are known to be trained.
+
+    Gain: the loop stacks their gradients in bfloat16, and the backward pass casts nothing again.
+    """
+    return [x.astype(BFLOAT16) if i in stacks else x for i, x in enumerate(args)]
+
+
 def are_checkpointed(scan: Eqn, stacks: Sequence[int]) -> bool:
     """Whether a scan's body passes these operands straight to checkpoints."""
     body = calls.bodies(scan)[0].jaxpr
@@ -26,7 +34,18 @@ def are_checkpointed(scan: Eqn, stacks: Sequence[int]) -> bool:
 def scan_with_narrow_gradients(
     scan: Eqn, body: FlatFunction, args: Sequence[Array], stacks: Sequence[int]
 ) -> list[Array]:
-    """Runs `body` as a scan equation would. `stacks` are the positions of the stacked weights."""
+    """Stacks a scan's weight gradients in bfloat16 while it reads float32 weights, on a GPU.
+
+        lax.scan(jax.checkpoint(layer), x, stacked_weights)
+
+    A gradient has the dtype of its operand. So the scan takes each stack twice: in float32 for the
+    values, and in bfloat16 for the derivative. Nothing reads the second, so it is never computed.
+
+    Conditions: those of "scan_weights", the layer is checkpointed, and the optimizer's state is
+    quantized, which shows that memory is short.
+
+    Gain: no 16-bit copy of the stacks is made. That takes about 1% more time than "scan_weights".
+    """
     consts, carried = versions.scan_layout(scan)
 
     def step(

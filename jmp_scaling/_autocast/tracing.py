@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jmp_scaling._autocast.containers import call_checking_containers, has_tracers
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import PyTree, is_narrow, structure, widen
 from jmp_scaling._graph.lookups import with_casts_after_lookups
 from jmp_scaling._graph.widening import Stored, run_widened
+from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.trace import Traced, is_input, trace
+from jmp_scaling._jax.types import Jaxpr
 
 ModelPath = QuantizedPath = str  # Pickled reports look for these two names in this module.
 
@@ -65,31 +69,55 @@ def _snapshot(item: PyTree) -> tuple[list[int], object] | None:
 
 
 def trace_widened(
-    tracer: Callable[[Sequence[PyTree]], Traced], args: Sequence[PyTree], frozen: Container[int]
+    tracer: Callable[[Sequence[PyTree]], Traced],
+    args: Sequence[PyTree],
+    options: Options,
+    fired: list[str],
 ) -> Traced:
     """Traces a call with its first argument in float32. The jaxpr takes that argument as stored.
 
     Args:
         tracer: Traces the function on some arguments.
         args: The arguments.
-        frozen: The indices of the first argument's leaves that will not be differentiated.
+        options: Those of `autocast`.
+        fired: Receives the names of the rewrites that change the jaxpr.
     """
     shown = with_wide_params(args, lambda x: jax.typeof(x).update(dtype=jnp.float32))
-    traced = tracer(shown)
+    traced, frozen = tracer(shown), options.frozen
     leaves = zip(jax.tree.leaves(args[:1]), jax.tree.leaves(shown[:1]), strict=True)
     params = [(i, x, x is not y) for i, (x, y) in enumerate(leaves) if is_input(x)]
     trained = [n for n, (i, _, _) in enumerate(params) if i not in frozen]
-    traced = traced._replace(jaxpr=with_casts_after_lookups(traced.jaxpr, trained))
+    move_casts = functools.partial(with_casts_after_lookups, parameters=trained)
+    traced = rewritten(traced, "cast_after_lookup", move_casts, options, fired)
     is_frozen = {n: i in frozen for n, (i, _, is_widened) in enumerate(params) if is_widened}
     if not is_frozen:
         return traced
 
-    def run(*xs: Array) -> list[Array]:
+    @blaming("late_upcast")
+    def upcast_late(*xs: Array) -> list[Array]:
         stored = [Stored(x, is_frozen[n]) if n in is_frozen else x for n, x in enumerate(xs)]
         return run_widened(traced.jaxpr, stored)
 
+    def upcast_first(*xs: Array) -> list[Array]:
+        return evaluate(traced.jaxpr, [widen(x) if n in is_frozen else x for n, x in enumerate(xs)])
+
+    run = upcast_first
+    if "late_upcast" in options.rewrites:
+        run = upcast_late
+        fired.append("late_upcast")
     inputs = [*(x for _, x, _ in params), *traced.inputs[len(params) :]]
     return Traced(jax.make_jaxpr(run)(*inputs), inputs, traced.rebuild)
+
+
+def rewritten(
+    traced: Traced, name: str, rewrite: Callable[[Jaxpr], Jaxpr], options: Options, fired: list[str]
+) -> Traced:
+    """Applies a rewrite of a whole jaxpr if it is on, and adds its name to `fired` if it fires."""
+    with blaming(name):
+        jaxpr = rewrite(traced.jaxpr) if name in options.rewrites else traced.jaxpr
+    if jaxpr is not traced.jaxpr:
+        fired.append(name)
+    return traced._replace(jaxpr=jaxpr)
 
 
 def with_wide_params(

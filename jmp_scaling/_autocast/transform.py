@@ -14,21 +14,23 @@ from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.inputs import describe_inputs
 from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, warn_of_idle_options
 from jmp_scaling._autocast.options import Options, Rules
-from jmp_scaling._autocast.plan import Planner
+from jmp_scaling._autocast.plan import Planner, all_matches
 from jmp_scaling._autocast.quantized import (
     has_quantized,
     with_deferred_weights,
     with_float32_types,
     with_own_weights_expanded,
 )
-from jmp_scaling._autocast.residuals import SavePolicy
+from jmp_scaling._autocast.registry import REWRITES, Rewrites
 from jmp_scaling._autocast.rewrites import Plan
-from jmp_scaling._autocast.tracing import trace_pure, trace_widened, with_wide_params
+from jmp_scaling._autocast.tracing import rewritten, trace_pure, trace_widened, with_wide_params
 from jmp_scaling._autocast.weight_gradients import sole_readers
+from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.deferred import Sites
+from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
@@ -54,6 +56,7 @@ def autocast(
     logits: Literal["auto", "whole", "blockwise"] = "auto",
     recompute: bool = False,
     saved_activations: Literal["int8"] | None = None,
+    rewrites: Rewrites = True,
     enabled: bool = True,
 ) -> Callable[P, R]:
     """Returns `fn` with its matmuls and convolutions in the policy's compute type.
@@ -88,6 +91,9 @@ def autocast(
             cost of more memory traffic. No matmul is computed twice either way.
         saved_activations: "int8" stores the activations that the backward pass keeps in 8 bits,
             under any policy. The results do not change, and gradients gain an error of about 1%.
+        rewrites: False leaves only the casts, and what `attention`, `logits`, `recompute` and
+            `saved_activations` ask for. A dict such as `{"fused_loss": False}` turns off single
+            rewrites. `list_rewrites` has their names.
         enabled: False leaves `fn` as written, also inside another `autocast`.
 
     Returns:
@@ -107,6 +113,7 @@ def autocast(
         logits=logits,
         recompute=recompute,
         saved_activations=saved_activations,
+        rewrites=rewrites,
         enabled=enabled,
     )
     return autocast_with(fn, options)
@@ -133,12 +140,18 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
 
 
 class AnalyzedCall(NamedTuple):
-    """A traced call that is ready to be planned. `inputs` has its constants, then its inputs."""
+    """A traced call that is ready to be planned.
+
+    Attributes:
+        inputs: Describes the jaxpr's constants, and then its inputs.
+        fired_in_tracing: The names of the rewrites that the jaxpr already includes.
+    """
 
     traced: Traced
     inputs: list[Input]
     analysis: Analysis
     planner: Planner
+    fired_in_tracing: Sequence[str]
 
     @property
     def choices(self) -> list[tuple[Matmul, Choice]]:
@@ -149,10 +162,22 @@ class AnalyzedCall(NamedTuple):
         jaxpr, options = self.traced.jaxpr, self.planner.options
         if not any(isinstance(x, jax.core.Tracer) for x in values):  # Nothing is differentiated.
             return interpreter.run(jaxpr, plan, None, *values)
-        fn = functools.partial(interpreter.run, jaxpr, plan, SavePolicy(options.recompute))
-        if options.saved_activations and options.enabled:
+        fn = functools.partial(interpreter.run, jaxpr, plan, self.planner.saves)
+        if options.saves_int8:
             return saved_int8.run(fn, self.inputs, *values)
         return fn(*values)
+
+    def fired(self, plan: Plan) -> list[str]:
+        """Returns the names of the rewrites that `run` applies, in the registry's order."""
+        matches, saves = list(all_matches(plan)), self.planner.saves
+        names = {*self.fired_in_tracing, *(name for match in matches for name in match.names)}
+        if saves and any(match.rewrite.can_checkpoint for match in matches):
+            names.add("rematerialization")
+            if any(saves.for_graph(graph_of(x.jaxpr)).row_sums for x in self.analysis.bodies()):
+                names.add("saved_moments")
+        if self.planner.options.saves_int8:
+            names.add("int8_activations")
+        return [name for name in REWRITES if name in names]
 
 
 def analyze_call(
@@ -166,20 +191,25 @@ def analyze_call(
 
     With `pure`, it is an error for `fn` to change an argument in place.
     """
+    fired: list[str] = []
 
     def tracer(args: Sequence[PyTree]) -> Traced:
         model, (shown, named) = with_own_weights_expanded(fn), with_float32_types((args, kwargs))
         with computing_in(options.policy, options.enabled):
             traced = trace_pure(model, shown, named) if pure else trace(model, *shown, **named)
-        inputs = describe_inputs(fn, shown, named, traced, options.widen_params)
-        adapters = find_adapters(traced.jaxpr, inputs) if options.enabled else Sites()
-        if any(adapters) or has_quantized((args, kwargs)):
-            return with_deferred_weights(traced, (args, kwargs), adapters)
+        if options.enabled and "separate_adapters" in options.rewrites:
+            inputs = describe_inputs(fn, shown, named, traced, options.widen_params)
+            with blaming("separate_adapters"):
+                if any(adapters := find_adapters(traced.jaxpr, inputs)):
+                    fired.append("separate_adapters")
+                    return with_deferred_weights(traced, (args, kwargs), adapters)
+        if has_quantized((args, kwargs)):
+            return with_deferred_weights(traced, (args, kwargs), Sites())
         return traced
 
-    traced = trace_widened(tracer, args, options.frozen) if options.widen_params else tracer(args)
+    traced = trace_widened(tracer, args, options, fired) if options.widen_params else tracer(args)
     if options.attention != "plain":
-        traced = traced._replace(jaxpr=with_masks_made_inside(traced.jaxpr))
+        traced = rewritten(traced, "masks_inside_calls", with_masks_made_inside, options, fired)
     inputs = describe_inputs(fn, args, kwargs, traced, options.widen_params)
     frame = Frame(traced.jaxpr)
     is_main = main_outputs(frame, traced.rebuild(frame.graph.outputs))
@@ -191,6 +221,8 @@ def analyze_call(
         check_loss_scale(analysis.matmuls)
     arrays = [i for i, x in enumerate(jax.tree.leaves(args[:1])) if is_input(x)]
     frozen = {n for n, i in enumerate(arrays, len(traced.jaxpr.consts)) if i in options.frozen}
-    readers = sole_readers(analysis, frozen)
+    with blaming("bfloat16_gradients"):
+        is_on = "bfloat16_gradients" in options.rewrites
+        readers = sole_readers(analysis, frozen) if is_on else frozenset()
     planner = Planner(options, small_matmuls(analysis.matmuls), sole_readers=readers)
-    return AnalyzedCall(traced, inputs, analysis, planner)
+    return AnalyzedCall(traced, inputs, analysis, planner, fired)

@@ -1,8 +1,11 @@
-"""Finds the weights whose gradients a GPU can keep in bfloat16, as PyTorch's autocast does.
+"""Keeps a weight's gradient in bfloat16 on a GPU, as PyTorch's autocast does.
 
-If one matmul is the only reader of a weight, nothing is added to that matmul's gradient. Rounding
-it once costs less accuracy than rounding the matmul's operands did. It halves the gradient's memory
-and traffic, because XLA widens it inside the optimizer's kernels.
+    y = x @ w  # And nothing else reads `w`.
+
+Conditions: one matmul is the weight's only reader and there are no micro-batches, so nothing is
+added to that gradient. Rounding it once costs less accuracy than rounding the operands did.
+
+Gain: half the gradient's memory and traffic, because XLA widens it inside the optimizer's kernels.
 """
 
 from collections.abc import Container

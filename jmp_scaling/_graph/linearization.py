@@ -16,6 +16,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._graph import remat
 from jmp_scaling._graph.on_demand import on_demand
@@ -105,6 +106,7 @@ def keeping(
     with_rule = jax.custom_jvp(fn)
 
     @functools.partial(with_rule.defjvp, symbolic_zeros=True)
+    @blaming(*blamed())
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         active = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
         whole = Linearization.of(fn, primals, active)

@@ -1,8 +1,13 @@
-"""Turning `table.astype(bfloat16)[ids]` into `table[ids].astype(bfloat16)`.
+"""Casts a table after a lookup in it, instead of before.
 
-Both give the same rows. But the gradient of a lookup is a sum over equal ids, which is taken in the
-dtype of the table. In bfloat16, a sum stops growing after a few hundred equal terms, so frequent
-rows would lose most of their gradient. Flax's embeddings cast first.
+    table.astype(bfloat16)[ids]  # As written, for instance by Flax's embeddings.
+    table[ids].astype(bfloat16)  # As run.
+
+Conditions: the table is a trained float32 parameter. Both forms give the same rows.
+
+Gain: accuracy. The gradient of a lookup is a sum over equal ids, which is taken in the dtype of the
+table. In bfloat16, a sum stops growing after a few hundred equal terms, so frequent rows would lose
+most of their gradient.
 """
 
 from collections.abc import Iterable, Sequence

@@ -4,8 +4,12 @@
     x, _ = lax.scan(lambda x, layer: block(layer, x, mask), x, layers)
 
 Here the scan's body sees only an opaque array of queries by keys. This pass gives the body
-`padding` instead, and has it compute the mask. The attention pattern, which works on one jaxpr at a
-time, can then split the mask into its parts, and the whole mask is never in memory.
+`padding` instead, and has it compute the mask.
+
+Conditions: the mask is built from much smaller arrays by cheap operations. No value changes.
+
+Gain: the attention pattern, which works on one jaxpr at a time, can split the mask into its parts,
+and the whole mask is never in memory.
 """
 
 import functools

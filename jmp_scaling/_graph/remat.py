@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.tree import PyTree, replaced, split
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._jax import calls, versions
@@ -56,6 +57,7 @@ def checkpoint(
         return x.dtype.itemsize >= 4 or x.shape not in outside_barrier
 
     @functools.partial(with_rule.defjvp, symbolic_zeros=True)
+    @blaming(*blamed())
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         active = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
         results, linear = linearize(

@@ -1,12 +1,16 @@
-"""Running a float32 jaxpr on 16-bit inputs, and casting each to float32 as late as possible.
+"""Casts each 16-bit parameter to float32 as late as possible, where the model sees float32.
 
-If they were cast at the start, all of a scan's stacked weights would be in memory in float32, and
-so would their gradients. Here a narrow array stays narrow through calls, loops, reshapes and
-transposes. A dot takes it directly, so that its gradient comes out narrow too.
+    lax.scan(layer, x, stacked_weights)  # Stored in bfloat16.
 
-The cast must come before any point where the gradient is a sum, because that sum needs float32: a
-value with several uses, a scan's constant, a gather or a broadcast. A frozen value has no gradient,
-so it can stay narrow for longer.
+A 16-bit array stays so through calls, loops, reshapes and transposes. A dot takes it directly, so
+that its gradient comes out in 16 bits too.
+
+Conditions: the cast comes before any point where the gradient is a sum, because that sum needs
+float32: a value with several uses, a scan's constant, a gather or a broadcast. A frozen value has
+no gradient, so it can stay in 16 bits for longer.
+
+Gain: if the parameters were cast at the start, all of a scan's stacked weights would be in memory
+in float32, and so would their gradients.
 """
 
 import collections

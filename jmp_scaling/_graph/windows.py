@@ -46,6 +46,7 @@ class BlockEvaluator(Generic[Name]):
         matmul: If given, runs each dot on the slices of its operands.
         aliases: Maps an input of a body to its value in the enclosing jaxpr, which is then
             recomputed. If this is given, sharding constraints and other placements are skipped.
+        compares: Whether a gather of one element from each row runs as `pick_by_comparison`.
     """
 
     known: Mapping[Value, Known]
@@ -53,6 +54,7 @@ class BlockEvaluator(Generic[Name]):
     tracked: Mapping[Name, Mapping[Value, SubAxis]] = dataclasses.field(default_factory=dict)
     matmul: Callable[[Node, Sequence[Array]], Sequence[Array]] | None = None
     aliases: Mapping[Value, Value] | None = None
+    compares: bool = False
     _results: dict[Hashable, Sequence[Array]] = dataclasses.field(default_factory=dict)
 
     def get(self, value: Value, axes: Mapping[Name, SubAxis] | None = None) -> Array:
@@ -99,8 +101,8 @@ class BlockEvaluator(Generic[Name]):
         with sources.line_of((*node.inside, node.eqn)[0]):
             if node.op == Op.DOT and self.matmul:
                 return self.matmul(node, args)
-            if self.tracked and (axis := indexing.axis_of_one_pick(node.eqn)) is not None:
-                return [_pick(node.eqn, axis, *args)]
+            if self.compares and (axis := indexing.axis_of_one_pick(node.eqn)) is not None:
+                return [pick_by_comparison(node.eqn, axis, *args)]
             starts = {sub.axis: self.windows[name].start + sub.shift for name, sub in axes.items()}
             results = indexing.bind_part(node.eqn, args, self._shape(node.outputs[0], axes), starts)
         # The graph inlines softmax without its custom derivative, which treats the maximum that is
@@ -133,11 +135,15 @@ class BlockEvaluator(Generic[Name]):
         return x
 
 
-def _pick(gather: Eqn, axis: int, x: Array, indices: Array) -> Array:
-    """Runs a gather of one element from each row, such as a label's logit, as a masked sum.
+def pick_by_comparison(gather: Eqn, axis: int, x: Array, indices: Array) -> Array:
+    """Picks each row's label by comparison instead of a gather, in a block of logits.
 
-    That fuses with the other sums over the row, and its gradient with the kernel that reads it. A
-    gather's gradient is a scatter into zeros, which XLA writes out whole.
+        jnp.take_along_axis(logits, labels[..., None], -1)
+
+    Conditions: the logits are float32, and have at most 2**22 columns.
+
+    Gain: a masked sum fuses with the other sums over the row, and its gradient with the kernel that
+    reads it. A gather's gradient is a scatter into zeros, which XLA writes out whole.
     """
     # Gathering the columns' numbers treats an index that is out of range as the model does. The
     # half tells them from the gather's fill value.

@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._jax.types import Eqn, FlatFunction, Jaxpr
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
@@ -37,7 +38,7 @@ def linear(
         is_matmul: Whether it only multiplies `xs` by `fixed`, for analyses that cannot look inside.
     """
     params = {"forward": forward, "transpose": transpose, "aval": jax.typeof(like)}
-    return _linear_p.bind(*xs, *fixed, count=len(xs), is_matmul=is_matmul, **params)
+    return _linear_p.bind(*xs, *fixed, count=len(xs), is_matmul=is_matmul, blame=blamed(), **params)
 
 
 def is_matmul(eqn: Eqn) -> bool:
@@ -45,16 +46,18 @@ def is_matmul(eqn: Eqn) -> bool:
     return eqn.primitive is _linear_p and eqn.params["is_matmul"]
 
 
-def _apply(*args: Array, forward: Callable[..., Array], count: int, **_: object) -> Array:
-    return forward(list(args[:count]), *args[count:])
+def _apply(*args: Array, forward: Callable[..., Array], count: int, **params: Any) -> Array:
+    with blaming(*params["blame"]):
+        return forward(list(args[:count]), *args[count:])
 
 
 def _transpose(
-    cotangent: Array, *args: Array, transpose: FlatFunction, count: int, **_: object
+    cotangent: Array, *args: Array, transpose: FlatFunction, count: int, **params: Any
 ) -> list[Array | None]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(args)
-    results = zip(args, transpose(cotangent, *args[count:]), strict=False)
+    with blaming(*params["blame"]):
+        results = zip(args, transpose(cotangent, *args[count:]), strict=False)
     cotangents = [g if ad.is_undefined_primal(x) else None for x, g in results]
     return cotangents + [None] * (len(args) - count)
 

@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh
 
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._jax.wrapper import batch_as_call, wrapper_primitive
@@ -96,7 +97,7 @@ def by_target(
             `default` is mapped.
     """
     call = jax.make_jaxpr(default)(*args)
-    return _by_target_p.bind(*args, call=call, choose=choose, mapped=mapped)
+    return _by_target_p.bind(*args, call=call, choose=choose, mapped=mapped, blame=blamed())
 
 
 def on_gpu(fn: FlatFunction) -> Chooser:
@@ -117,9 +118,12 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _lower(
-    ctx: Any, *args: Any, call: core.ClosedJaxpr, choose: Chooser, mapped: FlatFunction | None
-) -> Any:
+def _lower(ctx: Any, *args: Any, blame: tuple[str, ...], **params: Any) -> Any:
+    with blaming(*blame):
+        return _lower_chosen(ctx, params["call"], params["choose"], *args)
+
+
+def _lower_chosen(ctx: Any, call: core.ClosedJaxpr, choose: Chooser, *args: Any) -> Any:
     module: Any = ctx.module_context
     meshes = (a.sharding.mesh for a in ctx.avals_in if isinstance(a, jax.core.ShapedArray))
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)

@@ -92,7 +92,7 @@ class Passes:
         planner = dataclasses.replace(self.call.planner, options=options, watch=watch)
         plan = planner.plan(self.call.analysis)
         run: FlatFunction = functools.partial(interpreter.run, traced.jaxpr, plan, None)
-        if options.saved_activations and options.enabled:
+        if options.saves_int8:
             run = functools.partial(saved_int8.run, run, self.call.inputs)
         return lambda *values: traced.rebuild(run(*values))
 

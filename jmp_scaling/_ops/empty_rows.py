@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jmp_scaling._base.axes import varying, varying_alike
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.evaluate import evaluate
@@ -162,5 +163,5 @@ def _with_empty_rows(rows: _EmptyRows, out: Array, is_empty: Array, *arrays: Arr
         active = [out_tangent, *(others[i] for i in argnums)]
         return with_rule(*args), linear(forward_mode, backward, active, fixed, like=out)
 
-    with_rule.defjvp(derivative, symbolic_zeros=True)
+    with_rule.defjvp(blaming(*blamed())(derivative), symbolic_zeros=True)
     return with_rule(out, is_empty, *arrays)

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._jax.linear import linear
 from jmp_scaling._jax.pooling import Window
 from jmp_scaling._jax.target import by_target
@@ -58,7 +59,7 @@ class MaxPool:
 
     def __call__(self, x: Array) -> Array:
         with_rule = jax.custom_jvp(self._plain)
-        with_rule.defjvp(self._derivative)
+        with_rule.defjvp(blaming(*blamed())(self._derivative))
         return with_rule(x)
 
     def _plain(self, x: Array) -> Array:

@@ -5,18 +5,20 @@ It makes the same plan as `autocast`, and describes that plan instead of running
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.plan import all_rewrites
+from jmp_scaling._autocast.plan import all_matches
+from jmp_scaling._autocast.registry import list_rewrites
+from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.transform import analyze_call
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jax import matmuls, sources
 from jmp_scaling._policy import PolicyLike
-from jmp_scaling._reports.regions import AttentionInfo, attentions_in, whole_logits_in
+from jmp_scaling._reports.regions import AttentionInfo, attentions_in, declined_in, whole_logits_in
 from jmp_scaling._reports.saved_bytes import saved_bytes
 from jmp_scaling._reports.table import Report, Table, short_source
 from jmp_scaling._roles.matmul import Matmul
@@ -65,11 +67,13 @@ class Explanation(Report):
         rows: Each matmul and convolution, in order.
         flop_shares: The share of their FLOPs in each dtype, by the dtype's name.
         opaque: The calls that `autocast` does not look into, as "primitive at file:line".
-        rewrites: The other changes that `autocast` makes, each with a count.
+        rewrites: What the rewrites change, in lines such as "2 x max_pool: ...".
         attentions: Each attention, and how it runs.
         whole_logits: The output layers whose logits are not computed in blocks, and why.
         saved_bytes: What the gradient by the first argument keeps from the forward pass, besides
             the arguments. A compiler may keep less. None if there is no such gradient.
+        fired: The names of the rewrites that apply on the default device, or on the arrays' mesh.
+        declined: Other code that a rewrite recognizes and leaves as written, and why.
     """
 
     rows: tuple[MatmulInfo, ...]
@@ -79,6 +83,8 @@ class Explanation(Report):
     attentions: tuple[AttentionInfo, ...] = ()
     whole_logits: tuple[str, ...] = ()
     saved_bytes: int | None = None
+    fired: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()
 
     @property
     def unsafe_share(self) -> float:
@@ -103,9 +109,11 @@ class Explanation(Report):
             parts.append(self._attention_table())
         if self.saved_bytes:
             parts.append(f"Kept for the backward pass: {self.saved_bytes:,} bytes")
+        if self.rewrites:
+            parts.append("\n  ".join(["Rewrites:", *self.rewrites]))
         notes = {
             "Logits that are not computed in blocks": self.whole_logits,
-            "To save memory": self.rewrites,
+            "Left as written": self.declined,
             "Not looked into": self.opaque,
         }
         return parts + [f"{title}: {'; '.join(items)}" for title, items in notes.items() if items]
@@ -178,16 +186,32 @@ def explain(
         )
         planner = dataclasses.replace(call.planner, options=settings.without_insisting())
         plan = planner.plan(call.analysis)
-        descriptions = (rewrite.describe() for rewrite in all_rewrites(plan))
-        counts = collections.Counter(filter(None, descriptions))
-        rewrites = tuple(f"{n} x {text}" for text, n in counts.items())
-        attentions, whole_logits = tuple(attentions_in(call)), tuple(whole_logits_in(call))
-        kept = saved_bytes(call, plan, args[:1])
+        fired = tuple(call.fired(plan))
         return Explanation(
-            rows, flop_shares(rows), opaque, rewrites, attentions, whole_logits, kept
+            rows,
+            flop_shares(rows),
+            opaque,
+            rewrites=tuple(_rewrite_lines(fired, plan)),
+            attentions=tuple(attentions_in(call)),
+            whole_logits=tuple(whole_logits_in(call)),
+            saved_bytes=saved_bytes(call, plan, args[:1]),
+            fired=fired,
+            declined=tuple(declined_in(call.analysis, planner)),
         )
 
     return explained
+
+
+def _rewrite_lines(fired: Sequence[str], plan: Plan) -> Iterator[str]:
+    """Yields a line for each rewrite, with the number of places. A whole pass counts as one."""
+    matches, docstrings = list(all_matches(plan)), list_rewrites()
+    for name in fired:
+        summary = docstrings[name].partition("\n")[0].removesuffix(".")
+        summary = summary[:1].lower() + summary[1:]
+        texts = [match.rewrite.describe() for match in matches if match.name == name]
+        texts += [summary for match in matches if name in match.rewrite.includes]
+        counts = collections.Counter(filter(None, texts)) or {summary: 1}
+        yield from (f"{count} x {name}: {text}" for text, count in counts.items())
 
 
 def flop_shares(rows: Sequence[MatmulInfo]) -> dict[str, float]:

@@ -6,14 +6,18 @@ The attention and logits patterns in `_autocast` decide that. This file only wor
 import dataclasses
 from collections.abc import Iterator
 
+from jmp_scaling._autocast import matching
 from jmp_scaling._autocast.patterns import attention, logits
 from jmp_scaling._autocast.patterns.attention.fused import Fused
+from jmp_scaling._autocast.patterns.pattern import Declined
+from jmp_scaling._autocast.plan import Planner
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.target import Target
 from jmp_scaling._ops import attention_kernels
 from jmp_scaling._ops.attention_kernels import AttentionKernel
 from jmp_scaling._reports.table import short_source
+from jmp_scaling._roles.analysis import Analysis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,3 +83,14 @@ def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:
             if not match:
                 source = short_source(sources.source_line(matmul.eqn))
                 yield f"#{matmul.number} at {source}: {reason}"
+
+
+def declined_in(analysis: Analysis, planner: Planner) -> Iterator[str]:
+    """Yields each place that a pattern recognizes and leaves as written, with the reason."""
+    lines = []
+    for body in analysis.bodies():
+        for name, found in matching.search(planner.context(body)):
+            if isinstance(found, Declined):
+                source = sources.source_line(found.node.eqn, *reversed(found.node.inside))
+                lines.append(f"{name} at {short_source(source)}: {found.reason}")
+    yield from dict.fromkeys(lines)

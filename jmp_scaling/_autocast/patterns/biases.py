@@ -1,9 +1,11 @@
-"""Matches an array that is broadcast and added, and makes its gradient cheaper on a GPU.
+"""Makes the gradient of an array that is broadcast and added cheaper, on a GPU.
 
     y = x @ w + bias
     tokens = patches @ w + positions
 
-That gradient is a sum over the batch, which XLA handles badly in two ways:
+Conditions: the sum is float32. A bias's cotangent is rounded only if its matmul rounds it anyway.
+
+Gain: that gradient is a sum over the batch, which XLA handles badly in two ways:
 
 - The sum reads the float32 cotangent, while the backward matmuls read a 16-bit copy. XLA then
   writes both to memory. So the sum reads the 16-bit copy too, and still adds in float32.
@@ -95,6 +97,9 @@ class BiasAdd(Rewrite):
             bias = _rounded(bias)
         whole = lax.add(lax.full_like(other, -0.0), bias)  # With the sharding of `other`.
         return [lax.add(other, with_gradient_hint(whole, self))]
+
+    def describe(self) -> str:
+        return "a bias's gradient takes fewer passes over memory"
 
     def __call__(self, cotangent: Array) -> Array:
         """The hint. Unlike a bound method it compares by value, so JAX lowers equal ones once."""

@@ -1,10 +1,12 @@
-"""Runs a dot and the operations downstream of it as a loop over blocks of rows.
+"""Runs an output layer and its loss as a loop over blocks of rows, if the option asks for it.
 
     loss = f(x @ w).sum()                               # As written.
     loss = sum(f(block @ w).sum() for block in blocks)  # As run, with `x` split into blocks.
 
-`f` may be anything that treats each row independently and gives a small result. The dot's large
-result then never exists whole. The logits pattern and the attention pattern both use this rewrite.
+Conditions: `logits="blockwise"`, and `f` treats each row independently and gives a small result.
+
+Gain: the logits never exist whole. The backward pass recomputes each block, which takes one more
+matmul. The fused loss and blockwise attention use the same loop.
 """
 
 import dataclasses
@@ -21,7 +23,7 @@ from jmp_scaling._base.tree import is_narrow, widen
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Graph, Node, Value
 from jmp_scaling._graph.indexing import SubAxis
-from jmp_scaling._graph.windows import BlockEvaluator, Window, without_explicit_axes
+from jmp_scaling._graph.windows import BlockEvaluator, Known, Window, without_explicit_axes
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.names import MATMULS, Op
 from jmp_scaling._ops.row_blocks import Spans, map_rows
@@ -123,6 +125,7 @@ class Blockwise(Rewrite):
         axis: Where the rows lie in the dot's result.
         size: The number of rows in a block.
         matmuls: The rewrite of each dot that has one, by the index of its equation.
+        compares_labels: Whether the rewrite "label_comparison" applies.
         skipping: Set for an attention with a fixed mask.
     """
 
@@ -130,7 +133,14 @@ class Blockwise(Rewrite):
     axis: SubAxis
     size: int
     matmuls: tuple[tuple[int, Rewrite], ...]
+    compares_labels: bool = False
     skipping: KeySkipping | None = None
+
+    @property
+    def includes(self) -> tuple[str, ...]:
+        parts = {"label_comparison": self.compares_labels, "key_skipping": self.skipping}
+        of_matmuls = (name for _, rewrite in self.matmuls for name in rewrite.includes)
+        return (*(name for name, is_used in parts.items() if is_used), *dict.fromkeys(of_matmuls))
 
     @property
     def can_checkpoint(self) -> bool:
@@ -161,6 +171,10 @@ class Blockwise(Rewrite):
         spans = self.skipping.spans if self.skipping else None
         return map_rows(block, self.loop.rows, self.size, list(self.loop.results.values()), spans)
 
+    def block_evaluator(self, known: Mapping[Value, Known], rows: Window) -> BlockEvaluator[str]:
+        windows, tracked = {"rows": rows}, {"rows": self.loop.row_axes}
+        return BlockEvaluator(known, windows, tracked, self._matmul, compares=self.compares_labels)
+
     def _run_block(
         self, known: Mapping[Value, Array], rows: Window, keys: Window | None
     ) -> list[Array]:
@@ -168,8 +182,7 @@ class Blockwise(Rewrite):
         loop, skipping = self.loop, self.skipping
 
         def with_all_keys() -> list[Array]:
-            block = BlockEvaluator(known, {"rows": rows}, {"rows": loop.row_axes}, self._matmul)
-            return list(map(block.get, loop.results))
+            return list(map(self.block_evaluator(known, rows).get, loop.results))
 
         if keys is None or skipping is None:
             return with_all_keys()

@@ -1,10 +1,12 @@
-"""Matches one matmul for an attention's queries, keys and values, and runs it as one for each.
+"""Splits one matmul for an attention's queries, keys and values into one for each, on a GPU.
 
     q, k, v = jnp.split(x @ w + bias, 3, axis=-1)
 
-An attention kernel needs three separate arrays. So a GPU would copy them out of the result, and
-copy their gradients into one array again. Splitting the weight moves far fewer bytes. Each part's
+Conditions: only the attention reads the parts, and `x` is at least as large as `w`. Each part's
 bias is added in 16 bits, which cuBLAS does inside the matmul.
+
+Gain: an attention kernel needs three separate arrays. So a GPU would copy them out of the result,
+and copy their gradients into one array again. Splitting the weight moves far fewer bytes.
 """
 
 import dataclasses
@@ -102,6 +104,13 @@ class SplitProjection(Rewrite):
             biases = lax.split(bias, self.sizes, bias.ndim - 1)
             parts = [self._with_bias(*pair) for pair in zip(parts, biases, strict=True)]
         return parts
+
+    @property
+    def includes(self) -> tuple[str, ...]:
+        return self.dot.includes
+
+    def describe(self) -> str:
+        return "a joint projection is split by its weight"
 
     def _with_bias(self, y: Array, bias: Array) -> Array:
         """Adds in 16 bits, with the derivative of a float32 addition."""

@@ -9,6 +9,7 @@ it runs in one pass with its gradients, at no extra cost. `logits="auto"` does s
 `logits="blockwise"` also takes other losses, and recomputes their blocks in the backward pass.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,8 +24,10 @@ from jmp_scaling._autocast.patterns.downstream import (
 )
 from jmp_scaling._autocast.patterns.loss_total import WeightedSum
 from jmp_scaling._autocast.patterns.one_pass import OnePassLogits
+from jmp_scaling._autocast.patterns.online_softmax import softmax_sums
 from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.rewrites import Match, Rewrite
+from jmp_scaling._autocast.rewrites import Match
+from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.uses import Use
@@ -53,12 +56,14 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-def is_output_layer(rewrite: Rewrite) -> bool:
-    return isinstance(rewrite, BlockwiseLogits | OnePassLogits)
+def find_fused(context: Context) -> Iterator[Match]:
+    matches = (x.match for x in outcomes(context) if x.match)
+    return (match for match in matches if isinstance(match.rewrite, OnePassLogits))
 
 
-def find(context: Context) -> Iterator[Match]:
-    return (outcome.match for outcome in outcomes(context) if outcome.match)
+def find_blockwise(context: Context) -> Iterator[Match]:
+    found = outcomes(context) if context.options.logits == "blockwise" else ()
+    return (x.match for x in found if x.match and isinstance(x.match.rewrite, BlockwiseLogits))
 
 
 def outcomes(context: Context) -> Iterator[Outcome]:
@@ -95,6 +100,8 @@ def _match(context: Context, matmul: Matmul, dot: Node) -> Match:
     if not insists and (columns < 4 * width or size >= len(loop.rows)):
         raise Unsupported("they are small beside the layer's input or its weight")
     try:
+        if not context.is_on("fused_loss"):
+            raise Unsupported("the rewrite 'fused_loss' is off")
         if devices > 1:  # XLA would gather a sharded weight, or sum its gradient, for every block.
             raise Unsupported("on a mesh, blocks would send more bytes between devices")
         return _one_pass(context, matmul, loop, axis, size).as_match(context.graph)
@@ -102,7 +109,9 @@ def _match(context: Context, matmul: Matmul, dot: Node) -> Match:
         if not insists:
             raise
     matmuls = context.rewrites_of(loop.downstream.indices)
-    return BlockwiseLogits(loop, axis, size, matmuls).as_match(context.graph)
+    return BlockwiseLogits(loop, axis, size, matmuls, _compares(context, loop)).as_match(
+        context.graph
+    )
 
 
 def _one_pass(
@@ -118,11 +127,24 @@ def _one_pass(
         raise Unsupported("another matmul follows")
     if dot.inputs[0] is dot.inputs[1] or not free_axes(dot, 0) or not free_axes(dot, 1):
         raise Unsupported("it is not a matrix times another")
-    matmuls, dtype = ((dot.index, rewrite),), rewrite.recipe.result
-    is_required = context.options.logits == "blockwise"
+    sums = softmax_sums(found.loop) if context.on_gpu and context.is_on("online_softmax") else ()
     return OnePassLogits(
-        found.loop, axis, size, matmuls, found=found, dtype=dtype, is_required=is_required
+        found.loop,
+        axis,
+        size,
+        ((dot.index, dataclasses.replace(rewrite, rounded_on_gpu=())),),
+        _compares(context, found.loop),
+        found=found,
+        dtype=rewrite.recipe.result,
+        softmax_sums=sums,
+        is_required=context.options.logits == "blockwise",
     )
+
+
+def _compares(context: Context, loop: RowLoop) -> bool:
+    """Whether the loop picks a label, and may do so by comparison."""
+    picks = (indexing.axis_of_one_pick(node.eqn) for node in loop.downstream.nodes)
+    return context.is_on("label_comparison") and any(axis is not None for axis in picks)
 
 
 def _find_loop(context: Context, dot: Node, devices: int) -> tuple[RowLoop, SubAxis]:

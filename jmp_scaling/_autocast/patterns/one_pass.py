@@ -1,12 +1,17 @@
 """Runs an output layer, its loss and their gradients in one pass over blocks of rows.
 
-    for block in blocks(x):
+    loss = (cross_entropy(x @ w, labels) * mask).sum() / mask.sum()  # As written.
+
+    for block in blocks(x):                                          # As run.
         loss, dlogits = value_and_grad(f)(block @ w)
         dx[block], dw = dlogits @ w.T, dw + block.T @ dlogits
 
-That takes three matmuls, like the whole logits, where recomputing each block takes four. The
-backward pass only multiplies `dx` and `dw` by the gradient of the loss, which is one number.
-`loss_total.py` says which losses allow this.
+The backward pass only multiplies `dx` and `dw` by the gradient of the loss, which is one number.
+
+Conditions: the layer runs in 16 bits on one device, each row is treated on its own, and the rows'
+losses are added with weights that do not depend on the logits. `loss_total.py` checks that.
+
+Gain: the logits never exist whole. It takes three matmuls, as the whole logits do.
 """
 
 import dataclasses
@@ -22,10 +27,11 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jmp_scaling._autocast.patterns.blockwise import Blockwise
 from jmp_scaling._autocast.patterns.loss_total import WeightedSum
-from jmp_scaling._autocast.patterns.online_softmax import evaluate_softmax_sums
+from jmp_scaling._autocast.patterns.online_softmax import evaluate_softmax_sum
 from jmp_scaling._autocast.patterns.output_layer import OutputLayer
 from jmp_scaling._autocast.rewrites import Subgraph
 from jmp_scaling._base.axes import vary
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.tree import PyTree, is_floating, replaced, widen
 from jmp_scaling._graph.graph import Value
 from jmp_scaling._graph.windows import (
@@ -51,12 +57,18 @@ class OnePassLogits(Blockwise):
     Attributes:
         found: The loop and its weighted sum. Like `loop`, it follows from the other fields.
         dtype: That of the three matmuls' operands.
+        softmax_sums: The positions among the loop's nodes of the sums for "online_softmax".
         is_required: Whether the user asked for blocks, whatever they cost.
     """
 
     found: WeightedSum = dataclasses.field(compare=False)
     dtype: np.dtype
+    softmax_sums: tuple[int, ...]
     is_required: bool
+
+    @property
+    def includes(self) -> tuple[str, ...]:
+        return (*super().includes, *(["online_softmax"] if self.softmax_sums else []))
 
     def describe(self) -> str:
         return f"an output layer and its gradients run in one pass, in blocks of {self.size} rows"
@@ -70,7 +82,9 @@ class OnePassLogits(Blockwise):
             return results, self._total(named(args), results)
 
         with_rule = jax.custom_jvp(results_and_total)
-        with_rule.defjvp(functools.partial(self._derivative, subgraph), symbolic_zeros=True)
+        with_rule.defjvp(
+            blaming(*blamed())(functools.partial(self._derivative, subgraph)), symbolic_zeros=True
+        )
 
         def run(*args: Array) -> list[Array]:
             results, total = with_rule(*args)
@@ -197,8 +211,9 @@ class OnePassLogits(Blockwise):
             def terms_and_results(logits: Array, arrays: list[Array]) -> PyTree:
                 given: dict[Value, Known] = {**known, **dict(zip(others, arrays, strict=True))}
                 given[dot.outputs[0]] = lambda _: head.without_padding(logits)
-                values = BlockEvaluator(given, {"rows": rows}, {"rows": loop.row_axes})
-                evaluate_softmax_sums(loop.downstream, values, given)
+                values = self.block_evaluator(given, rows)
+                for position in self.softmax_sums:
+                    evaluate_softmax_sum(loop.downstream.nodes[position], values, given)
                 return list(map(values.get, weights)), list(map(values.get, loop.results))
 
             x, arrays = head.rows_of_x(rows), [known[value] for value in others]

@@ -1,10 +1,12 @@
-"""Takes a softmax's maximum and its sum in one pass over the logits, on a GPU.
+"""Takes a softmax's maximum and its sum in one pass over a block of logits, on a GPU.
 
     largest = z.max(-1)
     total = exp(z - largest[..., None]).sum(-1)
 
-As written, the sum must wait for the maximum, so the logits are read twice. One reduction over
-pairs of a running maximum and a running sum reads them once.
+Conditions: it is in the fused loss, the logits are float32, and the maximum has no gradient.
+
+Gain: as written, the sum must wait for the maximum, so the logits are read twice. One reduction
+over pairs of a running maximum and a running sum reads them once.
 """
 
 import functools
@@ -16,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jmp_scaling._autocast.patterns.downstream import Downstream
+from jmp_scaling._autocast.patterns.blockwise import RowLoop
+from jmp_scaling._base.blame import blaming
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.windows import BlockEvaluator, Known
@@ -51,17 +54,21 @@ class SoftmaxSum(NamedTuple):
         return None
 
 
-def evaluate_softmax_sums(
-    downstream: Downstream, block: BlockEvaluator[str], known: dict[Value, Known]
-) -> None:
-    """Adds a block's softmax maxima and sums to `known`, which `block` reads."""
-    for found in filter(None, map(SoftmaxSum.at, downstream.nodes)):
-        is_in_loop = all(found.total in values for values in block.tracked.values())
-        if is_in_loop and found.largest not in known and _is_constant_shift(found.largest):
-            _evaluate(found, block, known)
+def softmax_sums(loop: RowLoop) -> tuple[int, ...]:
+    """Returns the positions among a loop's nodes of the first sum that goes with each maximum."""
+    first: dict[Value, int] = {}
+    for position, node in enumerate(loop.downstream.nodes):
+        found = SoftmaxSum.at(node)
+        if found and found.total in loop.row_axes and _is_constant_shift(found.largest):
+            first.setdefault(found.largest, position)
+    return tuple(first.values())
 
 
-def _evaluate(found: SoftmaxSum, block: BlockEvaluator[str], known: dict[Value, Known]) -> None:
+@blaming("online_softmax")
+def evaluate_softmax_sum(node: Node, block: BlockEvaluator[str], known: dict[Value, Known]) -> None:
+    """Adds a block's maximum, and the sum that `node` takes, to `known`, which `block` reads."""
+    found = SoftmaxSum.at(node)
+    assert found is not None
     one_pass = functools.partial(_in_one_pass, found.axes)
     largest, total = by_target(
         functools.partial(_in_two_passes, found.axes),

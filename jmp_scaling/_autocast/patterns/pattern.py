@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.rewrites import Match, Rewrite
-from jmp_scaling._graph.graph import Graph, graph_of
+from jmp_scaling._graph.graph import Graph, Node, graph_of
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._roles.analysis import Analysis
 from jmp_scaling._roles.matmul import Matmul
+
+if TYPE_CHECKING:  # The options import the registry, which imports the patterns.
+    from jmp_scaling._autocast.options import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Context:
     """
 
     analysis: Analysis
-    options: Options
+    options: "Options"
     chosen: Mapping[int, Rewrite | None]
     rewrites: Mapping[int, Rewrite]
     saves_memory: bool
@@ -45,9 +47,19 @@ class Context:
         found = {i: x for i, x in self.analysis.found.items() if isinstance(x, Matmul)}
         return {i: x for i, x in found.items() if not x.location.in_inner_autocast}
 
+    def is_on(self, name: str) -> bool:
+        return name in self.options.rewrites
+
     def rewrites_of(self, indices: Iterable[int]) -> tuple[tuple[int, Rewrite], ...]:
         return tuple((i, self.rewrites[i]) for i in indices if i in self.rewrites)
 
 
+class Declined(NamedTuple):
+    """Code that a pattern recognizes and leaves as written, with the reason for `explain`."""
+
+    node: Node
+    reason: str
+
+
 # No result of a match may be read before the match's last equation.
-Pattern: TypeAlias = Callable[[Context], Iterable[Match]]
+Pattern: TypeAlias = Callable[[Context], Iterable[Match | Declined]]

@@ -1,11 +1,13 @@
-"""Matches an activation that two or three bfloat16 matmuls read, and casts it once for them all.
+"""Casts an activation once for the two or three bfloat16 matmuls that read it, on a GPU.
 
     h = norm(x)
     q, k, v = h @ wq, h @ wk, h @ wv
 
-Their gradients for `h` are then added in bfloat16, which cuBLAS does inside the matmuls. Otherwise
-each gradient is written to memory, and every kernel of the norm's backward pass reads all of them.
-The matmuls also stay separate: to merge them, XLA would copy their weights, results and cotangents.
+Conditions: nothing else reads `h`. The matmuls' gradients for it are added in bfloat16.
+
+Gain: cuBLAS adds them inside the matmuls. Otherwise each gradient is written to memory, and every
+kernel of the norm's backward pass reads all of them. The matmuls also stay separate: to merge them,
+XLA would copy their weights, results and cotangents.
 """
 
 import dataclasses
@@ -77,6 +79,9 @@ class SharedCast(Rewrite):
         (result,) = subgraph.as_written(args)
         return [lax.convert_element_type(result, BFLOAT16)]
 
+    def describe(self) -> str:
+        return "an activation is cast once for its matmuls"
+
 
 @dataclasses.dataclass(frozen=True)
 class LastTwoReaders(Rewrite):
@@ -87,6 +92,10 @@ class LastTwoReaders(Rewrite):
 
     second: HalfMatmul
     third: HalfMatmul
+
+    @property
+    def includes(self) -> tuple[str, ...]:
+        return self.second.includes or self.third.includes
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         known = dict(zip(subgraph.invars, args, strict=True))

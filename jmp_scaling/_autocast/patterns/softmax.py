@@ -1,10 +1,11 @@
-"""Matches a softmax that feeds only 16-bit matmuls, and saves less for its backward pass.
+"""Differentiates a softmax from its 16-bit result, so that its float32 scores need not be saved.
 
     weights = jax.nn.softmax(scores)  # Or written out with `exp` and `sum`.
     out = weights @ values
 
-The matmul saves a 16-bit copy of `weights` anyway. The rewrite computes the softmax's derivative
-from that copy, so the float32 scores need not be saved. The attention pattern also uses `match`.
+Conditions: only 16-bit matmuls read the weights, perhaps after dropout, so they are rounded anyway.
+
+Gain: the matmul saves that 16-bit copy in any case, so the softmax saves nothing more.
 """
 
 import dataclasses
@@ -16,8 +17,9 @@ import numpy as np
 from jax import Array, lax
 
 from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
-from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.patterns.pattern import Context, Declined
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
+from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.markers import SAVED, mark
@@ -97,7 +99,7 @@ def _source_axis(axis: int, nodes: list[Node]) -> int:
     return axis
 
 
-def find(context: Context) -> Iterator[Match]:
+def find(context: Context) -> Iterator[Match | Declined]:
     if not context.saves_memory:
         return
     graph = context.graph
@@ -109,9 +111,12 @@ def find(context: Context) -> Iterator[Match]:
         first, last = (graph.eqns[i] for i in (indices[0], indices[-1]))
         ends = graph.values([first.invars[0], *last.outvars])
         is_whole &= ends == [softmax.scores, softmax.result]
-        if len(dtypes) == 1 and is_whole and (dtype := dtypes.pop()) is not None:
+        if len(dtypes) == 1 and is_whole and (dtype := next(iter(dtypes))) is not None:
             only_matmuls_read = all(user.index in context.chosen for user in softmax.result.users)
             yield Match(indices, NarrowSoftmax(dtype, softmax.axes, only_matmuls_read))
+        elif dtypes - {None}:
+            other_reader = "something besides 16-bit matmuls reads it"
+            yield Declined(softmax.nodes[0], other_reader if is_whole else "its call does more")
 
 
 def _dtypes_of_readers(value: Value, context: Context, depth: int = 8) -> set[np.dtype | None]:
@@ -156,7 +161,7 @@ class NarrowSoftmax(Rewrite):
             return narrow, (y * (tangents[0] - mean)).astype(self.dtype)
 
         with_rule = jax.custom_jvp(softmax)
-        with_rule.defjvp(derivative)
+        with_rule.defjvp(blaming(*blamed())(derivative))
         result = with_rule(*args)
         return [result if self.only_matmuls_read else result.astype(subgraph.outvars[0].aval.dtype)]
 

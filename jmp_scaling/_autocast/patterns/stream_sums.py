@@ -1,9 +1,11 @@
-"""Matches a dense layer that is added to a float32 residual stream, and lets its matmul add it.
+"""Lets a dense layer's matmul add its result to a float32 residual stream, on one GPU.
 
     x = x + (h @ w + bias)
 
-On a GPU the matmul then writes the float32 sum itself, while it computes. Otherwise it writes a
-16-bit result, which a second kernel adds to the stream.
+Conditions: nothing else reads the layer's result, which is then not rounded to 16 bits.
+
+Gain: the matmul writes the float32 sum itself. Otherwise it writes a 16-bit result, which a second
+kernel adds to the stream.
 """
 
 import dataclasses
@@ -72,6 +74,9 @@ class StreamSum(Rewrite):
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
         return [_add(self.dtype, args[self.operand], args[1 - self.operand])]
+
+    def describe(self) -> str:
+        return "a matmul adds its result to the residual stream"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

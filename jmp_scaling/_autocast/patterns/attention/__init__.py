@@ -9,6 +9,6 @@
 constant masks with `fixed_masks`. `layout` and `masking` prepare a kernel's arguments.
 """
 
-from jmp_scaling._autocast.patterns.attention.dispatch import find, is_attention, outcomes
+from jmp_scaling._autocast.patterns.attention.dispatch import find_blockwise, find_fused, outcomes
 
-__all__ = ["find", "is_attention", "outcomes"]
+__all__ = ["find_blockwise", "find_fused", "outcomes"]

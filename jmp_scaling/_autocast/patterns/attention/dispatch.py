@@ -12,7 +12,7 @@ from jmp_scaling._autocast.patterns.attention import fused, in_blocks
 from jmp_scaling._autocast.patterns.attention.recognition import Attention, attentions
 from jmp_scaling._autocast.patterns.downstream import Unsupported
 from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.rewrites import Match, Rewrite
+from jmp_scaling._autocast.rewrites import Match
 from jmp_scaling._jax import sources
 from jmp_scaling._ops import attention_kernels
 from jmp_scaling._ops.attention_kernels import AttentionKernel
@@ -37,11 +37,16 @@ class Outcome(NamedTuple):
     reason: str
 
 
-def is_attention(rewrite: Rewrite) -> bool:
-    return isinstance(rewrite, fused.Fused | in_blocks.BlockwiseAttention)
+def find_fused(context: Context) -> Iterator[Match]:
+    return (match for match in _matches(context) if isinstance(match.rewrite, fused.Fused))
 
 
-def find(context: Context) -> Iterator[Match]:
+def find_blockwise(context: Context) -> Iterator[Match]:
+    matches = _matches(context) if context.options.attention == "blockwise" else ()
+    return (match for match in matches if not isinstance(match.rewrite, fused.Fused))
+
+
+def _matches(context: Context) -> Iterator[Match]:
     if context.options.attention == "plain":
         return
     kernels = [kernel for kernel in attention_kernels.KERNELS if kernel.is_installed()]
@@ -73,6 +78,8 @@ def _choose(
     if context.options.attention == "plain":
         return None, "attention='plain'"
     try:
+        if not context.is_on("fused_attention"):
+            raise Unsupported("the rewrite 'fused_attention' is off")
         return fused.match(context, attention, kernels), ""
     except Unsupported as why:
         reason = str(why)

@@ -1,9 +1,11 @@
-"""Replaces an attention by a call to a fused kernel, where the two are provably equivalent.
+"""Runs an attention in a fused kernel: cuDNN's on an NVIDIA GPU, and splash on a TPU.
 
     out = softmax(jnp.where(mask, q @ k.mT * scale + bias, -1e9)) @ v
 
-Any layout matches, with any number of scales, masks and biases. Nothing else may happen between
-the two dots, and nothing else may read the scores or the weights.
+Conditions: any layout matches, with any number of scales, masks and biases. Nothing else may happen
+between the two dots, and nothing else may read the scores or the weights.
+
+Gain: the scores are never in memory. A device with no kernel recomputes them in the backward pass.
 """
 
 import dataclasses
@@ -169,6 +171,9 @@ class Fused(Rewrite):
         arrays = without_explicit_axes(prepare, [jax.NamedSharding(mesh, s) for s in specs])(*args)
         attend = jax.shard_map(self._attend, mesh=mesh, in_specs=tuple(specs), out_specs=qkv)
         return without_explicit_axes(finish, [result.aval.sharding])(attend(*arrays), arrays, args)
+
+    def describe(self) -> str:
+        return "an attention runs in a kernel, on a device that has one"
 
     def _attend(self, *arrays: Array) -> Array:
         # In `shard_map`, a derivative rule needs its arguments to vary along the same mesh axes.

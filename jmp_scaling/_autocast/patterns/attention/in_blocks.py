@@ -1,9 +1,11 @@
-"""Runs an attention that no kernel supports a block of queries at a time.
+"""Runs an attention that has no kernel a block of queries at a time, if the option asks for it.
 
     out = dropout(softmax(jnp.where(causal, 30 * jnp.tanh(q @ k.mT / 30), -1e9))) @ v
 
-The model's code runs unchanged on each block, so it may do anything that keeps the queries
-independent. Under a constant mask, such as `causal`, each block also skips the keys it cannot see.
+Conditions: `attention="blockwise"`. The model's code runs unchanged on each block, so it may do
+anything that keeps the queries independent.
+
+Gain: memory is linear in the length. The backward pass recomputes each block.
 """
 
 import contextlib
@@ -16,6 +18,7 @@ from jmp_scaling._autocast.patterns.blockwise import Blockwise, KeySkipping, Row
 from jmp_scaling._autocast.patterns.downstream import Unsupported
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match
+from jmp_scaling._base.blame import blaming
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._jax import traits
@@ -34,17 +37,23 @@ def match(context: Context, attention: Attention) -> Match:
         raise Unsupported("it fits in one block")
     loop, skipping = RowLoop.of(attention.downstream, attention.rows), None
     if loop.rows == range(rows) and list(loop.results) == attention.second.outputs:
-        with contextlib.suppress(Unsupported):
-            skipping = _key_skipping(attention, context.analysis.constants)
+        if context.is_on("key_skipping"):
+            with blaming("key_skipping"), contextlib.suppress(Unsupported):
+                skipping = key_skipping(attention, context.analysis.constants)
     matmuls = context.rewrites_of(attention.downstream.indices)
-    rewrite = BlockwiseAttention(loop, attention.rows, ATTENTION_BLOCK, matmuls, skipping)
+    rewrite = BlockwiseAttention(loop, attention.rows, ATTENTION_BLOCK, matmuls, skipping=skipping)
     return rewrite.as_match(context.graph)
 
 
-def _key_skipping(attention: Attention, constants: Constants) -> KeySkipping | None:
-    """Returns the range of keys that each block of queries needs, or None if all need every key.
+def key_skipping(attention: Attention, constants: Constants) -> KeySkipping | None:
+    """Lets each block of an attention's queries skip the keys that a constant mask hides from it.
 
-    Under a causal mask, for example, the first block needs only the first `ATTENTION_BLOCK` keys.
+        jnp.where(jnp.tri(length, dtype=bool), scores, -1e9)
+
+    Conditions: only the softmax mixes keys, no bias can cancel the mask, and a weight of 0 is still
+    0 at the second dot. Otherwise this returns None.
+
+    Gain: nearly half of the arithmetic under a causal mask, and more under a window.
     """
     softmax, (rows, keys) = attention.softmax(), attention.lengths
     mods = ScoreMods.of(attention, constants)

@@ -1,10 +1,12 @@
-"""Matches a convolution of another's normalized result, and saves one array instead of two.
+"""Recomputes the normalized result of one convolution for the next, instead of saving it.
 
     y = conv(x)
     conv(relu(batch_norm(y)))
 
-The norm's gradient needs `y`, and the second convolution's needs its own operand. The backward pass
-computes that operand again, in the kernel that reads `y` for the norm's sums.
+Conditions: both convolutions run in 16 bits. No value changes.
+
+Gain: one saved array instead of two. The norm's gradient needs `y`, and the kernel that reads it
+for the norm's sums also computes the second convolution's operand again.
 """
 
 import dataclasses
@@ -14,7 +16,7 @@ from jax import Array
 
 from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._autocast.patterns.convnets.batch_norm import normalizes
-from jmp_scaling._autocast.patterns.convnets.convolutions import lowered, path_to
+from jmp_scaling._autocast.patterns.convnets.convolutions import convnet_nodes, lowered, path_to
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._jax.markers import recomputed_cast
@@ -24,7 +26,7 @@ from jmp_scaling._jax.types import Shape
 def find(context: Context) -> Iterator[Match]:
     if not context.saves_memory or context.options.recompute:
         return
-    for node in context.graph.nodes:
+    for node in convnet_nodes(context):
         rewrite = lowered(node, context)
         if not rewrite or rewrite != context.rewrites.get(node.index):  # As under `diagnose`.
             continue

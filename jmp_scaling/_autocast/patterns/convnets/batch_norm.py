@@ -1,10 +1,12 @@
-"""Matches the last steps of BatchNorm, GroupNorm or InstanceNorm, and saves a backward pass.
+"""Combines the coefficients of BatchNorm, GroupNorm or InstanceNorm into one scale and one shift.
 
     y = (x - mean) * lax.rsqrt(variance + epsilon) * gain + bias
 
-JAX's derivative sums a whole array for each of the four coefficients, and XLA needs two passes over
-memory for those sums. The rewrite combines the small coefficients first, into one scale and one
-shift. That leaves two sums, which share a pass.
+Conditions: the norm is float32, in a function with a 16-bit convolution. Only the order of the
+float32 operations changes.
+
+Gain: JAX's derivative sums a whole array for each of the four coefficients, and XLA needs two
+passes over memory for those sums. This leaves two sums, which share a pass.
 """
 
 import dataclasses
@@ -15,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jmp_scaling._autocast.patterns.convnets.convolutions import convnet_nodes
 from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import FLOAT32
@@ -86,7 +89,7 @@ def _whole_norm(node: Node) -> list[Step]:
 
 
 def find(context: Context) -> Iterator[Match]:
-    for steps in filter(None, map(_whole_norm, context.graph.nodes)):
+    for steps in filter(None, map(_whole_norm, convnet_nodes(context))):
         if any(normalizes(step.node) for step in steps):
             *earlier, last = sorted({step.node.index for step in steps})
             yield Match((last,), CombinedNorm(), tuple(earlier))

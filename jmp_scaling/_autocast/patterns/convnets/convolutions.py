@@ -26,6 +26,13 @@ def lowered(node: Node | None, context: Context) -> HalfMatmul | None:
     return None if where.in_jvp_rule or where.in_backward_rule or where.backward else rewrite
 
 
+def convnet_nodes(context: Context) -> list[Node]:
+    """Returns a graph's nodes if it has a 16-bit convolution and no partial sums, or else none."""
+    graph = context.graph
+    is_convnet = any(lowered(node, context) for node in graph.nodes)
+    return graph.nodes if is_convnet and not any(map(traits.has_partial_sums, graph.eqns)) else []
+
+
 def is_bfloat16(node: Node | None, context: Context) -> bool:
     """Whether a node is a convolution that rounds its operands and its result to bfloat16."""
     rewrite = lowered(node, context)

@@ -1,11 +1,12 @@
-"""Matches a ResNet's residual additions, and lets the stream cross memory in bfloat16.
+"""Rounds a ResNet's residual stream and its gradient to bfloat16 in each block.
 
     x = relu(x + batch_norm(conv(... conv(x))))
 
-A convolution rounds `x` anyway. The addition reads that rounded copy, so no float32 copy is
-written, and likewise for the gradient. Rounding would lose small increments, so the rewrite needs a
-branch of unit size: one that is normalized, and not scaled by a step size afterwards. float16 is
-left alone, because the stream's gradient could overflow it.
+Conditions: a convolution rounds `x` anyway. Rounding would lose small increments, so the branch
+must be of unit size: normalized, and not scaled by a step size afterwards. float16 is left alone,
+because the stream's gradient could overflow it.
+
+Gain: the addition reads the rounded copy, so no float32 copy is written in either pass.
 """
 
 import dataclasses
@@ -17,8 +18,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmp_scaling._autocast.patterns.convnets import batch_norm
-from jmp_scaling._autocast.patterns.convnets.convolutions import is_bfloat16, path_to
-from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._autocast.patterns.convnets.convolutions import convnet_nodes, is_bfloat16, path_to
+from jmp_scaling._autocast.patterns.pattern import Context, Declined
 from jmp_scaling._autocast.rewrites import Match, Rewrite, Subgraph
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.graph import Node, Value
@@ -38,9 +39,13 @@ class _Block(NamedTuple):
     branches: list[Matmul | None]
 
 
-def find(context: Context) -> Iterator[Match]:
+def find(context: Context) -> Iterator[Match | Declined]:
     for blocks in _streams(context):
-        if len(blocks) <= _MOST_BLOCKS and not _is_iteration(blocks):
+        if len(blocks) > _MOST_BLOCKS:
+            yield Declined(blocks[0].add, f"the stream has over {_MOST_BLOCKS} blocks")
+        elif _is_iteration(blocks):
+            yield Declined(blocks[0].add, "its blocks are in a loop, or repeat a weight")
+        else:
             for block in blocks:
                 yield from _matches(block)
 
@@ -49,7 +54,7 @@ def _streams(context: Context) -> list[list[_Block]]:
     """Returns the runs of blocks in which each block adds to the result of an earlier one."""
     streams: list[list[_Block]] = []
     stream_of: dict[Node | None, list[_Block]] = {}
-    for node in context.graph.nodes:
+    for node in convnet_nodes(context):
         if not is_float32_sum(node):
             continue
         block = _Block(node, [_last_convolution(x, context) for x in node.inputs])

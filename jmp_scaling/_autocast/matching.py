@@ -1,0 +1,36 @@
+"""Running the registry's patterns on one jaxpr, and choosing among their matches."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jmp_scaling._autocast.patterns import biases
+from jmp_scaling._autocast.patterns.pattern import Context, Declined
+from jmp_scaling._autocast.registry import REWRITES
+from jmp_scaling._autocast.rewrites import Match, Plan
+from jmp_scaling._base.blame import blaming
+
+
+def plan(context: Context) -> Plan:
+    """Returns the patterns' matches, and one for each matmul and call that no pattern took."""
+    if context.is_on("biases"):
+        with blaming("biases"):
+            rewrites = {**context.rewrites, **biases.scaled_dots_with_a_bias(context)}
+        context = dataclasses.replace(context, rewrites=rewrites)
+    found = [x._replace(name=name) for name, x in search(context) if isinstance(x, Match)]
+    found += [Match((index,), rewrite) for index, rewrite in context.rewrites.items()]
+    chosen: list[Match] = []
+    taken: set[int] = set()
+    for match in found:
+        if taken.isdisjoint(match.indices):
+            chosen.append(match)
+            taken.update(match.indices)
+    return tuple(sorted(chosen, key=lambda match: match.indices))
+
+
+def search(context: Context) -> Iterator[tuple[str, Match | Declined]]:
+    """Yields what each pattern that is on finds, with the pattern's name."""
+    for name, entry in REWRITES.items():
+        if entry.find and context.is_on(name):
+            with blaming(name):
+                found = list(entry.find(context))
+            yield from ((name, x) for x in found)
