@@ -1,5 +1,8 @@
 """Makes a CPU behave as a machine with one GPU does, for `pytest --rehearse-gpu`."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,6 +10,8 @@ from jax.extend.core import primitives
 from jax.interpreters import mlir
 
 from jmp_scaling._jax import target
+
+_for_the_whole_run = contextlib.ExitStack()
 
 
 def start():
@@ -17,18 +22,25 @@ def start():
     jax.devices = lambda backend=None: devices(backend) if backend else devices()[:1]
     jax.device_count = lambda backend=None: len(jax.devices(backend))
     jax.make_mesh = lambda *args, devices=None: make_mesh(*args, devices=devices or jax.devices())
-    for owner, name in [(target, "_target"), (target.Target, "default")]:
-        setattr(owner, name, _as_gpu(getattr(owner, name)))
-    target.Target.capability = ()  # No card's own kernels can run here.
+    _for_the_whole_run.enter_context(as_if_on_gpu(meshes_too=False))
 
 
-def _as_gpu(find_target):
-    """Gives a program for one device the GPU's rewrites. One for several is meant for the CPUs."""
+@contextlib.contextmanager
+def as_if_on_gpu(meshes_too=True):
+    """Makes the package take the CPU for an NVIDIA GPU, so that a GPU's rewrites run here."""
+    default = _as_gpu(target.Target.default, meshes_too=True)  # That guess ignores the devices.
+    with (
+        mock.patch.object(target, "_target", _as_gpu(target._target, meshes_too)),
+        # Without a capability, no card's own kernels are tried.
+        mock.patch.multiple(target.Target, default=default, capability=()),
+    ):
+        yield
 
+
+def _as_gpu(find_target, meshes_too):
     def find(*args):
         found = find_target(*args)
-        is_traced = find_target.__name__ == "default"  # That guess ignores the program's devices.
-        is_gpu = found.platform == "cpu" and (found.devices == 1 or is_traced)
+        is_gpu = found.platform == "cpu" and (found.devices == 1 or meshes_too)
         return found._replace(platform="cuda") if is_gpu else found
 
     return find

@@ -1,0 +1,65 @@
+"""The ways to differentiate a program. Each returns the loss, `aux` and a tree of derivatives."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tests.fuzz.prelude import read
+
+
+def two_devices():
+    return jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
+
+
+def grad(loss, params, batch):
+    (value, aux), grads = jax.value_and_grad(loss, has_aux=True)(params, batch)
+    return {"loss": value, "aux": aux, "grads": grads}
+
+
+def grad_of_jit(loss, params, batch):
+    return grad(jax.jit(loss), params, batch)
+
+
+def grad_of_aux(loss, params, batch):
+    """The caller differentiates what the function seemed to return only for logging."""
+
+    def both(params, batch):
+        value, aux = loss(params, batch)
+        return value + sum(map(read, aux)), aux
+
+    return grad(both, params, batch)
+
+
+def vmap(loss, params, batch):
+    batches = jax.tree.map(lambda x: jnp.stack([x, x[::-1]]), batch)
+    return jax.vmap(lambda batch: grad(loss, params, batch))(batches)
+
+
+def shard_map(loss, params, batch):
+    def on_device(params, batch):
+        value, aux = loss(params, batch)
+        return lax.pmean(value, "data"), [jnp.asarray(x)[None] for x in aux]
+
+    specs = jax.P(), jax.P("data")
+    everywhere = jax.shard_map(on_device, mesh=two_devices(), in_specs=specs, out_specs=specs)
+    return grad(everywhere, params, batch)
+
+
+def hvp(loss, params, batch):
+    def gradient(params):
+        found = grad(loss, params, batch)
+        return found.pop("grads"), found
+
+    _, products, found = jax.jvp(gradient, [params], [params], has_aux=True)
+    return found | {"grads": products}
+
+
+DERIVATIVES = {
+    "grad": grad,
+    "grad of jit": grad_of_jit,
+    "grad of aux": grad_of_aux,
+    "vmap": vmap,
+    "shard_map": shard_map,
+    "mesh": grad,  # With the batch split over an Auto mesh.
+    "hvp": hvp,
+}
