@@ -42,9 +42,24 @@ def flat(tree):
     return np.concatenate([np.asarray(x).astype(np.float64).ravel() for x in jax.tree.leaves(tree)])
 
 
-def error(actual, expected):
-    """The relative L2 error over whole trees."""
+def whole_error(actual, expected):
+    """The relative L2 error over whole trees. It hides a fault in a small leaf: prefer `error`."""
     return np.linalg.norm(flat(actual) - flat(expected)) / np.linalg.norm(flat(expected))
+
+
+def error(actual, expected):
+    """The largest relative L2 error of any leaf. It is NaN if any value is.
+
+    A leaf that is zero but for float32's noise, as the gradient of a bias before a norm is, has no
+    size of its own. Its error is relative to the whole tree.
+    """
+    whole, errors = np.linalg.norm(flat(expected)), []
+    for ours, exact in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        size = np.linalg.norm(flat(exact))
+        errors.append(
+            np.linalg.norm(flat(ours) - flat(exact)) / (size if size > 1e-7 * whole else whole)
+        )
+    return np.max(errors)
 
 
 def equations(jaxpr):

@@ -137,8 +137,8 @@ def safe_scales(gradients: Iterable[tuple[TensorStats, np.dtype]]) -> tuple[floa
         # At each scale, a value's squared error is that of rounding to the subnormals' spacing,
         # and at most its own square.
         lost = np.minimum(squares, spacing[:, None] ** 2 / 12) @ counts
-        low = max(low, powers[np.argmax(lost <= 1e-6 * (squares @ counts))])
-    return 2.0 ** int(low), 2.0 ** int(high)
+        low = max(low, int(powers[np.argmax(lost <= 1e-6 * (squares @ counts))]))
+    return 2.0**low, 2.0**high
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -16,7 +16,7 @@ import jmp_scaling as js
 import jmp_scaling.nnx
 from jmp_scaling._jax.pooling import Window
 from jmp_scaling._ops.max_pool import MaxPool
-from tests.helpers import NOISE, equations, error, flat, normal
+from tests.helpers import NOISE, equations, error, flat, normal, whole_error
 
 POLICY = "mixed_bfloat16"
 NORM, STREAM = "sums in one pass", "stream is rounded"
@@ -166,8 +166,10 @@ def test_a_resnets_gradient_is_as_accurate_as_a_hand_casts():
     args = models.materialise(models.convnet_args(blocks=4, channels=8, batch=8, size=8))
     assert count(STREAM, models.convnet_loss, *args) == 2
     exact = grad(models.convnet_loss, *args)
-    ours = error(grad(js.autocast(models.convnet_loss, POLICY), *args), exact)
-    assert NOISE < ours <= error(grad(models.cast_by_hand(models.convnet_loss), *args), exact)
+    ours = grad(js.autocast(models.convnet_loss, POLICY), *args)
+    by_hand = grad(models.cast_by_hand(models.convnet_loss), *args)
+    assert NOISE < whole_error(ours, exact) <= whole_error(by_hand, exact)
+    assert error(ours, exact) < 1.1 * error(by_hand, exact)
 
 
 def on_mesh(fn, x, kind=jax.sharding.AxisType.Explicit):

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jmp_scaling as js
-from tests.helpers import error, normal
+from tests.helpers import error, normal, whole_error
 
 DTYPES = {"float8": "float8_e4m3fn", "mxfp8": "mxfp8", "nvfp4": "nvfp4", "int8": "int8"}
 every = pytest.mark.parametrize("name", DTYPES)
@@ -62,7 +62,7 @@ def test_scopes_and_diagnose(name):
     scoped = js.precision_scope(f"mixed_{name}")(loss)
     report = js.diagnose(scoped, "mixed_bfloat16")(PARAMS, X)
     cast = js.autocast(scoped, "mixed_bfloat16", widen_params=True)  # As `diagnose` takes it.
-    measured = error(jax.grad(cast)(PARAMS, X), jax.grad(loss)(PARAMS, X))
+    measured = whole_error(jax.grad(cast)(PARAMS, X), jax.grad(loss)(PARAMS, X))
     assert {m.info.dtype for m in report.matmuls} == {DTYPES[name]}
     assert report.gradient_error == pytest.approx(measured, rel=0.02)
 

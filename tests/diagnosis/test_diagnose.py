@@ -9,7 +9,7 @@ from jax import lax
 
 import jmp_scaling as js
 from tests.constructs import CONSTRUCTS, W, X, layer
-from tests.helpers import error, mlp_batch, mlp_loss, mlp_params, poisoned
+from tests.helpers import error, mlp_batch, mlp_loss, mlp_params, poisoned, whole_error
 
 F16 = "mixed_float16"
 EYE = jnp.eye(4)
@@ -26,7 +26,7 @@ def test_a_healthy_pass():
     ours = jax.grad(lambda p: 1024 * js.autocast(mlp_loss, F16)(p, batch))(params)
     with jax.default_matmul_precision("highest"):
         exact = optax.tree.scale(1024, jax.grad(mlp_loss)(params, batch))
-    assert report.gradient_error == pytest.approx(error(ours, exact), rel=1e-2)
+    assert report.gradient_error == pytest.approx(whole_error(ours, exact), rel=1e-2)
     assert report.gradient_errors["w2"] == pytest.approx(error(ours["w2"], exact["w2"]), rel=1e-2)
     assert "The pass is finite" in str(report) and "<table>" in report._repr_html_()
 

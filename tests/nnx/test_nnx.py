@@ -6,7 +6,7 @@ from flax import nnx
 
 import jmp_scaling as js
 import jmp_scaling.nnx
-from tests.helpers import bits, compilations, error, mlp_batch, poisoned
+from tests.helpers import bits, compilations, error, mlp_batch, poisoned, whole_error
 
 BATCH, F16 = mlp_batch(), "mixed_float16"
 
@@ -54,7 +54,8 @@ def test_autocast_updates_the_module(transform, call):
     with jax.default_matmul_precision("highest"):  # TF32 rounds as float16 does.
         assert 0 < error(result, call(lambda f: f, exact)) < 3e-3
     assert draws(ours) == draws(exact) == 1
-    assert error(nnx.state(ours, nnx.BatchStat), nnx.state(exact, nnx.BatchStat)) < 1e-4
+    statistics = nnx.state(ours, nnx.BatchStat), nnx.state(exact, nnx.BatchStat)
+    assert whole_error(*statistics) < 1e-4 and error(*statistics) < 3e-3
 
 
 def test_rules_new_variables_and_lost_attributes():

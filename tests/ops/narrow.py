@@ -73,5 +73,5 @@ def draws(fn, a, b):
 def assert_unbiased(stacks, means):
     """Checks that averaging each stack of draws shrinks its error as fast as noise would."""
     for stack, mean in zip(map(np.asarray, stacks), means, strict=True):
-        noise = error(stack, [mean] * len(stack))
+        noise = error(stack, np.broadcast_to(mean, stack.shape))
         assert error(stack.mean(0), mean) < 1.2 * noise / len(stack) ** 0.5

@@ -11,7 +11,7 @@ from matplotlib import pyplot
 
 import jmp_scaling as js
 from jmp_scaling._tuning import costs
-from tests.helpers import compilations, error, normal
+from tests.helpers import compilations, normal, whole_error
 
 HALF = ["mixed_bfloat16", "float32"]
 WIDTHS = [64, 128, 64, 192, 64]
@@ -38,7 +38,7 @@ def gradient_error(policy, rules, x=X):
     cast = js.autocast(loss, policy, rules=rules)
     with jax.default_matmul_precision("highest"):
         exact = jax.grad(loss)(PARAMS, x)
-    return error(jax.grad(cast)(PARAMS, x), exact)
+    return whole_error(jax.grad(cast)(PARAMS, x), exact)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -118,7 +118,7 @@ def test_by_outputs():
     report = tune(model, HALF, 0.005, by="outputs")(PARAMS, X)
     ours = js.autocast(model, report.policy, rules=report.rules)(PARAMS, X)
     assert 0 < report.error <= 0.005
-    assert report.error == pytest.approx(error(ours, model(PARAMS, X)), rel=0.05)
+    assert report.error == pytest.approx(whole_error(ours, model(PARAMS, X)), rel=0.05)
 
 
 def test_given_rules_stay():
@@ -171,7 +171,7 @@ def test_equinox():
     grads = [
         eqx.filter_grad(f)(mlp, X) for f in (js.autocast(fn, report.policy, rules=report.rules), fn)
     ]
-    assert report.error == pytest.approx(error(*grads), rel=0.05)
+    assert report.error == pytest.approx(whole_error(*grads), rel=0.05)
 
 
 @pytest.mark.parametrize("by", ["gradient", "outputs"])
