@@ -76,14 +76,14 @@ def run(jaxpr: Jaxpr, plan: Plan, saves: SavePolicy | None, *args: Array) -> lis
 
 def _schedule(jaxpr: Jaxpr, plan: Plan) -> list[_Task]:
     """Returns the rewrites, and the equations that no rewrite replaces, in order."""
-    body = opened(jaxpr)
+    graph = graph_of(jaxpr)
     ending_at = {match.indices[-1]: match for match in plan}
     replaced = {index for match in plan for index in match.indices}
     inlined = {index for match in plan for index in match.inlined}
-    needed, tasks = set(variables(body.outvars)), []
-    for index, eqn in reversed(list(enumerate(body.eqns))):
+    needed, tasks = set(variables(opened(jaxpr).outvars)), []
+    for index, eqn in reversed(list(enumerate(graph.eqns))):
         if match := ending_at.get(index):
-            subgraph = Subgraph.of_match(graph_of(jaxpr), match, needed)
+            subgraph = Subgraph.of_match(graph, match, needed)
             tasks.append(_Task(subgraph, match.rewrite, match.names))
         elif index in replaced or (index in inlined and needed.isdisjoint(eqn.outvars)):
             continue

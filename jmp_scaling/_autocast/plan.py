@@ -20,6 +20,7 @@ from jmp_scaling._autocast.weight_gradients import sole_reader_of_operand
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.dataflow import Frame
+from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax import cache, calls, versions
 from jmp_scaling._jax.names import Op, op
@@ -96,7 +97,7 @@ class Planner:
                 rewrite = chosen[index] = self.choose(item).rewrite
                 rewrite = self.watch(item, rewrite) if self.watch else rewrite
             elif isinstance(item, CallSite):
-                eqn = versions.opened(analysis.jaxpr).eqns[index]
+                eqn = graph_of(analysis.jaxpr).eqns[index]
                 rewrite = self._call(item, eqn, saves_memory)
             if rewrite is not None:
                 rewrites[index] = rewrite

@@ -8,7 +8,7 @@ import bisect
 import dataclasses
 import functools
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ class Node:
         eqn: Its equation.
         op: The name of the equation's primitive.
         position: Its index among the graph's nodes.
-        index: The index in the jaxpr of its equation, or of the inlined call that it came from.
+        index: The index in the graph of its equation, or of the inlined call that it came from.
         inside: The inlined calls that it came from, outermost first.
     """
 
@@ -89,18 +89,19 @@ class Graph:
     """The operations of a jaxpr, in order. A loop, a branch or a call with matmuls is one node.
 
     Attributes:
+        eqns: The jaxpr's equations, after `_flattened`. An index refers to these.
         inputs: The jaxpr's constants, and then its inputs.
         analyses: A cache for results that are computed from this graph alone.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         body = opened(jaxpr)
-        self.eqns = body.eqns
+        self.eqns = list(_flattened(body.eqns))
         self.nodes: list[Node] = []
         self.analyses: dict[Hashable, Any] = {}
         self._values = {v: Value(v.aval) for v in (*body.constvars, *body.invars)}
         self.inputs = list(self._values.values())
-        for index, eqn in enumerate(body.eqns):
+        for index, eqn in enumerate(self.eqns):
             self._add(eqn, self._values, index, ())
         self.outputs = self.values(body.outvars)
         for value in self.outputs:
@@ -159,6 +160,39 @@ def _read(known: dict[Atom, Value], atoms: Iterable[Atom]) -> list[Value]:
     ]
 
 
+def upstream(values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
+    """Returns `values` and all that they are computed from, but nothing behind `stop`."""
+    found, pending = dict[Value, None](), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found[value] = None
+            pending += value.maker.inputs if value.maker and value not in stop else ()
+    return list(found)
+
+
+def _flattened(eqns: Iterable[Eqn]) -> Iterator[Eqn]:
+    """Yields the equations, with a body's own in place of each inlined call that is irregular.
+
+    A rewrite finds nodes, but replaces whole equations. The two agree only if a call has one result
+    that depends on all its operands. Otherwise, replacing the call for the sake of one result would
+    lose the others, and an unread operand would keep a value alive that no node reads.
+    """
+    for eqn in eqns:
+        if op(eqn) != Op.JIT or not _is_inlined(eqn) or _is_regular(eqn):
+            yield eqn
+        else:
+            yield from _flattened(calls.equations_of(eqn))
+
+
+def _is_regular(call: Eqn) -> bool:
+    graph = graph_of(calls.bodies(call)[0].jaxpr)
+    if _is_regular not in graph.analyses:
+        has_one_result = len(graph.outputs) == 1 and graph.outputs[0].maker is not None
+        reads_all = set(upstream(graph.outputs)).issuperset(graph.inputs)
+        graph.analyses[_is_regular] = has_one_result and reads_all
+    return graph.analyses[_is_regular]
+
+
 def _is_inlined(eqn: Eqn) -> bool:
     """Whether a call equals its body, gradient included, and has nothing in it to lower."""
     if op(eqn) != Op.JIT:
@@ -168,7 +202,9 @@ def _is_inlined(eqn: Eqn) -> bool:
             return False
     if opened(calls.bodies(eqn)[0].jaxpr).constvars or eqn.effects:
         return False
-    return not calls.contains(eqn, lambda e: matmuls.is_matmul_like(e) or calls.has_user_rule(e))
+    if calls.contains(eqn, lambda e: matmuls.is_matmul_like(e) or calls.has_user_rule(e)):
+        return False
+    return op(eqn) != Op.JIT or not calls.has_own_shardings(eqn) or _is_regular(eqn)
 
 
 def depend_on_inputs(jaxpr: Jaxpr) -> list[bool]:

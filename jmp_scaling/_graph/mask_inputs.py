@@ -23,7 +23,7 @@ from jax.extend import core
 from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.uses import Use, uses_of_inputs
 from jmp_scaling._jax import calls, closures, matmuls, traits, versions
-from jmp_scaling._jax.evaluate import evaluate, variables
+from jmp_scaling._jax.evaluate import evaluate, run_equations, variables
 from jmp_scaling._jax.names import CUSTOM_RULES, Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
 from jmp_scaling._jax.versions import is_hijax_call, opened
@@ -71,7 +71,7 @@ def with_masks_made_inside(jaxpr: Jaxpr) -> Jaxpr:
             known.update(zip(eqn.outvars, results, strict=True))
             return results
 
-        return evaluate(jaxpr, args, apply)
+        return run_equations(graph_of(jaxpr).eqns, known, body.outvars, apply)
 
     return calls.retrace(run, jaxpr)
 
@@ -121,7 +121,7 @@ def _masks_of(call: Eqn, jaxpr: Jaxpr) -> _Masks:
                 eqns.update(indices)
                 sources.update(dict.fromkeys(read))
     # A source of one mask may be an intermediate result of another, and so be computed inside.
-    made = {v for index in eqns for v in opened(jaxpr).eqns[index].outvars}
+    made = {v for index in eqns for v in graph_of(jaxpr).eqns[index].outvars}
     return _Masks(tuple(positions), tuple(sorted(eqns)), tuple(v for v in sources if v not in made))
 
 
@@ -148,7 +148,7 @@ def _equations_for(mask: Atom, jaxpr: Jaxpr) -> tuple[set[int], list[Atom]]:
 
 def _new_body(jaxpr: Jaxpr, call: Eqn, masks: _Masks) -> FlatFunction:
     """Returns the call's body as a function of the masks' sources and then its other inputs."""
-    inner, outer = calls.bodies(call)[0].jaxpr, opened(jaxpr)
+    inner, outer = calls.bodies(call)[0].jaxpr, graph_of(jaxpr)
 
     def body(*args: Array) -> list[Array]:
         known, rest = dict(zip(masks.sources, args, strict=False)), iter(args[len(masks.sources) :])

@@ -18,7 +18,7 @@ from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import calls, sources, versions
-from jmp_scaling._jax.evaluate import evaluate
+from jmp_scaling._jax.evaluate import inputs_of, run_equations
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn
 
@@ -112,7 +112,8 @@ class _Evaluation:
                     tapped.update(new)
             return [values.get(x, x.literal) for x in graph.values(eqn.outvars)]
 
-        return evaluate(frame.jaxpr, inputs, apply), tapped
+        known, outputs = inputs_of(frame.jaxpr, inputs), versions.opened(frame.jaxpr).outvars
+        return run_equations(graph.eqns, known, outputs, apply), tapped
 
     def _apply(
         self, frame: Frame, node: Node, args: _Arrays, given: _Results

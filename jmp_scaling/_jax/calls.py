@@ -5,7 +5,7 @@ This module finds their bodies, and binds them again with new bodies.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jax import versions
 from jmp_scaling._jax.names import CUSTOM_RULES, PLAIN_RULE_FUNCTIONS, Op, op
 from jmp_scaling._jax.sources import JAX_FOLDER
-from jmp_scaling._jax.types import Eqn, FlatFunction, Jaxpr, Params
+from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr, Params
 from jmp_scaling._jax.versions import is_hijax_call, opened
 
 # `wrap(rule, positions, *args)` runs in place of `rule(*args)`. `positions` says which of the
@@ -87,6 +87,32 @@ def retrace(fn: FlatFunction, like: Jaxpr, dtypes: Sequence[np.dtype | None] = (
     pairs = itertools.zip_longest((v.aval for v in opened(like).invars), dtypes)
     avals = (x if dtype is None else x.update(dtype=dtype) for x, dtype in pairs)
     return versions.as_body(jax.make_jaxpr(fn)(*avals), like)
+
+
+def equations_of(call: Eqn) -> list[Eqn]:
+    """Returns equations that compute a `jit` call's results from its operands, in its place."""
+    body = opened(bodies(call)[0].jaxpr)
+    made = {v for eqn in body.eqns for v in eqn.outvars}
+    names: dict[Atom, Atom] = dict(zip(body.invars, call.invars, strict=True))
+
+    def renamed(v: Atom) -> Atom:
+        return v if isinstance(v, core.Literal) else names[v]
+
+    copied = []  # A result that is an operand, a literal or another result needs an equation too.
+    for inner, outer in zip(body.outvars, call.outvars, strict=True):
+        if isinstance(inner, core.Literal) or inner in names:
+            copied.append((inner, outer))
+        else:
+            names[inner] = outer
+    names |= {v: cast(Atom, core.Var(v.aval)) for v in made if v not in names}
+    eqns = []
+    for eqn in body.eqns:
+        scopes = call.source_info.name_stack + eqn.source_info.name_stack
+        inputs, outputs = list(map(renamed, eqn.invars)), list(map(renamed, eqn.outvars))
+        source = call.source_info.replace(name_stack=scopes)
+        eqns.append(eqn.replace(invars=inputs, outvars=outputs, source_info=source))
+    copy = call.replace(primitive=jax.lax.copy_p, params={})
+    return eqns + [copy.replace(invars=[renamed(x)], outvars=[y]) for x, y in copied]
 
 
 def while_layout(eqn: Eqn) -> tuple[int, int]:

@@ -36,7 +36,7 @@ class Eqn(Protocol):
     source_info: source_info_util.SourceInfo
     ctx: Any  # JAX does not export its type.
 
-    def replace(self, *, params: Params) -> "Eqn": ...
+    def replace(self, **fields: object) -> "Eqn": ...
 
 
 class OpenJaxpr(Protocol):

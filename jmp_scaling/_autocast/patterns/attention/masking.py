@@ -28,7 +28,7 @@ from jmp_scaling._autocast.patterns.attention.score_mods import AxisMap, Term
 from jmp_scaling._base.axes import vary
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.constants import Constants
-from jmp_scaling._graph.graph import Value
+from jmp_scaling._graph.graph import Value, upstream
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import BlockEvaluator, Known, Window, slice_of, varying_axes
 from jmp_scaling._jax import cache
@@ -88,12 +88,8 @@ class MaskSource(NamedTuple):
 
     def _sources_of(self, value: Value) -> list[Value]:
         """Returns the subgraph's inputs that a value depends on, other than through the scores."""
-        found, pending = {self.attention.scores: None}, [value]
-        while pending:
-            if (value := pending.pop()) not in found:
-                found[value] = None
-                pending += value.maker.inputs if value.maker and value not in self.known else ()
-        return [value for value in found if value in self.known]
+        found = upstream([value], stop={*self.known, self.attention.scores})
+        return [x for x in found if x in self.known]
 
 
 @dataclasses.dataclass(frozen=True)
