@@ -27,6 +27,11 @@ Name = TypeVar("Name", bound=Hashable)  # Of a logical axis, such as "rows".
 Known: TypeAlias = Array | np.ndarray | Callable[[Shape], Array]
 
 
+def as_known(block: Array) -> Known:
+    """Marks an array as already being the slice that will be asked for."""
+    return lambda _: block
+
+
 class Window(NamedTuple):
     """A range of positions along an axis."""
 

@@ -122,7 +122,7 @@ def _one_pass(
         raise Unsupported("the layer is not lowered to 16 bits")
     if matmul.location.in_jvp_rule or traits.has_partial_sums(dot.eqn):
         raise Unsupported("the layer is in a custom_jvp function, or has a reduced sharding")
-    found = WeightedSum.of(context.graph, loop.downstream, axis, context.analysis.is_logged)
+    found = WeightedSum.of(context, loop.downstream, axis)
     if any(node.op in MATMULS for node in found.loop.downstream.nodes[1:]):
         raise Unsupported("another matmul follows")
     if dot.inputs[0] is dot.inputs[1] or not free_axes(dot, 0) or not free_axes(dot, 1):

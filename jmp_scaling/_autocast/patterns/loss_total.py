@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from jmp_scaling._autocast.patterns.blockwise import RowLoop
 from jmp_scaling._autocast.patterns.downstream import Downstream, Unsupported
-from jmp_scaling._graph.graph import Graph, Node, Value
+from jmp_scaling._autocast.patterns.pattern import Context
+from jmp_scaling._graph.constants import Constants
+from jmp_scaling._graph.graph import Graph, Node, Value, upstream
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
@@ -29,20 +31,23 @@ class WeightedSum(NamedTuple):
         loop: The loop. The nodes after it include those that compute `total`.
         total: The scalar.
         terms: The loop's results that `total` is linear in.
-        differentiable: All the values that have a gradient with respect to the logits.
+        differentiable: The values that depend on the logits and may have a gradient, be it by
+            another input. `stop_gradient(losses) - baseline` is one.
+        before_masks: If a `where` could stop the gradient of every row, the last values on the
+            paths from the logits that no `where` precedes. Otherwise None.
     """
 
     loop: RowLoop
     total: Value
     terms: list[Value]
     differentiable: frozenset[Value]
+    before_masks: list[Value] | None
 
     @classmethod
-    def of(
-        cls, graph: Graph, start: Downstream, axis: SubAxis, is_logged: Callable[[Value], bool]
-    ) -> "WeightedSum":
+    def of(cls, context: Context, start: Downstream, axis: SubAxis) -> "WeightedSum":
         """Extends `start` to the end of the sum, or raises `Unsupported`."""
-        total, differentiable = _find_total(graph, start.dot, is_logged)
+        graph = context.graph
+        total, differentiable = _find_total(graph, start.dot, context.analysis.is_logged)
         assert total.maker is not None
         downstream = Downstream.of(graph, start.dot, start.row_size, total.maker.index)
         loop = RowLoop.of(downstream, axis)
@@ -58,14 +63,20 @@ class WeightedSum(NamedTuple):
             new = [x for x in value.maker.inputs if x in differentiable and x not in seen]
             seen.update(new)
             pending += dict.fromkeys(new)
-        return cls(loop, total, terms, differentiable)
+        before_masks = _before_masks(loop, total, terms, context.analysis.constants)
+        return cls(loop, total, terms, differentiable, before_masks)
 
 
 def _find_total(
     graph: Graph, dot: Node, is_logged: Callable[[Value], bool]
 ) -> tuple[Value, frozenset[Value]]:
     """Returns the first scalar on every differentiable path from a dot to the main results."""
-    differentiable, total = set(dot.outputs), None
+    dependents, differentiable, total = set(dot.outputs), set(dot.outputs), None
+
+    def may_have_gradient(value: Value) -> bool:
+        if value in dependents:
+            return value in differentiable
+        return _carries_gradient(value) and value.literal is None
 
     def last_reader(value: Value) -> int:
         """Returns the position of the last node that passes a value on to a main result."""
@@ -74,7 +85,10 @@ def _find_total(
 
     unread = {x: last_reader(x) for x in dot.outputs}
     for node in graph.nodes[dot.position + 1 :]:
-        if differentiable.isdisjoint(node.inputs):
+        if dependents.isdisjoint(node.inputs):
+            continue
+        dependents.update(node.outputs)
+        if not any(map(may_have_gradient, node.inputs)):
             continue
         results = [x for x in node.outputs if _carries_gradient(x)]
         differentiable.update(results)
@@ -86,6 +100,34 @@ def _find_total(
     if total is None:
         raise Unsupported("its loss is not added up to one number here")
     return total, frozenset(differentiable)
+
+
+def _before_masks(
+    loop: RowLoop, total: Value, terms: list[Value], constants: Constants
+) -> list[Value] | None:
+    """Returns `WeightedSum.before_masks`. Raises if the total has no gradient by the logits."""
+    needed, in_loop = set(upstream([total], stop=loop.downstream.dot.outputs)), loop.row_axes
+    unmasked, masked, found = set(loop.downstream.dot.outputs), set[Value](), []
+    for node in loop.downstream.nodes[1:]:
+        results = [x for x in node.outputs if x in needed and _carries_gradient(x)]
+        unmasked_operands = [x for x in node.inputs if x in unmasked]
+        if not masked.isdisjoint(node.inputs) or (unmasked_operands and _masks(node, constants)):
+            masked.update(results)
+            found += [x for x in unmasked_operands if x in in_loop] if results else []
+        elif unmasked_operands:
+            unmasked.update(results)
+    if total in masked:
+        return list(dict.fromkeys(found + [x for x in terms if x in unmasked]))
+    if total not in unmasked:
+        raise Unsupported("its loss has no gradient by the logits")
+    return None
+
+
+def _masks(node: Node, constants: Constants) -> bool:
+    """Whether a node is a `where` that may take every element from one branch."""
+    if node.op != Op.SELECT:
+        return False
+    return not constants.is_fixed(node.inputs[0]) or constants.number(node.inputs[0]) is not None
 
 
 def _carries_gradient(value: Value) -> bool:

@@ -33,11 +33,12 @@ from jmp_scaling._autocast.rewrites import Subgraph
 from jmp_scaling._base.axes import vary
 from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.tree import PyTree, is_floating, replaced, widen
-from jmp_scaling._graph.graph import Value
+from jmp_scaling._graph.graph import Value, upstream
 from jmp_scaling._graph.windows import (
     BlockEvaluator,
     Known,
     Window,
+    as_known,
     slice_of,
     without_explicit_axes,
 )
@@ -108,7 +109,7 @@ class OnePassLogits(Blockwise):
 
         return by_target(functools.partial(loop, self), choose, *args)
 
-    def _total(self, known: _Known, results: Sequence[Array]) -> Array:
+    def _total(self, known: Mapping[Value, Known], results: Sequence[Array]) -> Array:
         known = {**known, **dict(zip(self.loop.results, results, strict=True))}
         return BlockEvaluator[str](known, {}).get(self.found.total)
 
@@ -121,15 +122,20 @@ class OnePassLogits(Blockwise):
         def known_with(args: Sequence[Array], primals: Sequence[Array]) -> _Known:
             return dict(zip(subgraph.inputs, replaced(args, active, primals), strict=True))
 
-        found = self._results_and_gradients(subgraph, active, args)
+        # An input that only the operations after the loop read gets no gradient from the loop.
+        read = set(upstream(self.loop.results, stop=subgraph.inputs))
+        in_loop = [i for i in active if subgraph.inputs[i] in read]
+        *found, is_reached = self._results_and_gradients(subgraph, in_loop, args)
         results, gradients = found[: len(self.loop.results)], found[len(self.loop.results) :]
         # The total may depend on inputs outside the loop too, such as its terms' weights.
         total, total_tangent = jax.jvp(
             lambda xs: self._total(known_with(args, xs), results), [primals], [active_tangents]
         )
-        for gradient, tangent in zip(gradients, active_tangents, strict=True):
-            gradient = widen(mark(gradient, UNROUNDED))
-            total_tangent += jnp.sum(gradient * widen(tangent)).astype(total.dtype)
+        for n, (i, gradient) in enumerate(zip(in_loop, gradients, strict=True)):
+            change = jnp.sum(widen(mark(gradient, UNROUNDED)) * widen(tangents[i]))
+            if self.found.before_masks is not None:
+                change = jnp.where(is_reached[n] > 0, change, 0)
+            total_tangent += change.astype(total.dtype)
 
         def tangent_by_recomputing(index: int) -> Array:
             """For a result beside the total. This is traced only if that is differentiated."""
@@ -158,7 +164,10 @@ class OnePassLogits(Blockwise):
     def _results_and_gradients(
         self, subgraph: Subgraph, active: list[int], args: Sequence[Array]
     ) -> list[Array]:
-        """Returns the loop's results, and then the total's gradient by each `active` argument."""
+        """Returns the loop's results, the total's gradient by each `active` argument, and flags.
+
+        The flags are in one array, with an element for each gradient. See `_reached`.
+        """
         inputs = [subgraph.inputs[i] for i in active]
 
         @jax.custom_jvp
@@ -179,13 +188,13 @@ class OnePassLogits(Blockwise):
         def second_derivative(args: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
             # Tangents would not survive the scaling that the one pass gives to float16.
             found, (_, dots) = in_one_pass(*args), jax.jvp(by_recomputing, args, tangents)
-            pairs = zip(found, dots, strict=True)
+            pairs = zip(found, [*dots, jnp.zeros_like(found[-1])], strict=True)
             return found, [dot.astype(x.dtype) if is_floating(x) else dot for x, dot in pairs]
 
         return in_one_pass(*args)
 
-    def _term_weights(self, known: _Known) -> dict[Value, Array]:
-        """Returns the derivative of the total by each term, which does not depend on the terms."""
+    def _term_weights(self, known: Mapping[Value, Known], cotangent: float) -> dict[Value, Array]:
+        """Returns each term's cotangent, given the total's. It does not depend on the terms."""
         zeros = {
             x: vary(jnp.zeros(x.shape, x.aval.dtype), x.aval.manual_axis_type.varying)
             for x in self.loop.results
@@ -193,44 +202,84 @@ class OnePassLogits(Blockwise):
 
         def total(terms: list[Array]) -> Array:
             results = zeros | dict(zip(self.found.terms, terms, strict=True))
-            return self._total(known, list(results.values())).sum()
+            return self._total(known, list(results.values())).sum() * cotangent
 
         weights = jax.grad(total)([zeros[x] for x in self.found.terms])
         return dict(zip(self.found.terms, weights, strict=True))
 
+    def _reached(
+        self, known: Mapping[Value, Known], rows: Window, unmasked: _Known, inputs: list[Value]
+    ) -> Array:
+        """Returns 1 for each of `inputs` that a NaN in the total's cotangent would reach, else 0.
+
+        `where(mask.any(), mean, 0)` gives a sum the cotangent 0 / 0 if the mask is empty. In JAX, a
+        `where` on the rows stops that NaN, and a product with the mask does not. Both give a
+        gradient of zero, so the gradient cannot tell whether to multiply it by the cotangent.
+
+        This sends a NaN back as far as the block's `unmasked` values, which are usually small.
+        """
+        nans = self._term_weights(known, np.nan)
+
+        def terms(blocks: list[Array], arrays: list[Known]) -> list[Array]:
+            given = {**known, **dict(zip(inputs, arrays, strict=True))}
+            given |= zip(unmasked, map(as_known, blocks), strict=True)
+            return list(map(self.block_evaluator(given, rows).get, nans))
+
+        _, pullback = jax.vjp(terms, list(unmasked.values()), [known[x] for x in inputs])
+        of_blocks, of_inputs = pullback(self._in_block(nans, rows))
+        has_nan = {x: jnp.isnan(g).any() for x, g in zip(inputs, of_inputs, strict=True)}
+        for value, cotangent in zip(unmasked, of_blocks, strict=True):
+            for x in upstream([value], stop=has_nan):
+                if x in has_nan:
+                    has_nan[x] |= jnp.isnan(cotangent).any()
+        return jnp.array(list(has_nan.values()), jnp.float32)
+
+    def _in_block(self, weights: _Known, rows: Window) -> list[Array]:
+        """Returns the terms' weights for one block."""
+        windows = ({axis: rows} if (axis := self.loop.results[term]) else {} for term in weights)
+        return list(map(slice_of, weights, windows, repeat(weights)))
+
     def _one_pass(self, subgraph: Subgraph, active: list[Value], *args: Array) -> list[Array]:
         known = dict(zip(subgraph.inputs, args, strict=True))
-        loop, weights, dot = self.loop, self._term_weights(known), self.loop.downstream.dot
-        head = OutputLayer(dot, self.axis, self.dtype, known)
+        loop, weights, dot = self.loop, self._term_weights(known, 1.0), self.loop.downstream.dot
+        head, before_masks = OutputLayer(dot, self.axis, self.dtype, known), self.found.before_masks
         # The inputs that are read after the logits, as a bias or a temperature is.
-        eqns = {id(eqn) for eqn in subgraph.eqns if eqn is not dot.eqn}
-        others = [x for x in active if any(id((*u.inside, u.eqn)[0]) in eqns for u in x.users)]
+        read = set(upstream(loop.results, stop={*known, *dot.outputs}))
+        others = [x for x in active if x in read]
         needs_dx, needs_dw = head.x in active, head.w in active
 
         def block(rows: Window, _: Window | None) -> list[Array]:
-            def terms_and_results(logits: Array, arrays: list[Array]) -> PyTree:
+            def with_inputs(logits: Array, arrays: list[Array]) -> dict[Value, Known]:
                 given: dict[Value, Known] = {**known, **dict(zip(others, arrays, strict=True))}
-                given[dot.outputs[0]] = lambda _: head.without_padding(logits)
+                return given | {dot.outputs[0]: as_known(head.without_padding(logits))}
+
+            def terms_and_results(logits: Array, arrays: list[Array]) -> PyTree:
+                given = with_inputs(logits, arrays)
                 values = self.block_evaluator(given, rows)
                 for position in self.softmax_sums:
                     evaluate_softmax_sum(loop.downstream.nodes[position], values, given)
-                return list(map(values.get, weights)), list(map(values.get, loop.results))
+                wanted = weights, loop.results, before_masks or ()
+                terms, results, unmasked = (list(map(values.get, each)) for each in wanted)
+                return terms, (results, unmasked)
 
             x, arrays = head.rows_of_x(rows), [known[value] for value in others]
-            _, pullback, results = jax.vjp(terms_and_results, head.logits(x), arrays, has_aux=True)
-            windows = ({axis: rows} if (axis := loop.results[term]) else {} for term in weights)
-            dlogits, of_others = pullback(list(map(slice_of, weights, windows, repeat(weights))))
-            return [
-                *results,
-                *head.gradients(x, dlogits, needs_dx, needs_dw),
-                *map(widen, of_others),
-            ]
+            logits = head.logits(x)
+            _, pullback, (results, unmasked) = jax.vjp(
+                terms_and_results, logits, arrays, has_aux=True
+            )
+            dlogits, of_others = pullback(self._in_block(weights, rows))
+            is_reached = jnp.ones(len(active))
+            if before_masks is not None:
+                sources = dict(zip(before_masks, unmasked, strict=True))
+                is_reached = self._reached(with_inputs(logits, arrays), rows, sources, active)
+            gradients = head.gradients(x, dlogits, needs_dx, needs_dw)
+            return [*results, is_reached, *gradients, *map(widen, of_others)]
 
-        row_axes = [*loop.results.values(), *([head.x_rows] if needs_dx else [])]
+        row_axes = [*loop.results.values(), None, *([head.x_rows] if needs_dx else [])]
         summed = [*([head.weight] if needs_dw else []), *(known[value] for value in others)]
         totals = [jnp.zeros_like(widen(array)) for array in summed]
         found = iter(map_rows(block, loop.rows, self.size, row_axes, totals=totals))
-        results = [next(found) for _ in loop.results]
+        results, is_reached = [next(found) for _ in loop.results], next(found)
         gradients = {head.x: head.with_all_rows(next(found), loop.rows)} if needs_dx else {}
         if needs_dw:
             gradients[head.w] = lax.slice(next(found), [0] * len(head.w.shape), head.w.shape)
@@ -238,4 +287,4 @@ class OnePassLogits(Blockwise):
             gradients[value] = (
                 gradient + widen(gradients[value]) if value in gradients else gradient
             )
-        return [*results, *(gradients[value] for value in active)]
+        return [*results, *(gradients[value] for value in active), is_reached]
