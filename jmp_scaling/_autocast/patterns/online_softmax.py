@@ -22,7 +22,7 @@ from jmp_scaling._autocast.patterns.blockwise import RowLoop
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._graph.windows import BlockEvaluator, Known
+from jmp_scaling._graph.windows import BlockEvaluator, Known, as_known
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.target import by_target, on_gpu
@@ -59,7 +59,9 @@ def softmax_sums(loop: RowLoop) -> tuple[int, ...]:
     first: dict[Value, int] = {}
     for position, node in enumerate(loop.downstream.nodes):
         found = SoftmaxSum.at(node)
-        if found and found.total in loop.row_axes and _is_constant_shift(found.largest):
+        # A shift that does not come from the logits, such as a baseline, is no softmax's.
+        is_softmax = found and found.shift in loop.row_axes and found.total in loop.row_axes
+        if found and is_softmax and _is_constant_shift(found.largest):
             first.setdefault(found.largest, position)
     return tuple(first.values())
 
@@ -75,11 +77,11 @@ def evaluate_softmax_sum(node: Node, block: BlockEvaluator[str], known: dict[Val
         on_gpu(one_pass),
         lax.stop_gradient(block.get(found.logits)),
     )
-    known[found.largest] = lambda _: largest
+    known[found.largest] = as_known(largest)
     # The model's shift may differ from the maximum, as it does in a row that is all -inf.
     shift = lax.stop_gradient(block.get(found.shift)).squeeze(found.axes)
     shifted = _sum_with_value(found.axes, total * jnp.exp(largest - shift), block.get(found.exp))
-    known[found.total] = lambda _: shifted
+    known[found.total] = as_known(shifted)
 
 
 def _is_constant_shift(largest: Value) -> bool:
