@@ -5,8 +5,8 @@ attention and logits run in blocks, and how a large mask is inspected a piece at
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,10 @@ from jmp_scaling._jax.types import Eqn, Shape
 Name = TypeVar("Name", bound=Hashable)  # Of a logical axis, such as "rows".
 # A whole array, or a function that returns the requested slice when given that slice's shape.
 Known: TypeAlias = Array | np.ndarray | Callable[[Shape], Array]
+_Request: TypeAlias = tuple[
+    Value, Mapping[Any, SubAxis]
+]  # A value, and the axes to slice it along.
+_Steps: TypeAlias = Generator[_Request, Array, T]  # Yields requests, and is sent their arrays.
 
 
 def as_known(block: Array) -> Known:
@@ -64,17 +68,29 @@ class BlockEvaluator(Generic[Name]):
 
     def get(self, value: Value, axes: Mapping[Name, SubAxis] | None = None) -> Array:
         """Returns a value, sliced along its tracked axes and along `axes`."""
-        axes = {**(axes or {}), **self._tracked_axes(value)}
+        # A chain of operations may be longer than Python's stack, so this keeps its own.
+        stack, answer = [self._evaluate(value, axes or {})], cast(Array, None)
+        while stack:
+            try:
+                stack.append(self._evaluate(*stack[-1].send(answer)))
+                answer = cast(Array, None)
+            except StopIteration as finished:
+                stack.pop()
+                answer = finished.value
+        return answer
+
+    def _evaluate(self, value: Value, axes: Mapping[Name, SubAxis]) -> _Steps[Array]:
+        axes = {**axes, **self._tracked_axes(value)}
         if value in self.known:
             known = self.known[value]
             return known(self._shape(value, axes)) if callable(known) else self._slice(known, axes)
         if self.aliases and value in self.aliases:
-            return self.get(self.aliases[value], axes)
+            return (yield self.aliases[value], axes)
         if (node := value.maker) is None:
             return self._slice(value.literal, axes)
         key = node, frozenset(axes.items())
         if key not in self._results:
-            self._results[key] = self._compute(node, axes)
+            self._results[key] = yield from self._compute(node, axes)
         return self._results[key][node.outputs.index(value)]
 
     def _tracked_axes(self, value: Value) -> dict[Name, SubAxis]:
@@ -86,21 +102,23 @@ class BlockEvaluator(Generic[Name]):
             shape = sub.resized(shape, self.windows[name].size)
         return shape
 
-    def _compute(self, node: Node, axes: Mapping[Name, SubAxis]) -> Sequence[Array]:
+    def _compute(self, node: Node, axes: Mapping[Name, SubAxis]) -> _Steps[Sequence[Array]]:
         """Returns a node's results, sliced along `axes`."""
         operand_axes = _operand_axes(node, axes)
         if operand_axes is None:  # The operation needs whole operands, so slice afterwards.
-            return [self._slice(self.get(x), axes) for x in node.outputs]
+            whole = yield from _all_of((x, {}) for x in node.outputs)
+            return [self._slice(x, axes) for x in whole]
         # A tracked operand arrives sliced, so the other operands must be sliced to match.
         for position, x in enumerate(node.inputs):
             for name, sub in self._tracked_axes(x).items():
                 if (component := indexing.indexed_component(node.eqn, sub)) is not None:
-                    return [self._gather_in_window(node, self.windows[name], sub, component)]
+                    args = yield from _all_of((x, {}) for x in node.inputs)
+                    return [_gather_in_window(node, self.windows[name], sub, component, *args)]
                 matching = indexing.sideways(node.eqn, position, sub) or ()
                 for each, found in zip(operand_axes, matching, strict=False):
                     if found:
                         each[name] = found
-        args = [self.get(x, each) for x, each in zip(node.inputs, operand_axes, strict=True)]
+        args = yield from _all_of(zip(node.inputs, operand_axes, strict=True))
         if self.aliases is not None and node.op in traits.PLACEMENTS:
             return args
         with sources.line_of((*node.inside, node.eqn)[0]):
@@ -115,19 +133,6 @@ class BlockEvaluator(Generic[Name]):
         in_softmax = SOFTMAX_FUNCTION in map(calls.plain_rule_name, node.inside)
         return lax.stop_gradient(results) if in_softmax and node.op == Op.REDUCE_MAX else results
 
-    def _gather_in_window(self, node: Node, window: Window, sub: SubAxis, component: int) -> Array:
-        """Returns a gather's result, with zeros for the indices that point outside the window."""
-        block, indices = map(self.get, node.inputs)
-        shape = node.inputs[0].shape
-        index = jnp.clip(indices[..., component], 0, shape[sub.axis] - 1)
-        outer, rest = divmod(index, sub.length(shape) * sub.inner)
-        row = rest // sub.inner - (window.start + sub.shift)
-        inside = jnp.clip(row, 0, window.size - 1)
-        index = (outer * window.size + inside) * sub.inner + rest % sub.inner
-        moved = indices.at[..., component].set(index.astype(indices.dtype))
-        (found,) = indexing.bind_part(node.eqn, [block, moved], (), {})
-        return jnp.where(row == inside, found, jnp.zeros_like(found))
-
     def _slice(self, x: Any, axes: Mapping[Name, SubAxis]) -> Array:
         for name, sub in axes.items():
             start, size = self.windows[name]
@@ -138,6 +143,28 @@ class BlockEvaluator(Generic[Name]):
             else:
                 x = lax.dynamic_slice_in_dim(x, start + sub.shift, size, sub.axis)
         return x
+
+
+def _all_of(requests: Iterable[_Request]) -> _Steps[list[Array]]:
+    arrays = []
+    for request in requests:
+        arrays.append((yield request))
+    return arrays
+
+
+def _gather_in_window(
+    node: Node, window: Window, sub: SubAxis, component: int, block: Array, indices: Array
+) -> Array:
+    """Returns a gather's result, with zeros for the indices that point outside the window."""
+    shape = node.inputs[0].shape
+    index = jnp.clip(indices[..., component], 0, shape[sub.axis] - 1)
+    outer, rest = divmod(index, sub.length(shape) * sub.inner)
+    row = rest // sub.inner - (window.start + sub.shift)
+    inside = jnp.clip(row, 0, window.size - 1)
+    index = (outer * window.size + inside) * sub.inner + rest % sub.inner
+    moved = indices.at[..., component].set(index.astype(indices.dtype))
+    (found,) = indexing.bind_part(node.eqn, [block, moved], (), {})
+    return jnp.where(row == inside, found, jnp.zeros_like(found))
 
 
 def pick_by_comparison(gather: Eqn, axis: int, x: Array, indices: Array) -> Array:

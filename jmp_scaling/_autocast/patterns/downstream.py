@@ -15,6 +15,7 @@ from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._jax.names import MATMULS, Op
 
 _MOST_NODES = 400  # A longer search would make planning quadratic in a model's depth.
+MOST_DEPTH = 64  # For a recursive search through a mask. What lies deeper is computed whole.
 
 
 class Unsupported(Exception):
@@ -91,10 +92,10 @@ class Downstream:
         inside = {node for index in indices for node in graph.nodes_at(index)}
         is_expansion: dict[int, bool] = {}
 
-        def comes_from_small_values(value: Value) -> bool:
+        def comes_from_small_values(value: Value, depth: int = MOST_DEPTH) -> bool:
             if value.size < size or value.maker in inside:
                 return True
-            if value.maker is None:
+            if value.maker is None or not depth:
                 return False
             if (index := value.maker.index) not in is_expansion:
                 is_expansion[index], nodes = False, graph.nodes_at(index)
@@ -102,7 +103,8 @@ class Downstream:
                     n.op != Op.DOT and indexing.is_understood(n.eqn) for n in nodes
                 ):
                     inputs = graph.values(graph.eqns[index].invars)
-                    found = [comes_from_small_values(x) for x in inputs]  # Visits every input.
+                    # A list, so that every input is visited.
+                    found = [comes_from_small_values(x, depth - 1) for x in inputs]
                     is_expansion[index] = all(found) or nodes[-1].op == Op.BROADCAST
             return is_expansion[index]
 

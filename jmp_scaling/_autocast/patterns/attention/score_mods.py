@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jmp_scaling._autocast.patterns.attention.recognition import Attention
+from jmp_scaling._autocast.patterns.downstream import MOST_DEPTH
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.graph import Node, Value
@@ -152,8 +153,8 @@ class Splitter(NamedTuple):
         number = self.constants.number(term.value)
         if number is not None and (number != 0) == bool(term.visible):
             return
-        pieces = None
-        if (node := self._maker(term.value)) and not self.constants.is_fixed(term.value):
+        pieces, node = None, self._maker(term.value)
+        if node and len(term.path) < MOST_DEPTH and not self.constants.is_fixed(term.value):
             pieces = (self._split_bias if term.visible is None else self._split_mask)(term, node)
         if pieces is None or None in pieces:
             yield term
