@@ -16,7 +16,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jmp_scaling._base.axes import vary
-from jmp_scaling._graph import parts
+from jmp_scaling._graph import indexing, parts
 from jmp_scaling._jax import calls, closures, matmuls
 from jmp_scaling._jax.evaluate import evaluate, variables
 from jmp_scaling._jax.names import Op, op
@@ -114,7 +114,7 @@ def _run(jaxpr: Jaxpr, args: Sequence[Value], sites: Sites) -> list[Value]:
             if parts.is_lookup(eqn) and _has_layers(first, eqn.invars[0].aval):
                 ids, count = as_array(operands[1], eqn.invars[1].aval), eqn.invars[0].aval.shape[0]
                 rows = first.map(lambda part: parts.looked_up(part, count, ids))
-                return [parts.filled(eqn, as_array(rows, eqn.outvars[0].aval), ids)]
+                return [indexing.with_bounds(eqn, ids, as_array(rows, eqn.outvars[0].aval))]
         for x in deferred:
             if (result := x.apply(eqn, operands)) is not None:
                 return [result]

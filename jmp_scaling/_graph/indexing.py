@@ -240,6 +240,24 @@ def axis_of_one_pick(eqn: Eqn) -> int | None:
     )
 
 
+def with_bounds(gather: Eqn, indices: jax.Array, result: jax.Array) -> jax.Array:
+    """Given a gather's result for clipped indices, treats those out of range as its mode says.
+
+    By default JAX reads the nearest element for such an index, but drops its gradient.
+    """
+    params, shape = gather.params, gather.invars[0].aval.shape
+    if params["mode"] == lax.GatherScatterMode.CLIP:
+        return result
+    numbers, is_valid = params["dimension_numbers"], jnp.ones(indices.shape[:-1], bool)
+    for component, axis in enumerate(numbers.start_index_map):
+        last = min(shape[axis] - params["slice_sizes"][axis], jnp.iinfo(indices.dtype).max)
+        is_valid &= (indices[..., component] >= 0) & (indices[..., component] <= last)
+    outside = lax.stop_gradient(result)
+    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        outside = jnp.asarray(params["fill_value"], result.dtype)
+    return jnp.where(jnp.expand_dims(is_valid, numbers.offset_dims), result, outside)
+
+
 def unsharded(eqn: Eqn) -> Eqn:
     """Returns the equation without its result's explicit sharding, for use under `auto_axes`."""
     names = {"sharding", "out_sharding"} & eqn.params.keys()

@@ -132,14 +132,5 @@ def looked_up(part: Array, count: int, ids: Array) -> Array:
     return part.at[ids[..., 0]].get(mode="clip", wrap_negative_indices=False)
 
 
-def filled(lookup: Eqn, rows: Array, ids: Array) -> Array:
-    """Gives the ids that are out of range the lookup's fill value, if it has one."""
-    if lookup.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-        return rows
-    last = min(lookup.invars[0].aval.shape[0] - 1, jnp.iinfo(ids.dtype).max)
-    is_valid = jnp.expand_dims((ids >= 0) & (ids <= last), range(ids.ndim, rows.ndim + 1))[..., 0]
-    return jnp.where(is_valid, rows, jnp.asarray(lookup.params["fill_value"], rows.dtype))
-
-
 def _is_sharded(x: Array) -> bool:
     return any(jax.typeof(x).sharding.spec)

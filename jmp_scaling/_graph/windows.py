@@ -164,6 +164,7 @@ def _gather_in_window(
     index = (outer * window.size + inside) * sub.inner + rest % sub.inner
     moved = indices.at[..., component].set(index.astype(indices.dtype))
     (found,) = indexing.bind_part(node.eqn, [block, moved], (), {})
+    found = indexing.with_bounds(node.eqn, indices, found)
     return jnp.where(row == inside, found, jnp.zeros_like(found))
 
 
@@ -183,6 +184,8 @@ def pick_by_comparison(gather: Eqn, axis: int, x: Array, indices: Array) -> Arra
     (picked,) = indexing.bind_part(gather, [columns, indices], (), {})
     is_picked = columns == picked.reshape(SubAxis(axis).resized(x.shape, 1))
     found = jnp.where(is_picked, x, 0).sum(axis).reshape(picked.shape)
+    if gather.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        return indexing.with_bounds(gather, indices, found)
     return jnp.where(picked % 1 == 0.5, found, picked)
 
 
