@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jmp_scaling._autocast.patterns import biases
 from jmp_scaling._autocast.patterns.pattern import Context, Declined
-from jmp_scaling._autocast.registry import REWRITES
+from jmp_scaling._autocast.registry import REWRITES, requested_by
 from jmp_scaling._autocast.rewrites import Match, Plan
 from jmp_scaling._base.blame import blaming
 
@@ -29,8 +29,16 @@ def plan(context: Context) -> Plan:
 
 def search(context: Context) -> Iterator[tuple[str, Match | Declined]]:
     """Yields what each pattern that is on finds, with the pattern's name."""
+    in_custom_vjp = any(matmul.location.in_custom_vjp for matmul in context.matmuls.values())
+    requested = requested_by(vars(context.options))
     for name, entry in REWRITES.items():
-        if entry.find and context.is_on(name):
-            with blaming(name):
-                found = list(entry.find(context))
-            yield from ((name, x) for x in found)
+        if not entry.find or not context.is_on(name):
+            continue
+        with blaming(name):
+            results = list(entry.find(context))
+        for found in results:
+            # A reversible layer needs the same bits from a rule, whose graph has other matches.
+            if in_custom_vjp and name not in requested and isinstance(found, Match):
+                node = context.graph.nodes_at(found.indices[0])[0]
+                found = Declined(node, "a custom_vjp rule may compute it again")
+            yield name, found

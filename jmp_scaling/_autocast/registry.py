@@ -111,11 +111,16 @@ def list_rewrites() -> dict[str, str]:
     return {name: inspect.getdoc(entry.home) or "" for name, entry in REWRITES.items()}
 
 
+def requested_by(options: Mapping[str, object]) -> frozenset[str]:
+    """Returns the names of the rewrites that `autocast`'s other options ask for."""
+    requests = (names for (option, value), names in _REQUESTS.items() if options[option] == value)
+    return frozenset().union(*requests)
+
+
 def select(rewrites: Rewrites, options: Mapping[str, object]) -> frozenset[str]:
     """Returns the names of the rewrites that are on, given `autocast`'s other options."""
-    requests = {key: names for key, names in _REQUESTS.items() if options[key[0]] == key[1]}
     if isinstance(rewrites, bool):
-        return frozenset(REWRITES) if rewrites else frozenset().union(*requests.values())
+        return frozenset(REWRITES) if rewrites else requested_by(options)
     if not isinstance(rewrites, Mapping):
         raise TypeError(
             "rewrites must be True, False or a dict such as {'fused_loss': False}, "
@@ -125,8 +130,8 @@ def select(rewrites: Rewrites, options: Mapping[str, object]) -> frozenset[str]:
         if name not in REWRITES:
             raise ValueError(f"There is no rewrite {name!r}. The names are: {', '.join(REWRITES)}.")
     off = {name for name, flag in rewrites.items() if not as_flag(flag, f"rewrites[{name!r}]")}
-    for (option, value), (needed, *_) in requests.items():
-        if needed in off:
+    for (option, value), (needed, *_) in _REQUESTS.items():
+        if options[option] == value and needed in off:
             raise ValueError(
                 f"{option}={value!r} needs the rewrite {needed!r}, which `rewrites` turns off. "
                 "Leave out one of the two."

@@ -5,10 +5,11 @@ what they are used for (`uses`), and which matmuls form an attention (`softmax_a
 linear recurrence (`recurrence`). It then describes each jaxpr in the function with an `Analysis`.
 """
 
+import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from jmp_scaling._graph.constants import Constants
@@ -118,6 +119,7 @@ class _Analyzer:
         if not all(outputs):  # For the matmuls that feed nothing but logged values.
             self.uses.append(find_uses(frame, [Use.OUTPUT] * len(outputs), self.weights))
         self.matmuls: list[Matmul] = []
+        self.uses_by_form: dict[Hashable, Use] = {}  # In the latest `custom_vjp` function.
 
     def operands_of(self, call: Call) -> tuple[Provenance, ...]:
         return tuple(self.provenance.of(call.frame, call.node.inputs))
@@ -148,6 +150,10 @@ class _Analyzer:
 
     def _matmul(self, call: Call, location: Location) -> Matmul:
         weights, uses = self.weights[call], self.uses_of(call)
+        form = _form(call.node.eqn) if location.in_custom_vjp and not location.backward else None
+        known = location.primal_matmuls or ()
+        if repeated := tuple(x for x in known if x.original and x.original.form == form):
+            location = location._replace(primal_matmuls=repeated)
         is_long = location.in_while_loop or rough_size([location.repeats]) > MOST_HARMLESS_STEPS
         if call in self.recurrences.unrolled or (call in self.recurrences.looped and is_long):
             role = Role.RECURRENCE
@@ -156,7 +162,11 @@ class _Analyzer:
         else:
             role = role_of(call, weights, uses, self.attention)
         operands = self.operands_of(call)[:2]
-        matmul = Matmul(call.node.eqn, len(self.matmuls), location, role, operands, weights, uses)
+        uses |= self.uses_by_form.get(form, Use.NONE)
+        if repeated and (original := repeated[0].original):
+            _, weights, uses = original
+        known_facts = location, role, operands, weights, uses
+        matmul = Matmul(call.node.eqn, len(self.matmuls), *known_facts, form=form)
         matmul = dataclasses.replace(matmul, has_experts=has_experts(matmul, self.matmuls))
         if location.primal_matmuls and not role.is_attention:
             return dataclasses.replace(matmul, role=_role_in_derivative_rule(matmul))
@@ -176,7 +186,13 @@ class _Analyzer:
     def _call(self, call: Call, location: Location, constants: Constants) -> CallSite:
         frame, node = call
         is_differentiated = location.is_differentiated and node.op not in (*CUSTOM_RULES, Op.WHILE)
+        if node.op == Op.CUSTOM_VJP and not location.in_custom_vjp:
+            self.uses_by_form = collections.defaultdict(lambda: Use.NONE)
+            for inner in (x for body in frame.bodies[node] for x in body.primitives()):
+                if inner in self.weights:
+                    self.uses_by_form[_form(inner.node.eqn)] |= self.uses_of(inner)
         location = location._replace(
+            in_custom_vjp=location.in_custom_vjp or node.op == Op.CUSTOM_VJP,
             repeats=location.repeats * calls.repeats(node.eqn),
             in_while_loop=location.in_while_loop or node.op == Op.WHILE,
             in_jvp_rule=location.in_jvp_rule or node.op == Op.CUSTOM_JVP,
@@ -193,6 +209,11 @@ class _Analyzer:
         primals = dict.fromkeys(x for matmul in self.matmuls[first:] for x in matmul.identities)
         location = location._replace(primal_matmuls=tuple(primals))
         return CallSite(bodies, RuleContext(location, self.operands_of(call), self.uses_of(call)))
+
+
+def _form(matmul: Eqn) -> Hashable:
+    shapes = tuple(v.aval.shape for v in matmul.invars)
+    return sources.source_line(matmul), matmuls.Product.of(matmul), shapes
 
 
 def _role_in_derivative_rule(matmul: Matmul) -> Role:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,22 @@ from jmp_scaling._roles.provenance import Provenance
 from jmp_scaling._roles.role import Role
 
 
+class Original(NamedTuple):
+    """What decides the precision of a matmul in a `custom_vjp` function, besides its role.
+
+    A reversible layer computes the function again in its backward rule, and needs the same bits.
+
+    Attributes:
+        form: Its source line, parameters and shapes, by which a repetition is recognized.
+        weights: The operands that may be its weight.
+        uses: Those of all the function's matmuls of that form, which a rule cannot tell apart.
+    """
+
+    form: Hashable
+    weights: tuple[int, ...]
+    uses: Use
+
+
 class Identity(NamedTuple):
     """What identifies a forward matmul, to a user's rules and to a custom derivative rule.
 
@@ -26,12 +43,14 @@ class Identity(NamedTuple):
         names: Its parameters' paths and its scope.
         number: Its index among the function's matmuls. None if it exists only in a derivative rule.
         sizes: The set of its dimensions, which its two backward matmuls share.
+        original: In a `custom_vjp` function, what a rule that repeats the matmul must copy.
     """
 
     names: tuple[str, ...]
     number: int | None
     sizes: frozenset[int]
     role: Role
+    original: Original | None = None
 
     def matches(self, pattern: re.Pattern[str]) -> bool:
         return pattern.pattern == f"#{self.number}" or any(map(pattern.search, self.names))
@@ -49,6 +68,7 @@ class Location(NamedTuple):
         transposed: Whether JAX made it, or a call around it, for a backward pass.
         is_differentiated: False in a while loop and in a function with a custom derivative rule.
         in_jvp_rule: Whether it is in a `custom_jvp` function or its rule, which JAX may transpose.
+        in_custom_vjp: Whether it is in a `custom_vjp` function or one of its rules.
         in_backward_rule: Whether it is in the backward rule of a `custom_vjp` function.
         primal_matmuls: In a derivative rule, the matmuls of the function that has the rule.
     """
@@ -61,6 +81,7 @@ class Location(NamedTuple):
     transposed: bool = False
     is_differentiated: bool = True
     in_jvp_rule: bool = False
+    in_custom_vjp: bool = False
     in_backward_rule: bool = False
     primal_matmuls: tuple[Identity, ...] | None = None
 
@@ -95,6 +116,7 @@ class Matmul:
         weights: The operands that may be its weight: one, both if in doubt, or none.
         uses: What its result is used for.
         has_experts: Whether it is a batched dot by a stack of weights, or a gradient of one.
+        form: As in `Original`. None outside a `custom_vjp` function.
     """
 
     eqn: Eqn
@@ -105,6 +127,7 @@ class Matmul:
     weights: tuple[int, ...]
     uses: Use
     has_experts: bool = False
+    form: Hashable = None
 
     @property
     def operands(self) -> list[ShapedArray]:
@@ -156,7 +179,8 @@ class Matmul:
     @property
     def identities(self) -> list[Identity]:
         """Its identity. In a derivative rule, one for each forward matmul that it may belong to."""
-        own = Identity(tuple(self.names), self.number, frozenset(self.sizes), self.role)
+        original = Original(self.form, self.weights, self.uses) if self.form else None
+        own = Identity(tuple(self.names), self.number, frozenset(self.sizes), self.role, original)
         if (primals := self.location.primal_matmuls) is None:
             return [own]
         # The inputs of a backward rule have no paths, so its matmuls take the function's names.
