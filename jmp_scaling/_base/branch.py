@@ -1,6 +1,7 @@
 """Running an update only if a flag is set. This is how a step with bad gradients is skipped."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax.interpreters import ad
 from jmp_scaling._base.axes import vary, varying
 from jmp_scaling._base.tree import PyTree, is_array, is_inexact_array, split, strongly_typed
 
+_DEVICE = jax.memory.Space.Device  # type: ignore[attr-defined]
+
 
 def run_if(
     flag: jax.Array, work: Callable[[], tuple[PyTree, PyTree]], state: PyTree
@@ -18,7 +21,8 @@ def run_if(
 
     On a CPU this is a `cond`, which saves a pass over the state. On an accelerator it is a
     `select`, which fuses into the work, while a `cond` would make the device wait for the host. The
-    new state gets the dtypes and shardings of `state`.
+    new state gets the dtypes and shardings of `state`. An array that is in host memory before or
+    after the work is there in either case.
     """
     if not isinstance(flag, jax.core.Tracer) and flag:
         result, new_state = work()
@@ -41,7 +45,7 @@ def run_if(
         unchanged = zip(old, avals[count:], strict=True)
         return (
             [_additive_identity(aval) for aval in avals[:count]],
-            [vary(x, aval.manual_axis_type.varying) for x, aval in unchanged],
+            [vary(_moved(x, a.memory_space), a.manual_axis_type.varying) for x, a in unchanged],
         )
 
     if isinstance(flag, jax.core.Tracer):
@@ -61,9 +65,19 @@ def _additive_identity(aval: jax.core.ShapedArray) -> jax.Array:
 
 def select(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     """Returns the arrays of `new` if `flag` is set, or else the arrays of `old`, bit for bit."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(flag, a, b) if is_array(a) and a is not b else a, new, old
-    )
+
+    def select_leaf(a: jax.Array, b: jax.Array) -> jax.Array:
+        if not is_array(a) or a is b:
+            return a
+        chosen = jnp.where(flag, _moved(a, _DEVICE), _moved(b, _DEVICE))
+        return _moved(chosen, jax.typeof(a).memory_space)
+
+    return jax.tree.map(select_leaf, new, old)
+
+
+def _moved(x: jax.Array, space: Any) -> jax.Array:
+    """Returns `x` in the device's memory or in the host's, where optimizers offload their state."""
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
 def with_types_of(new: PyTree, old: PyTree) -> PyTree:
@@ -78,6 +92,8 @@ def with_types_of(new: PyTree, old: PyTree) -> PyTree:
         sharding = jax.typeof(b).sharding
         if sharding.mesh.explicit_axes and jax.typeof(a).sharding != sharding:
             a = jax.sharding.reshard(a, sharding)
+        if (space := jax.typeof(b).memory_space) != _DEVICE:
+            a = _moved(a, space)
         return vary(a, varying(b))
 
     return jax.tree.map(conform_leaf, new, old)

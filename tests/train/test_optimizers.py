@@ -115,3 +115,28 @@ def test_inner_state_under_any_policy(policy, wrap):
     inner = js.inner_state(state.opt_state)
     assert jax.tree.structure(inner) == jax.tree.structure(optimizer.init(mlp_params()))
     assert js.all_finite(contrib.schedule_free_eval_params(inner, state.params))
+
+
+@pytest.mark.parametrize("moves_it_back", [True, False])
+def test_an_optimizer_may_keep_its_state_in_host_memory(moves_it_back):
+    adam, spaces = optax.adam(0.1), jax.memory.Space
+
+    def update(grads, state, params=None):
+        updates, state = adam.update(grads, jax.device_put(state, spaces.Device))
+        return updates, jax.device_put(state, spaces.Host) if moves_it_back else state
+
+    def init_on_host(params):
+        return jax.device_put(adam.init(params), spaces.Host)
+
+    def train(optimizer):
+        init, step = js.make_train_step(mlp_loss, optimizer, "mixed_bfloat16")
+        state = init(mlp_params())
+        for batch in (mlp_batch(), poisoned(mlp_batch()), mlp_batch()):
+            state, _ = step(state, batch)
+        step.trace(state, mlp_batch()).lower(lowering_platforms=("tpu",))  # Its form is a select.
+        return state
+
+    ours = train(optax.GradientTransformation(init_on_host, update))
+    assert error(ours.params, train(adam).params) < 1e-6
+    moments = jax.tree.leaves(js.inner_state(ours.opt_state))
+    assert {jax.typeof(x).memory_space for x in moments} == {spaces.Host}
