@@ -37,6 +37,13 @@ from jmp_scaling._formats.format import E2M1
 _MANIFEST, _MANIFEST_CHECKSUM = "jmp_scaling.manifest.1", "jmp_scaling.checksum"
 _Entry: TypeAlias = dict[str, Any]
 _CONSTANTS = (bool, int, float, str)
+_FP8_DTYPES = {
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+    "F8_E8M0": jnp.float8_e8m0fnu,
+    "F8_E4M3FNUZ": jnp.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
+}
 
 
 def save_safetensors(params: PyTree, path: str | os.PathLike[str]) -> None:
@@ -67,7 +74,9 @@ def save_safetensors(params: PyTree, path: str | os.PathLike[str]) -> None:
         if not is_array(x):
             raise TypeError(f"{name!r} is a {type(x).__name__}, which has no values to save.")
         _check_is_new(name, tensors)
-        tensors[name] = _packed(np.asarray(x, order="C"))
+        if name == "__metadata__":
+            raise ValueError("safetensors reserves the name '__metadata__'. Rename that leaf.")
+        tensors[name] = _packed(np.asarray(x, x.dtype.newbyteorder("="), order="C"))
         return {"array": [x.dtype.name, x.shape, _checksum(x.dtype.name, x.shape, tensors[name])]}
 
     for keys, node in jax.tree.leaves_with_path(params, is_leaf=_is_leaf):
@@ -106,7 +115,13 @@ def load_safetensors(path: str | os.PathLike[str], like: PyTree = None) -> PyTre
     open(path, "rb").close()  # Python's errors say more than the library's.
     try:
         with safe_open(path, "numpy") as file:
-            saved = _read(file.get_tensor, file.keys(), file.metadata() or {})
+            metadata = file.metadata() or {}
+            if _MANIFEST in metadata or _MANIFEST_CHECKSUM in metadata:
+                saved = _read(file.get_tensor, file.keys(), metadata)
+            else:
+                saved = {name: ([name], x) for name, x in _read_foreign(file, path).items()}
+    except NotImplementedError as error:
+        raise ValueError(f"Could not read {path}: {error}.") from None
     except (SafetensorError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"Could not read {path}: {error}. It is damaged, or is not a file that "
@@ -192,12 +207,28 @@ def _text_checksum(text: str) -> str:
     return str(zlib.crc32(text.encode()))
 
 
+def _read_foreign(file: Any, path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """Returns the tensors of an open file that another tool wrote."""
+    from safetensors import deserialize
+
+    codes = {name: file.get_slice(name).get_dtype() for name in file.keys()}
+    for name, code in codes.items():
+        if code.startswith(("F4", "F6", "F8")) and code not in _FP8_DTYPES:
+            raise NotImplementedError(
+                f"{name!r} has the dtype {code}, which load_safetensors does not support"
+            )
+    found = {name: file.get_tensor(name) for name in codes if codes[name] not in _FP8_DTYPES}
+    if len(found) < len(codes):  # The library gives FP8 to NumPy only as bytes.
+        for name, tensor in deserialize(Path(path).read_bytes()):
+            if dtype := _FP8_DTYPES.get(tensor["dtype"]):
+                found[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+    return {name: found[name] for name in codes}
+
+
 def _read(
     tensor: Callable[[str], np.ndarray], names: list[str], metadata: dict[str, str]
 ) -> dict[str, tuple[list[Any], PyTree]]:
     """Returns the keys and the value of each leaf or `Quantized` in a file, by its path."""
-    if _MANIFEST not in metadata and _MANIFEST_CHECKSUM not in metadata:
-        return {name: ([name], tensor(name)) for name in names}
     manifest, unread = metadata.get(_MANIFEST, ""), set(names)
     if _text_checksum(manifest) != metadata.get(_MANIFEST_CHECKSUM):
         raise ValueError("the checksum of its manifest is wrong")
@@ -212,7 +243,9 @@ def _read(
                 *(node(f"{name}/{field}", entry[field]) for field in Quantized._fields)
             )
         (dtype, shape, checksum), stored = entry["array"], tensor(name)
-        if _checksum(dtype, shape, stored) != checksum:
+        # Version 0.3 took a big-endian array's checksum before its bytes were swapped.
+        is_sound = _checksum(dtype, shape, stored) == checksum
+        if not is_sound and _checksum(dtype, shape, stored.byteswap()) != checksum:
             raise ValueError(f"the checksum of {name!r} is wrong")
         unread.remove(name)
         array = _unpacked(stored, np.dtype(dtype), shape)

@@ -1,5 +1,6 @@
 """Trees of parameters in safetensors files."""
 
+import json
 import sys
 
 import equinox as eqx
@@ -11,7 +12,7 @@ import safetensors.numpy
 from flax import nnx
 
 import jmp_scaling as js
-from tests.helpers import bits, normal
+from tests.helpers import DATA, bits, normal
 
 W = normal(0, 64, 64)
 
@@ -149,3 +150,46 @@ def test_the_missing_package_is_named(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(ModuleNotFoundError, match="pip install safetensors"):
         js.save_safetensors({"w": W}, path)
+
+
+def test_a_big_endian_array_is_read_back(path):
+    js.save_safetensors({"w": np.array([1.5, -2], ">f4"), "n": np.array([7], ">i2")}, path)
+    assert jax.tree.map(lambda x: x.tolist(), js.load_safetensors(path)) == {
+        "w": [1.5, -2],
+        "n": [7],
+    }
+
+
+def test_a_big_endian_array_that_version_0_3_saved_is_read():
+    stored = js.load_safetensors(DATA / "format_1_big_endian.safetensors")
+    assert stored["w"].tolist() == [1.5, -2]
+
+
+def test_the_formats_own_key_is_refused_when_saved(path):
+    with pytest.raises(ValueError, match="reserves the name '__metadata__'"):
+        js.save_safetensors({"__metadata__": jnp.ones(2)}, path)
+    assert not path.exists()
+
+
+def write_foreign_file(path, dtype, shape):
+    """Two bytes of a type that NumPy lacks, and a float32 scale."""
+    header = {
+        "scale": {"dtype": "F32", "shape": [], "data_offsets": [0, 4]},
+        "w": {"dtype": dtype, "shape": shape, "data_offsets": [4, 6]},
+    }
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + np.float32(3).tobytes() + b"\x38\x40")
+
+
+@pytest.mark.parametrize("code, values", [("F8_E4M3", [[1, 2]]), ("F8_E5M2", [[0.5, 2]])])
+def test_another_tools_fp8_is_read(path, code, values):
+    write_foreign_file(path, code, [1, 2])
+    loaded = js.load_safetensors(path)
+    assert loaded["w"].dtype.itemsize == 1 and loaded["w"].astype(float).tolist() == values
+    assert loaded["scale"] == 3
+
+
+def test_an_unknown_dtype_is_not_called_damage(path):
+    write_foreign_file(path, "F4", [4])
+    with pytest.raises(ValueError, match="'w' has the dtype F4, which .* does not support.$"):
+        js.load_safetensors(path)
