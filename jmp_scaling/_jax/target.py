@@ -3,6 +3,7 @@
 `lax.platform_dependent` knows only the platform's name, and traces every branch on every host.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,8 @@ from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._jax.wrapper import batch_as_call, wrapper_primitive
+
+_OTHER_MAKERS = re.compile(r"AMD|Radeon|Instinct|gfx\d|Intel")
 
 
 class Target(NamedTuple):
@@ -75,7 +78,8 @@ def is_probably_on_gpu(mesh: AbstractMesh) -> bool:
     any device.
     """
     if device := mesh.abstract_device:
-        return "NVIDIA" in device.device_kind
+        # Cards such as the "Tesla T4" do not name their maker, and a mesh has only "gpu".
+        return device.platform in ("gpu", "cuda") and not _OTHER_MAKERS.search(device.device_kind)
     return Target.default(mesh).platform == "cuda"
 
 
