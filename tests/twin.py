@@ -2,7 +2,8 @@
 
 Like the kernel, it refuses odd lengths and odd heads, turns a boolean mask into a finite bias,
 computes its gradients from the forward pass's result and logsumexp, and leaves rubbish in the
-gradients of the keys beyond a sequence's length.
+gradients of the keys beyond a sequence's length. With 64 keys modulo 128, a query whose logsumexp
+is below -88.7 gets a NaN gradient.
 """
 
 import dataclasses
@@ -72,6 +73,8 @@ def _backward(options, residuals, cotangent):
     is_right &= jnp.isclose(saved_logsumexp, logsumexp, 1e-4, 1e-4).swapaxes(1, 2)
     cotangent = jnp.where(is_right[..., None] | (cotangent == 0), cotangent, jnp.nan)
     dq, dk, dv, dbias = pullback((cotangent.astype(jnp.float32), jnp.zeros_like(logsumexp)))
+    if dk.shape[1] % 128 == 64:
+        dq = jnp.where(logsumexp.swapaxes(1, 2)[..., None] < -88.7, jnp.nan, dq)
     if lengths is not None:
         is_written = (jnp.arange(dk.shape[1])[None] < lengths[:, None])[..., None, None]
         dk, dv = (jnp.where(is_written, x, jnp.nan) for x in (dk, dv))

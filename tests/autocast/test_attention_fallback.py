@@ -8,6 +8,7 @@ import pytest
 import jmp_scaling as js
 from jmp_scaling._ops import attention_kernels, kernel_check
 from jmp_scaling._ops.kernel_check import KernelFallbackWarning
+from jmp_scaling._ops.kernels import cudnn
 from tests.attention_checks import BF16, F16
 from tests.helpers import NOISE, error
 from tests.spellings import by_einsum, qkv
@@ -182,3 +183,20 @@ def test_diagnose_and_tune_take_fused(twin):
     report = js.diagnose(fn, BF16, attention="fused")(params)
     assert report.fault is None and report.gradient_error > NOISE
     assert js.tune(fn, [BF16, "float32"], max_error=0.1, attention="fused")(params).error < 0.1
+
+
+@pytest.mark.parametrize("keys, causal", [(63, False), (192, False), (192, True)])
+def test_a_half_full_tile_of_keys_never_reaches_the_kernel(twin, keys, causal):
+    def low_scores(q, k, v):
+        mask = lambda s: jnp.where(jnp.tri(keys, dtype=bool), s, -1e9) if causal else s
+        return jnp.sin(by_einsum(q.at[:, 5, :, 0].set(-1024), k.at[..., 0].set(1), v, mask)).sum()
+
+    ours = gradient(low_scores)(*qkv(keys))
+    assert twin and error(ours, jax.grad(low_scores, (0, 1, 2))(*qkv(keys))) < 3e-3
+
+
+def test_the_trial_has_a_query_with_a_very_low_logsumexp(twin, monkeypatch):
+    monkeypatch.setattr(cudnn, "_padded_length", lambda keys: keys)
+    monkeypatch.setattr(kernel_check, "_verdicts", {})
+    with pytest.warns(KernelFallbackWarning, match="gives wrong results"):
+        gradient()(*qkv(320))

@@ -99,6 +99,8 @@ class AttentionKernel(Kernel[AttentionSpec]):
         arrays = _random_arrays(spec)
         if problem := disagreement(*kernel_and_reference(*arrays)):
             return problem
+        if problem := disagreement(*kernel_and_reference(*_with_low_scores(spec, arrays))):
+            return problem
         # Loss scaling relies on an overflow reaching the gradients. So put an inf in the cotangent,
         # q, k and v in turn, at the last position, which `_random_arrays` never masks.
         for index in range(4):
@@ -158,3 +160,11 @@ def _random_arrays(spec: AttentionSpec) -> list[np.ndarray]:
         bias = np.where(mask, -2 * rng.random(spec.extra), -np.inf).astype(np.float32)
         arrays.append(mask if spec.extra_is_mask else bias)
     return arrays
+
+
+def _with_low_scores(spec: AttentionSpec, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Lowers all scores of one query by about 120, so that `exp(0 - logsumexp)` overflows."""
+    cotangent, q, k, *others = (x.copy() for x in arrays)
+    q[..., 0], k[..., 0] = 0, 1
+    q[:, min(spec.queries[1], spec.keys[1]) - 1, :, 0] = -120 / spec.scale
+    return [cotangent, q, k, *others]

@@ -88,9 +88,10 @@ class Cudnn(AttentionKernel):
         encode = cudnn_masks.encoding(spec, self.most_features)
         q, k, v, mask, bias, lengths = encode(spec, *arrays) if encode else CudnnArguments(*arrays)
         band = spec.band if cudnn_masks.has_native_band(spec) else Band()
-        # JAX refuses the gradient at an odd length. A causal mask hides the added key by itself.
-        rows, keys = (n + n % 2 for n in (q.shape[1], k.shape[1]))
-        if keys > k.shape[1] and lengths is None and band == Band():
+        rows, keys = q.shape[1] + q.shape[1] % 2, _padded_length(k.shape[1])
+        if band != Band():  # A causal mask needs a square, and hides the added keys by itself.
+            rows = keys
+        elif keys > k.shape[1] and lengths is None:
             lengths = jnp.full(len(k), k.shape[1], jnp.int32)
         features = max(q.shape[3], v.shape[3])
         features += -features % (8 if features <= 128 else self.wide_multiple)
@@ -113,6 +114,17 @@ class Cudnn(AttentionKernel):
     def dot_product_attention(self, q: Array, k: Array, v: Array, **options: Any) -> Array:
         """Calls the kernel itself. Tests override this where there is no GPU."""
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
+
+
+def _padded_length(keys: int) -> int:
+    """Returns the least number of keys that the kernel gets right.
+
+    JAX refuses the gradient at an odd length. And if the last tile of 128 keys is exactly half
+    full, cuDNN before 9.26 leaves the other half unmasked. A query whose logsumexp is below -88.7
+    then gets a NaN gradient: https://github.com/pytorch/pytorch/issues/196678.
+    """
+    even = keys + keys % 2
+    return even + 2 if even % 128 == 64 else even
 
 
 def _find_results(residuals: Sequence[Array], out: Array) -> tuple[int, ...]:
