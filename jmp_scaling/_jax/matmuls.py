@@ -140,6 +140,10 @@ class Product(NamedTuple):
             *rest: A ragged dot's group sizes.
             via: Runs the backward product. Its result may have any dtype.
         """
+        if jax.typeof(
+            cotangent
+        ).sharding.mesh.empty:  # `by_target` traces a shard without its mesh.
+            aval = ShapedArray(aval.shape, aval.dtype)
 
         def backward(cotangent: Array, other: Array, *rest: Array) -> Sequence[Array]:
             def forward(x: Array) -> Array:
