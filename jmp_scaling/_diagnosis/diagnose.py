@@ -20,6 +20,7 @@ from jmp_scaling._diagnosis.advice import fewest_to_widen, widenable, widening_r
 from jmp_scaling._diagnosis.faults import Fault, Outcome, checked_pass
 from jmp_scaling._diagnosis.gradient_error import error_limit, explain_error
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
+from jmp_scaling._diagnosis.rewrite_check import check_rewrites
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales
 from jmp_scaling._diagnosis.tensor_formats import dtype_of, format_of, has_zeroed_rows, scale_axes
 from jmp_scaling._formats.format import FLOAT32, is_wide
@@ -42,7 +43,8 @@ def diagnose(
 
     It runs the forward and backward pass one operation at a time, under the policy and as written,
     and again to check any rules that it suggests. So call it outside `jit`, and expect callbacks
-    to run more than once. It changes no argument. A `shard_map` counts as one operation.
+    to run more than once. It changes no argument. A `shard_map` counts as one operation. It also
+    compiles the gradient as a train step does, and names any rewrite that spoils a leaf of it.
 
     Args:
         fn: The loss function as written, without `autocast`. It returns a real scalar, or a tuple
@@ -67,12 +69,16 @@ def diagnose(
     find_frozen = Filter(trainable)
 
     def diagnosed(params: PyTree, /, *args: PyTree, **kwargs: PyTree) -> Diagnosis:
-        return _diagnose(Passes.of(fn, settings, find_frozen, (params, *args), kwargs), scale)
+        def trace(options: Options) -> Passes:
+            return Passes.of(fn, options, find_frozen, (params, *args), kwargs)
+
+        return _diagnose(trace, settings, scale)
 
     return diagnosed
 
 
-def _diagnose(passes: Passes, scale: float) -> Diagnosis:
+def _diagnose(trace: Callable[[Options], Passes], options: Options, scale: float) -> Diagnosis:
+    passes = trace(options)
     settings, choices = passes.call.planner.options, passes.call.choices
     rows = tuple(MatmulStats(describe(matmul, choice), {}) for matmul, choice in choices)
     with_zeroed_rows = set()
@@ -111,14 +117,20 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
         for name, stats in row.tensors.items()
         if name in GRADIENTS
     )
-    if cause is None and total_error > (limit := error_limit(choices)):
+    limit, check = error_limit(choices), None
+    if exact.finite:
+        check = check_rewrites(trace, passes, exact.grads, scale, limit)
+    if check and check.at_fault:
+        cause, fault, wide = "rewrite", None, []
+        errors, total_error = check.errors, check.total_error
+    if cause is None and total_error > limit:
         cause, wide = explain_error(passes, exact.grads, scale, min(low, high), limit)
     if cause == "loss_scale" and high >= scale:
         # What overflows is not a matmul's gradient, so search for the highest finite scale.
         powers = range(math.ceil(math.log2(scale)))
         high = 2.0 ** (bisect.bisect(powers, False, key=lambda n: not run_at(2.0**n).finite) - 1)
     return Diagnosis(
-        finite=mixed.finite,
+        finite=math.isfinite(total_error) if cause == "rewrite" else mixed.finite,
         cause=cause,
         fault=fault,
         rules=widening_rules(wide, passes.call) if wide else {},
@@ -131,6 +143,8 @@ def _diagnose(passes: Passes, scale: float) -> Diagnosis:
         gradient_error=total_error,
         blamed=tuple(wide),
         drowned=tuple(sorted(with_zeroed_rows)),
+        compiled_error=check.total_error if check else None,
+        rewrites_at_fault=check.at_fault if check else (),
     )
 
 

@@ -19,6 +19,7 @@ Cause: TypeAlias = Literal[
     "rounding",
     "underflow",
     "backward_rule",
+    "rewrite",
 ]
 # The names of a matmul's tensors, which are the keys of `MatmulStats.tensors`.
 VALUES = ("lhs", "rhs", "result")
@@ -33,6 +34,7 @@ _HEADLINES = {
     "loss_scale": "The loss scale is too high.",
     "rounding": "Rounding is the cause. No value is out of range, and no loss scale cures it.",
     "underflow": "Gradients underflow.",
+    "rewrite": "A rewrite makes a parameter's gradient far worse than the casts alone do.",
     "backward_rule": (
         "A backward rule is not linear, as when it clips its cotangent. It sees values that are "
         "multiplied by the loss scale."
@@ -63,7 +65,7 @@ class Diagnosis(Report):
         cause: None if nothing went wrong. Otherwise "input" (bad data or weights), "float32" (it
             fails there too), "forward_overflow", "loss_scale" (too high), "backward_overflow"
             (even at a scale of 1), "underflow" (the scale is too low), "rounding" (of values that
-            are in range), or "backward_rule" (a custom rule depends on the scale).
+            are in range), "backward_rule" (a custom rule depends on the scale), or "rewrite".
         fault: The first operation to give inf or NaN. A forward matmul that overflows counts even
             if the pass ends finite.
         rules: Rules for `autocast` that keep the fewest matmuls in float32 and remove the cause,
@@ -79,6 +81,10 @@ class Diagnosis(Report):
         gradient_error: The relative L2 error of all the parameters' gradients together.
         blamed: The indices in `matmuls` of the matmuls that `rules` keeps in float32, worst first.
         drowned: The indices of the 8- or 4-bit matmuls that round whole rows of an input to zero.
+        compiled_error: Like `gradient_error`, for the compiled program with all its rewrites. None
+            if float32 is not finite.
+        rewrites_at_fault: With the cause "rewrite", the names to turn off. `gradient_errors` are
+            then the compiled program's too.
     """
 
     finite: bool
@@ -94,6 +100,8 @@ class Diagnosis(Report):
     gradient_error: float
     blamed: tuple[int, ...] = ()
     drowned: tuple[int, ...] = ()
+    compiled_error: float | None = None
+    rewrites_at_fault: tuple[str, ...] = ()
 
     def _parts(self) -> list[str | Table]:
         lead = ""
@@ -111,6 +119,8 @@ class Diagnosis(Report):
             scales = f"No scale suits every gradient: some need {low}, others overflow past {high}."
         loss = f"Loss {self.loss:.6g} (float32: {self.float32_loss:.6g})"
         error = f" Gradient error {self.gradient_error:.2%}." if self.finite else ""
+        if self.finite and self.compiled_error is not None:
+            error += f" Compiled with the rewrites: {self.compiled_error:.2%}."
         figures = f"{loss} at loss scale {self.loss_scale:g}.{error}\n{scales}"
         return [verdict, figures, *self._ranges(), *(self._errors() if self.finite else [])]
 
@@ -148,6 +158,8 @@ class Diagnosis(Report):
             return "Fix: clean or drop that data. If it is a parameter, go back to a checkpoint."
         if self.cause == "float32":
             return "Fix: guard that operation in the model, with an epsilon or a stable form."
+        if self.rewrites_at_fault:
+            return f"Fix: pass rewrites={dict.fromkeys(self.rewrites_at_fault, False)}."
         if self.rules:
             return f"Fix: pass rules={self.rules!r}."
         if self.cause == "backward_rule":

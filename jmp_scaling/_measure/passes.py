@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jmp_scaling._autocast import interpreter, saved_int8
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import Watch
+from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.transform import AnalyzedCall, analyze_call
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import (
@@ -99,8 +101,24 @@ class Passes:
     def gradient_jaxpr(self, options: Options | None, scale: float) -> Jaxpr:
         """Returns a jaxpr from `values` to the loss and the gradients of `scale` times the loss."""
         watch = numbered if options else probed_in_float32
-        fn = self.function(options or AS_WRITTEN, watch)
+        return self._gradient_jaxpr(self.function(options or AS_WRITTEN, watch), scale)
 
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """The plan that a train step runs."""
+        planner = self.call.planner
+        planner = dataclasses.replace(planner, options=planner.options.without_insisting())
+        return planner.plan(self.call.analysis)
+
+    def compiled_gradients(self, scale: float) -> list[jax.Array]:
+        """Returns the gradients, multiplied by `scale`, from the program that a train step runs."""
+
+        def as_trained(*values: jax.Array) -> PyTree:
+            return self.call.traced.rebuild(self.call.run(self.plan, *values))
+
+        return jax.jit(core.jaxpr_as_fun(self._gradient_jaxpr(as_trained, scale)))(*self.values)[1:]
+
+    def _gradient_jaxpr(self, fn: Callable[..., PyTree], scale: float) -> core.ClosedJaxpr:
         def loss_and_grads(*values: jax.Array) -> list[jax.Array]:
             def scaled(weights: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
                 loss = loss_of(fn(*replaced(values, self.trained, weights)))
