@@ -75,8 +75,8 @@ def train(
     optimizer = make_optimizer(options.steps, size)
     if options.weights:
         optimizer = WEIGHTS[options.weights](optimizer)
-    saved = options.saved_activations
-    init, step = js.make_train_step(size.loss_fn, optimizer, policy, saved_activations=saved)
+    settings = {"saved_activations": options.saved_activations, "rewrites": not options.no_rewrites}
+    init, step = js.make_train_step(size.loss_fn, optimizer, policy, **settings)
     state = init(init_params(batch(0), size.model, options.seed))
     run = {
         "text": hashlib.sha256(tokens).hexdigest(),
@@ -126,6 +126,7 @@ def main() -> None:
     add("--steps", type=positive, default=STEPS)
     add("--weights", choices=WEIGHTS, help="how 16-bit parameters are updated (default: master)")
     add("--saved-activations", choices=["int8"], help="how the backward pass stores activations")
+    add("--no-rewrites", action="store_true", help="only cast, as with rewrites=False")
     add("--seed", type=int, default=0, help="of the first parameters")
     add("--checkpoint", type=Path, metavar="DIR", help="save there, and resume from there")
     add("--save-every", type=positive, default=250, metavar="STEPS")
