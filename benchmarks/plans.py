@@ -15,7 +15,7 @@ from plans_attention import lengths, masks
 from plans_devices import devices, main_job, tpu, tpu_main_job
 from plans_formats import tune_costs, widths
 from plans_memory import lora, merged_lora, microbatches, storage
-from step_plans import FUSED, POLICY, Rows, plan_of
+from step_plans import FUSED, POLICY, Rows, plan_of, plans_in_each_pipeline
 from workloads import WORKLOADS, TrainStep, Workload, expert_step, our_step
 
 
@@ -37,6 +37,24 @@ def slowest_kernels(plan: compilers.Plan, count: int) -> Rows:
     return sorted(rows, key=lambda row: -row["estimate ms"])[:count]
 
 
+def _row(
+    own: Mapping[str, compilers.Plan], expert: Mapping[str, compilers.Plan]
+) -> dict[str, object]:
+    """Compares each pipeline's plan with the expert's in the same, and takes the worse ratios."""
+    times = {pipeline: own[pipeline].ms / expert[pipeline].ms for pipeline in own}
+    plan = own[worse := max(times, key=times.__getitem__)]
+    by_kind = dict.fromkeys(("matmul ms", "attention ms", "other ms"), 0.0)
+    for kernel in plan.kernels:
+        by_kind[f"{kernel.kind} ms"] += kernel.ms
+    return {
+        "pipeline": worse,
+        "estimate ms": plan.ms,
+        "plan temp MiB": plan.temp_mib,
+        "time ratio": times[worse],
+        "temp ratio": max(own[x].temp_mib / expert[x].temp_mib for x in own),
+    } | by_kind
+
+
 def workloads(
     names: Sequence[str] = tuple(WORKLOADS),
     policies: Sequence[str] = (POLICY,),
@@ -45,28 +63,18 @@ def workloads(
     sizes: Mapping[str, object] = {},
     kernels: int = 0,
 ) -> Rows:
-    """Each workload's step, as the expert's and under each policy."""
+    """Each workload's step, as the expert's and under each policy, in the worse pipeline."""
     rows: Rows = []
     for name in names:
         workload = WORKLOADS[name](**sizes)
         chosen = {**(FUSED if workload.has_attention else {}), **options}
         steps = {"expert": expert_step(workload)}
         steps |= {policy: our_step(workload, policy, **chosen) for policy in policies}
-        plans = {way: plan_of(step, workload.args, chip) for way, step in steps.items()}
-        expert_ms, expert_mib = plans["expert"].ms, plans["expert"].temp_mib
-        for way, plan in plans.items():
-            by_kind = dict.fromkeys(("matmul ms", "attention ms", "other ms"), 0.0)
-            for kernel in plan.kernels:
-                by_kind[f"{kernel.kind} ms"] += kernel.ms
-            ms = plan.ms
-            rows.append(
-                {"chip": chip, "workload": name, "way": way}
-                | {"estimate ms": ms, "plan temp MiB": plan.temp_mib}
-                | {"time ratio": ms / expert_ms, "temp ratio": plan.temp_mib / expert_mib}
-                | by_kind
-            )
-            if kernels:
-                print(f"The slowest kernels of {name}, {way}. ", end="")
+        plans = {way: plans_in_each_pipeline(x, workload.args, chip) for way, x in steps.items()}
+        for way, own in plans.items():
+            rows.append({"chip": chip, "workload": name, "way": way} | _row(own, plans["expert"]))
+            for pipeline, plan in own.items() if kernels else ():
+                print(f"The slowest kernels of {name}, {way}, with {pipeline}. ", end="")
                 report(slowest_kernels(plan, kernels))
                 print()
     return rows

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 Attention = Callable[..., jax.Array]  # Of queries, keys and values: (batch, length, heads, 64).
+Head = Callable[[jax.Array, jax.Array], jax.Array]  # The loss, of logits and labels.
 Implementation = Literal["cudnn", "xla"]
 
 
@@ -76,6 +77,18 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
+def cross_entropy_by_comparison(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The expert's loss. XLA fuses a comparison into the softmax, but not a gather's gradient."""
+    z = logits.astype(jnp.float32)
+    is_label = jnp.arange(z.shape[-1]) == labels[..., None]
+    return (jax.nn.logsumexp(z, -1) - jnp.where(is_label, z, 0).sum(-1)).mean()
+
+
+def _cross_entropy_by_gather(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    z = logits.astype(jnp.float32)
+    return (jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, labels[..., None], -1)[..., 0]).mean()
+
+
 def _transformer(params: Any, x: jax.Array, attention: Attention) -> jax.Array:
     """The positions, blocks and last norm that the GPT and the ViT share."""
 
@@ -91,9 +104,14 @@ def _transformer(params: Any, x: jax.Array, attention: Attention) -> jax.Array:
     return _layer_norm(params["lnf"], x)
 
 
-def gpt_loss(params: Any, tokens: jax.Array, attention: Attention = plain_attention) -> jax.Array:
+def gpt_loss(
+    params: Any,
+    tokens: jax.Array,
+    attention: Attention = plain_attention,
+    head: Head = _cross_entropy,
+) -> jax.Array:
     x = _transformer(params, params["wte"][tokens], attention)
-    return _cross_entropy(x @ params["wte"].T, jnp.roll(tokens, -1, 1))
+    return head(x @ params["wte"].T, jnp.roll(tokens, -1, 1))
 
 
 def vit_args(layers: int, width: int, batch: int, tokens: int) -> Any:
@@ -139,6 +157,7 @@ def llama_loss(
     tokens: jax.Array,
     attention: Attention = grouped_attention,
     dot: Callable[..., jax.Array] = jnp.matmul,
+    head: Head = _cross_entropy_by_gather,
 ) -> jax.Array:
     """Stacked layers run under `scan` and `checkpoint`. `dot(x, weight)` is a layer's matmul."""
     batch, length = tokens.shape
@@ -167,10 +186,7 @@ def llama_loss(
     else:
         x, _ = jax.lax.scan(jax.checkpoint(block), x, params["layers"])
     x, labels = norm(params["norm"], x), jnp.roll(tokens, -1, 1)
-    logits = (x @ params["embed"].T).astype(jnp.float32)
-    return (
-        jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
-    ).mean()
+    return head(x @ params["embed"].T, labels)
 
 
 def mlp_args(layers: int = 2, width: int = 4096, hidden: int = 14336, tokens: int = 8192) -> Any:

@@ -20,11 +20,26 @@ def plan_of(
     train_step: TrainStep, args: Sequence[Any], chip: str = "H100", cards: int = 1
 ) -> compilers.Plan:
     """The plan of a whole step on `(params, *batch)`, with the batch split over `cards`."""
+    lowered = _lowered(train_step, args, chip, cards)
+    return compilers.compile_plan(lowered, chip, triton=chip == "B200")  # For its block formats.
+
+
+def plans_in_each_pipeline(
+    train_step: TrainStep, args: Sequence[Any], chip: str = "H100"
+) -> dict[str, compilers.Plan]:
+    """The plans with XLA's Triton matmuls, which are its default, and with cuBLASLt's alone."""
+    lowered = _lowered(train_step, args, chip, 1)
+    pipelines = {"Triton": True} if chip == "B200" else {"Triton": True, "cuBLASLt": False}
+    return {name: compilers.compile_plan(lowered, chip, flag) for name, flag in pipelines.items()}
+
+
+def _lowered(
+    train_step: TrainStep, args: Sequence[Any], chip: str, cards: int
+) -> jax.stages.Lowered:
     mesh = compilers.mesh(chip, cards)
     state = compilers.placed(jax.eval_shape(train_step.init, args[0]), mesh)
     with compilers.as_if_on(chip):
-        lowered = train_step.step.lower(state, *compilers.placed(args[1:], mesh, split=True))
-    return compilers.compile_plan(lowered, chip, triton=chip == "B200")  # For its block formats.
+        return train_step.step.lower(state, *compilers.placed(args[1:], mesh, split=True))
 
 
 def step_plan(

@@ -1,7 +1,8 @@
 """Five whole train steps of real sizes, as we take them and as an expert writes them for a GPU.
 
-The expert casts the model to bfloat16 by hand, calls cuDNN's attention and keeps float32
-parameters. We get the model as plain float32 code. Both clip by the global norm and apply AdamW.
+The expert casts the model to bfloat16 by hand, calls cuDNN's attention, picks a language model's
+labels by comparison and keeps float32 parameters. We get the model as plain float32 code. Both clip
+by the global norm and apply AdamW.
 """
 
 import functools
@@ -89,6 +90,8 @@ def expert_step(workload: Workload, implementation: models.Implementation = "cud
     if workload.has_attention:
         attention = functools.partial(models.fused_attention, implementation=implementation)
         loss = functools.partial(loss, attention=attention)
+    if workload.loss in (models.gpt_loss, models.llama_loss):
+        loss = functools.partial(loss, head=models.cross_entropy_by_comparison)
 
     def step(state: tuple[optax.Params, optax.OptState], *batch: jax.Array) -> Any:
         params, opt_state = state
