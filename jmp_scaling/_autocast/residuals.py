@@ -77,7 +77,18 @@ class SavePolicy:
         if name == Op.CONVERT:
             is_narrowing = params["new_dtype"].itemsize < min(operands[0].dtype.itemsize, 4)
             return is_narrowing and not self.recompute
+        if name in COMPARISONS and _compares_with_a_statistic(*operands):
+            return True
         return name not in CHEAP and name not in (RECOMPUTED_CAST, GRADIENT_HINT)
+
+
+def _compares_with_a_statistic(a: ShapedArray, b: ShapedArray) -> bool:
+    """Whether a comparison may be `x == x.max(-1, keepdims=True)`, as in a maximum's derivative.
+
+    The maximum is saved. XLA may fuse a recomputed `x` differently, which changes its last bit. No
+    element would then equal the maximum, and the gradient would be 0 / 0.
+    """
+    return jnp.issubdtype(a.dtype, jnp.floating) and a.ndim == b.ndim and a.shape != b.shape
 
 
 def has_two_moments(graph: Graph) -> bool:
