@@ -68,16 +68,13 @@ def check_rewrites(
     del grads
     if errors.max() <= limit or is_sound(errors):
         return RewriteCheck(*reported, ())
-    fired = passes.call.fired(passes.plan)
+    # A rewrite that others need comes first, so that it is not blamed for a fault in one of them.
+    fired = sorted(passes.fired, key=lambda name: len(trace(options.without([name])).fired))
     return RewriteCheck(*reported, _fewest(fired, lambda off: is_sound(errors_without(off))))
 
 
 def _fewest(fired: Iterable[str], cures: Callable[[frozenset[str]], bool]) -> tuple[str, ...]:
-    """Returns rewrites that must all be off, by turning the others on again one at a time.
-
-    The registry lists a rewrite before those that work inside it. So a fault in one of the latter
-    is not blamed on the first.
-    """
+    """Returns rewrites that must all be off, by turning the others on again one at a time."""
     off = list(fired)
     for name in list(off):
         if len(off) > 1 and cures(frozenset(off) - {name}):

@@ -34,7 +34,7 @@ from jmp_scaling._measure.probes import Exact, numbered, probed_in_float32
 from jmp_scaling._scale.state import check_loss
 from jmp_scaling._train.frozen import Filter, partition
 
-AS_WRITTEN = Options.create("float32", enabled=False)
+AS_WRITTEN = Options.create("float32", enabled=False, rewrites=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +109,11 @@ class Passes:
         planner = self.call.planner
         planner = dataclasses.replace(planner, options=planner.options.without_insisting())
         return planner.plan(self.call.analysis)
+
+    @property
+    def fired(self) -> list[str]:
+        """The names of the rewrites in that plan."""
+        return self.call.fired(self.plan)
 
     def compiled_gradients(self, scale: float) -> list[jax.Array]:
         """Returns the gradients, multiplied by `scale`, from the program that a train step runs."""
