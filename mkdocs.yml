@@ -16,6 +16,7 @@ nav:
       - migrating.md
   - Reference:
       - autocast.md
+      - rewrites.md
       - delicate.md
       - roles.md
       - attention.md
