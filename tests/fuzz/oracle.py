@@ -31,7 +31,31 @@ class InvalidProgram(Exception):
 
 
 def check(source, rewrites=True):
-    """Returns the rewrites that fired. Raises if they change a result by more than rounding."""
+    """Returns the rewrites that fired. Raises if they change a result by more than rounding.
+
+    Programs compile twice as fast without LLVM's optimizations. But then two kernels can round
+    `a * b + c` differently, which makes a maximum's derivative NaN in plain JAX too. So a
+    difference counts only if it repeats with the optimizations, as users run.
+    """
+    try:
+        with _optimizations(False):
+            return _check(source, rewrites)
+    except AssertionError:
+        with _optimizations(True):
+            return _check(source, rewrites)
+
+
+@contextlib.contextmanager
+def _optimizations(enabled):
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", not enabled)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+def _check(source, rewrites):
     name = f"<program {hash(source):x}>"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # For tracebacks.
     program = dict(vars(prelude))

@@ -88,7 +88,6 @@ def main():
     parser.add_argument("--keep-going", action="store_true", help="save each failure, unshrunk")
     parser.add_argument("--folder", type=Path, default=FOUND, help="where failures are saved")
     flags = parser.parse_args()
-    jax.config.update("jax_disable_most_optimizations", True)
     tally, seed, end = Tally(), flags.seed, time.monotonic() + 60 * flags.minutes
 
     def save(source):
