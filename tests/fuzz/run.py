@@ -18,7 +18,7 @@ import jmp_scaling as js
 from tests.fuzz import oracle
 from tests.fuzz.programs import programs
 
-FOUND = Path(__file__).parent / "found"
+KEPT = Path(__file__).parent / "kept"
 PROGRAMS_PER_SEED = 50
 # Hypothesis follows each program with several near copies. Drawing is cheap beside compiling, so
 # only one program in this many is checked, until there is a failure to shrink.
@@ -86,7 +86,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first one")
     parser.add_argument("--keep-going", action="store_true", help="save each failure, unshrunk")
-    parser.add_argument("--folder", type=Path, default=FOUND, help="where failures are saved")
+    parser.add_argument("--folder", type=Path, default=KEPT, help="where failures are saved")
     flags = parser.parse_args()
     tally, seed, end = Tally(), flags.seed, time.monotonic() + 60 * flags.minutes
 
