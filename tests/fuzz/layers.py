@@ -33,7 +33,12 @@ def weight(g, rows, columns, stack=()):
 
 
 def dense(g, x, rows, columns):
-    y = g.let("y", f"{x} @ {weight(g, rows, columns)}")
+    product = g.choose(
+        *["{} @ {}"] * 10,
+        "jnp.matmul({}, {}, precision='highest')",
+        "({}.astype(jnp.bfloat16) @ {}.astype(jnp.bfloat16)).astype(jnp.float32)",
+    )
+    y = g.let("y", product.format(x, weight(g, rows, columns)))
     return g.let("y", f"{y} + {g.param(columns)}") if g.sometimes() else y
 
 
@@ -98,7 +103,7 @@ def visible_keys(g, sizes):
         f"sum(jnp.eye({n}, k=k) for k in range(-8, 2, 2)) > 0",
         f"jnp.tri({n}, k=-1, dtype=bool)",
     )
-    kind = g.choose("fixed", "padding", "both", "both sides", "packed")
+    kind = g.choose("fixed", "fixed", "padding", "both", "both sides", "packed")
     if kind == "fixed":
         return g.let("mask", fixed)
     if kind == "packed":
@@ -166,7 +171,7 @@ def scanned_layers(g, x, sizes):
             f"jnp.where({visible_keys(g, sizes)}, ((x @ w[0]) @ x.mT)[:, None] / {width}, -1e9)"
         )
         layer = f"x + (jax.nn.softmax({scores}) @ (x @ w[1])[:, None])[:, 0]"
-    body = f"{g.choose('', 'jax.checkpoint')}(lambda x, w: ({layer}, None))"
+    body = f"{g.choose('', 'jax.checkpoint', 'jax.checkpoint')}(lambda x, w: ({layer}, None))"
     stacks = ", ".join(weight(g, width, width, stack=(2,)) for _ in range(2))
     return g.let("x", f"lax.scan({body}, {x}, ({stacks}))[0]")
 

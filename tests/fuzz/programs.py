@@ -32,19 +32,19 @@ def programs(draw):
 
 
 def _model(g, rows):
-    kind = g.choose("head", "head", "mlp", "attention", "attention", "two layers", "convnet")
+    every = [layers.mlp, layers.attention, layers.scanned_layers]
+    kind = g.choose("head", "head", "layer", "layer", "long attention", "two layers", "convnet")
     if kind == "convnet":
         x, sizes = layers.convnet(g, rows)
     else:
-        lengths = [16, 17, 24, 64, 131, 260] if kind == "attention" else [16, 17, 24]
+        lengths = [131, 260] if kind == "long attention" else [16, 17, 24, 64]
         sizes = layers.Sizes(rows, g.choose(*lengths), g.choose(16, 16, 9))
-        x, every = layers.embedding(g, sizes), [layers.mlp, layers.attention, layers.scanned_layers]
-        if kind == "two layers":
-            x = g.choose(*every)(g, g.choose(*every)(g, x, sizes), sizes)
-        elif kind != "head":
-            x = getattr(layers, kind)(g, x, sizes)
-        if g.sometimes(12 if sizes.length < 128 else 2):
-            g.options["attention"] = "blockwise"
+        x = layers.embedding(g, sizes)
+        if kind == "long attention":
+            x = layers.attention(g, x, sizes)
+            g.options["attention"] = g.choose("blockwise", "blockwise", "auto")
+        for _ in range({"layer": 1, "two layers": 2}.get(kind, 0)):
+            x = g.choose(*every)(g, x, sizes)
     is_classifier = kind == "head" or g.sometimes(3)
     (losses.classification if is_classifier else losses.regression)(g, x, sizes)
     if is_classifier and g.sometimes(4):
@@ -59,9 +59,9 @@ def _settings(g, rows):
     g.settings = {"policy": policy, "derivative": derivative, "gpu": not g.sometimes(4)}
     if not g.sometimes(4):  # As in a train step.
         g.options["widen_params"] = True
-        if g.sometimes(8):
+        if g.sometimes(6):
             g.settings["stored"] = "bfloat16"
-        if g.sometimes(3):
+        if g.sometimes():
             g.settings["short_of_memory"] = True
     if g.sometimes(10):
         g.options["recompute"] = True
