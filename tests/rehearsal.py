@@ -31,6 +31,7 @@ def as_if_on_gpu(meshes_too=True):
     default = _as_gpu(target.Target.default, meshes_too=True)  # That guess ignores the devices.
     with (
         mock.patch.object(target, "_target", _as_gpu(target._target, meshes_too)),
+        mock.patch.object(target, "_is_nvidia", lambda _: meshes_too),
         # Without a capability, no card's own kernels are tried.
         mock.patch.multiple(target.Target, default=default, capability=()),
     ):

@@ -11,7 +11,7 @@ import jax
 from jax import Array
 from jax.extend import core
 from jax.interpreters import batching, mlir
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.eager import run_now
@@ -78,9 +78,13 @@ def is_probably_on_gpu(mesh: AbstractMesh) -> bool:
     any device.
     """
     if device := mesh.abstract_device:
-        # Cards such as the "Tesla T4" do not name their maker, and a mesh has only "gpu".
-        return device.platform in ("gpu", "cuda") and not _OTHER_MAKERS.search(device.device_kind)
+        return _is_nvidia(device)
     return Target.default(mesh).platform == "cuda"
+
+
+def _is_nvidia(device: AbstractDevice) -> bool:
+    # Cards such as the "Tesla T4" do not name their maker, and a mesh has only "gpu".
+    return device.platform in ("gpu", "cuda") and not _OTHER_MAKERS.search(device.device_kind)
 
 
 Chooser: TypeAlias = Callable[[Target], FlatFunction | None]
