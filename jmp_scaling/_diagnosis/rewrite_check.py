@@ -53,7 +53,7 @@ def check_rewrites(
         differences, sizes = np.array([error_and_norm(*x, 1 / scale) for x in pairs], float).T
         with np.errstate(all="ignore"):
             errors = differences / (sizes + _NOISE * np.linalg.norm(sizes))
-        return np.where(differences == 0, 0, np.nan_to_num(errors, nan=np.inf))
+        return np.where(differences == 0, 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf))
 
     @functools.cache
     def errors_without(names: frozenset[str]) -> np.ndarray:
@@ -61,7 +61,9 @@ def check_rewrites(
 
     def is_sound(errors: np.ndarray) -> bool:
         cast_only = errors_without(options.rewrites)
-        return not np.any((cast_only < limit) & (errors > np.maximum(limit, _WORSE * cast_only)))
+        is_spoiled = (cast_only < limit) & (errors > np.maximum(limit, _WORSE * cast_only))
+        # If the casts alone overflow, a rewrite may spread that to other leaves and be right.
+        return not is_spoiled.any() or np.inf in cast_only
 
     grads = passes.compiled_gradients(scale)
     errors, reported = leaf_errors(grads), relative_errors(grads, exact, scale)
