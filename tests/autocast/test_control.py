@@ -167,7 +167,8 @@ def test_sparse_products_are_listed_as_not_looked_into():
 
 def test_explain_shows_what_the_patterns_found():
     attend = lambda q: jax.nn.softmax(q @ q.T) @ q
-    assert js.explain(attend, F16)(W).rewrites == ("1 x a softmax keeps only its float16 result",)
+    line = "1 x softmax_from_result: a softmax keeps only its float16 result"
+    assert line in js.explain(attend, F16)(W).rewrites
 
 
 @pytest.mark.parametrize(

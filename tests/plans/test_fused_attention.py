@@ -246,3 +246,15 @@ def test_blockwise_logits_are_never_whole():
     args = models.llama_args(1, 128, 128, vocab=32768, length=4096, kv_heads=1)
     loss = js.autocast(models.llama_loss, BF16, attention="blockwise", logits="blockwise")
     assert not re.search(r"(4096|8192),(32768|4096)\]", compilers.plan(jax.grad(loss), *args).hlo)
+
+
+def test_an_unrolled_gpt_with_axis_name_in_shard_map():
+    params, tokens = models.gpt_args(layers=2, width=128, vocab=512, batch=8, length=256)
+    mesh = compilers.mesh("H100", 2)
+    (axis,) = mesh.axis_names
+    init, step = js.make_train_step(
+        models.gpt_loss, optax.sgd(1.0), BF16, attention="fused", axis_name=axis
+    )
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(jax.P(), jax.P(axis)), out_specs=jax.P())
+    state = compilers.placed(jax.eval_shape(init, params), mesh)
+    assert kernels(compiled(mapped, state, compilers.placed(tokens, mesh, split=True))) == (2, 2)

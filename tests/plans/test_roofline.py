@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+import types
 
 import compilers
 import jax
@@ -162,8 +163,17 @@ def test_the_table_of_workloads(monkeypatch, tmp_path, capsys):
     arguments = "workloads --workload vit_b --size layers=1 width=128 batch=2 --kernels 100"
     expert, ours = table(monkeypatch, tmp_path, arguments)
     assert expert["attention ms"] > 0 and ours["attention ms"] > 0
-    assert ours["time ratio"] == ours["estimate ms"] / expert["estimate ms"]
-    assert capsys.readouterr().out.count("__cudnn$fmhaSoftmaxBackward") == 2
+    assert expert["time ratio"] == 1 != ours["time ratio"]
+    assert capsys.readouterr().out.count("__cudnn$fmhaSoftmaxBackward") == 2 * 2  # Pipelines.
+
+
+def test_a_row_has_the_worse_of_the_two_pipelines():
+    def plan(ms, temp_mib):
+        return types.SimpleNamespace(ms=ms, temp_mib=temp_mib, kernels=[])
+
+    expert = {"Triton": plan(10, 100), "cuBLASLt": plan(20, 200)}
+    row = plans._row({"Triton": plan(12, 50), "cuBLASLt": plan(18, 180)}, expert)
+    assert (row["pipeline"], row["time ratio"], row["temp ratio"]) == ("Triton", 1.2, 0.9)
 
 
 @needs_compiler("H100")

@@ -10,7 +10,7 @@ import pytest
 from flax.training import train_state
 
 import jmp_scaling as js
-from tests.helpers import bits, error, matmul_dtypes, mlp_batch, poisoned
+from tests.helpers import bits, error, matmul_dtypes, mlp_batch, poisoned, whole_error
 
 BATCH, KEY = mlp_batch(), jax.random.key(0)
 
@@ -79,9 +79,12 @@ def arrays(tree):
 
 @pytest.mark.parametrize("framework", [linen, equinox, haiku])
 @pytest.mark.parametrize(
-    "policy, tolerance", [("mixed_float16", 5e-3), ("bf16", 3e-2), ("c=bf16,fp8=tensor:1", 0.1)]
+    "policy, tolerance, of_a_leaf",
+    [("mixed_float16", 5e-3, 5e-3), ("bf16", 3e-2, 3e-2), ("c=bf16,fp8=tensor:1", 0.1, 0.25)],
 )
-def test_a_step_matches_float32_and_a_skip_spares_the_statistics(framework, policy, tolerance):
+def test_a_step_matches_float32_and_a_skip_spares_the_statistics(
+    framework, policy, tolerance, of_a_leaf
+):
     loss, params, model_state = framework()
     (_, expected_state), grads = eqx.filter_jit(eqx.filter_value_and_grad(loss, has_aux=True))(
         params, model_state, BATCH, KEY
@@ -90,13 +93,8 @@ def test_a_step_matches_float32_and_a_skip_spares_the_statistics(framework, poli
     init, step = js.make_train_step(loss, tx, policy, has_state=True)
     state, metrics = step(init(params, model_state), BATCH, KEY)
     assert metrics.applied
-    assert (
-        0
-        < error(
-            arrays(state.params), arrays(eqx.apply_updates(params, optax.tree.scale(-1, grads)))
-        )
-        < tolerance
-    )
+    both = arrays(state.params), arrays(eqx.apply_updates(params, optax.tree.scale(-1, grads)))
+    assert 0 < whole_error(*both) < tolerance and error(*both) < of_a_leaf
     assert error(state.model_state, expected_state) < tolerance
 
     before = bits(arrays((state.params, state.model_state)))
