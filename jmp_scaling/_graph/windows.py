@@ -126,6 +126,8 @@ class BlockEvaluator(Generic[Name]):
                 return self.matmul(node, args)
             if self.compares and (axis := indexing.axis_of_one_pick(node.eqn)) is not None:
                 return [pick_by_comparison(node.eqn, axis, *args)]
+            if (mask := mask_operand(node)) is not None:
+                return [jnp.where(args[mask] != 0, args[1 - mask], jnp.zeros_like(args[mask]))]
             starts = {sub.axis: self.windows[name].start + sub.shift for name, sub in axes.items()}
             results = indexing.bind_part(node.eqn, args, self._shape(node.outputs[0], axes), starts)
         # The graph inlines softmax without its custom derivative, which treats the maximum that is
@@ -143,6 +145,21 @@ class BlockEvaluator(Generic[Name]):
             else:
                 x = lax.dynamic_slice_in_dim(x, start + sub.shift, size, sub.axis)
         return x
+
+
+def mask_operand(node: Node) -> int | None:
+    """For a product with a boolean mask, returns the mask's position.
+
+    XLA turns that product into a `where`, so a masked NaN does no harm under `jit`. It could not do
+    so for a slice of a mask that was cast outside a loop.
+    """
+    if node.op == Op.MULTIPLY and node.outputs[0].is_float and not node.eqn.params.get("out_dtype"):
+        for position, x in enumerate(node.inputs):
+            while placed := x.made_by(*traits.PLACEMENTS):
+                x = placed.inputs[0]
+            if (convert := x.made_by(Op.CONVERT)) and convert.inputs[0].aval.dtype == bool:
+                return position
+    return None
 
 
 def _all_of(requests: Iterable[_Request]) -> _Steps[list[Array]]:

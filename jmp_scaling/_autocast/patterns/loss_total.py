@@ -16,6 +16,7 @@ from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.graph import Graph, Node, Value, upstream
 from jmp_scaling._graph.indexing import SubAxis
+from jmp_scaling._graph.windows import mask_operand
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
 
@@ -125,9 +126,11 @@ def _before_masks(
 
 def _masks(node: Node, constants: Constants) -> bool:
     """Whether a node is a `where` that may take every element from one branch."""
-    if node.op != Op.SELECT:
+    position = 0 if node.op == Op.SELECT else mask_operand(node)
+    if position is None:
         return False
-    return not constants.is_fixed(node.inputs[0]) or constants.number(node.inputs[0]) is not None
+    mask = node.inputs[position]
+    return not constants.is_fixed(mask) or constants.number(mask) is not None
 
 
 def _carries_gradient(value: Value) -> bool:

@@ -213,7 +213,7 @@ class OnePassLogits(Blockwise):
         """Returns 1 for each of `inputs` that a NaN in the total's cotangent would reach, else 0.
 
         `where(mask.any(), mean, 0)` gives a sum the cotangent 0 / 0 if the mask is empty. In JAX, a
-        `where` on the rows stops that NaN, and a product with the mask does not. Both give a
+        `where` on the rows stops that NaN, and a product with a float mask does not. Both give a
         gradient of zero, so the gradient cannot tell whether to multiply it by the cotangent.
 
         This sends a NaN back as far as the block's `unmasked` values, which are usually small.
