@@ -1,6 +1,7 @@
 """Quantizing the weights in a tree of parameters."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,21 @@ from jax.typing import DTypeLike
 
 from jmp_scaling._base.quantized import Quantized, is_quantized
 from jmp_scaling._base.selection import Selection, Selector
-from jmp_scaling._base.tree import PyTree, is_shaped
+from jmp_scaling._base.tree import PyTree, is_shaped, path_name
 from jmp_scaling._formats.format import Format
 from jmp_scaling._formats.quantize import as_format, to_format
+from jmp_scaling._formats.weights import why_no_weights
 
-_LEAST_SIZE = 4096
 _LEAST_RUN = 16  # Along a shorter axis, the scales would take a large share of the memory.
 
 
-def quantize_params(params: PyTree, format: DTypeLike, *, where: Selection = None) -> PyTree:
+def quantize_params(
+    params: PyTree,
+    format: DTypeLike,
+    *,
+    where: Selection = None,
+    report: Callable[[str], object] | None = None,
+) -> PyTree:
     """Returns a tree of parameters with a `Quantized` in place of each selected weight.
 
     The model needs no change: `autocast` and the train steps show it each `Quantized` as float32.
@@ -27,8 +34,12 @@ def quantize_params(params: PyTree, format: DTypeLike, *, where: Selection = Non
         params: Any pytree, such as Flax's parameters, an Equinox model or a list of arrays.
         format: "int8", "nvfp4", "mxfp4", "mxfp8", "float8", or anything else that `quantize` takes.
         where: The floating arrays to quantize: a regular expression that is searched in each path,
-            a function of `(path, leaf)`, or a pytree prefix of booleans. The default takes those
-            with two axes or more and 4096 values or more. A `Quantized` stays as it is.
+            a function of `(path, leaf)`, or a pytree prefix of booleans. The default takes the
+            weights of matmuls and convolutions, and embedding tables. It leaves small arrays,
+            adapters, and biases, gains and statistics, stacked or not.
+            A `Quantized` always stays as it is.
+        report: Is called with a line for each floating array, which says what became of it and why.
+            Pass `print`.
 
     Examples:
         >>> params = js.quantize_params({"w": jnp.ones((64, 64)), "b": jnp.ones(64)}, "int8")
@@ -36,14 +47,27 @@ def quantize_params(params: PyTree, format: DTypeLike, *, where: Selection = Non
         int8 float32
     """
     chosen_format = as_format(format, None, "format")
+    named = dict(enumerate(jax.tree.leaves_with_path(params)))
+    flags = jax.tree.map(_eligible_leaves, params, is_leaf=is_quantized)
+    eligible = {i: named[i] for i, flag in enumerate(jax.tree.leaves(flags)) if flag}
     if where is None:
-        is_large = lambda x: _is_float_array(x) and x.ndim >= 2 and x.size >= _LEAST_SIZE
-        quantized = lambda x: _quantize_weight(x, chosen_format) if is_large(x) else x
-        return jax.tree.map(quantized, params, is_leaf=is_quantized)
-    selected = Selector(where, "where")(params, _is_float_array)
-    leaves, treedef = jax.tree.flatten(params)
-    new = [_quantize_weight(x, chosen_format) if i in selected else x for i, x in enumerate(leaves)]
-    return jax.tree.unflatten(treedef, new)
+        shapes = {path: x.shape for path, x in eligible.values()}
+        reasons = dict(zip(eligible, why_no_weights(shapes), strict=True))
+    else:
+        selected = Selector(where, "where")(params, _is_float_array)
+        reasons = {i: None if i in selected else "not selected" for i in eligible}
+    leaves = [x for _, x in named.values()]
+    for i, (path, x) in eligible.items():
+        if reasons[i] is None:
+            leaves[i] = _quantize_weight(x, chosen_format)
+        if report:
+            outcome = f"left as it is, {reasons[i]}" if reasons[i] else "quantized"
+            report(f"{path_name(path)} {x.shape}: {outcome}")
+    return jax.tree.unflatten(jax.tree.structure(params), leaves)
+
+
+def _eligible_leaves(node: object) -> PyTree:
+    return jax.tree.map(lambda _: False, node) if is_quantized(node) else _is_float_array(node)
 
 
 def _is_float_array(x: object) -> bool:
