@@ -18,6 +18,7 @@ from jmp_scaling._optax.inner import as_transformation, check_state, params_for
 from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import PolicyLike, get_policy
+from jmp_scaling._scale import reads
 from jmp_scaling._scale.config import LossScaleConfig, check_config, highest_scale
 from jmp_scaling._scale.resuming import resumed
 from jmp_scaling._scale.state import (
@@ -118,11 +119,13 @@ class Scaler:
     config: LossScaleConfig
     axes: Axes
     is_default: bool = False
+    _reads_at_start: int = dataclasses.field(default_factory=reads.count, repr=False)
 
     def config_in_step(self, needed: LossScaleConfig) -> LossScaleConfig:
         """Returns the settings to follow in a train step whose policy asks for `needed`."""
         return highest_scale(self.config, needed) if self.is_default else self.config
 
+    @reads.uncounted()
     def init(self, params: PyTree) -> LossScalingState:
         inner_state = self.inner.init(params_for(self.inner, params))
         if find_nodes(inner_state, LossScaleState):
@@ -138,6 +141,29 @@ class Scaler:
         self, updates: PyTree, state: LossScalingState, params: PyTree = None, **extra_args: object
     ) -> tuple[PyTree, LossScalingState]:
         check_state(state, LossScalingState)
+        with reads.uncounted():
+            if SCALE_ONLY not in extra_args and state.loss_scale.enabled is not False:
+                self._check_scaled(state.loss_scale)
+            return self._update(updates, state, params, **extra_args)
+
+    def _check_scaled(self, state: LossScaleState) -> None:
+        """Raises if the gradients cannot carry the scale.
+
+        Who chooses the scale, or keeps it fixed, may multiply by that number without reading it.
+        """
+        config, default = self.config, LossScaleConfig()
+        is_unknown = config.enabled and config.dynamic and config.init_scale == default.init_scale
+        if not reads.may_have_scaled(state.scale, self._reads_at_start) and is_unknown:
+            raise ValueError(
+                "This optimizer divides gradients by its loss scale, but nothing has read that "
+                "scale, so they cannot have been multiplied by it. Take the gradient with "
+                "scaled_value_and_grad(loss_fn, opt_state) in place of jax.grad. To scale by hand, "
+                "multiply the loss by get_loss_scale(opt_state).scale."
+            )
+
+    def _update(
+        self, updates: PyTree, state: LossScalingState, params: PyTree, /, **extra_args: object
+    ) -> tuple[PyTree, LossScalingState]:
         if isinstance(config := extra_args.pop(SCALE_ONLY, None), LossScaleConfig):
             return unscale(updates, state.loss_scale), state._replace(
                 loss_scale=self._next_scale(state.loss_scale, jnp.array(True), config)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jmp_scaling._base.checks import LARGEST_COUNT
 from jmp_scaling._base.tree import PyTree, T, is_array, is_inexact, widen
+from jmp_scaling._scale import reads
 from jmp_scaling._scale.config import LossScaleConfig, check_config
 
 
@@ -38,6 +39,15 @@ class LossScaleState(NamedTuple):
     total_skips: jax.Array
     stored_scale: jax.Array
     skip_next: jax.Array
+
+
+def _read_scale(state: LossScaleState) -> jax.Array:
+    """The current scale."""
+    reads.note(state[0])
+    return state[0]
+
+
+LossScaleState.scale = property(_read_scale)  # type: ignore[assignment]
 
 
 def init_loss_scale(config: LossScaleConfig = LossScaleConfig()) -> LossScaleState:

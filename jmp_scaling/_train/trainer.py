@@ -24,6 +24,7 @@ from jmp_scaling._base.checks import as_pair
 from jmp_scaling._base.tree import PyTree, find_nodes, is_inexact_array, is_narrow, split, widen
 from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._policy import PolicyLike
+from jmp_scaling._scale import reads
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 from jmp_scaling._scale.state import LossScaleState, unscale
@@ -117,6 +118,7 @@ class Trainer:
         policies = [self.options.policy, *(policy for _, policy in self.options.rules)]
         return highest_scale(*map(LossScaleConfig.for_policy, policies))
 
+    @reads.uncounted()
     def step(
         self,
         loss_fn: Callable[..., PyTree],
