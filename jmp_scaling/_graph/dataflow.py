@@ -11,6 +11,7 @@ repeats a loop's body until they stop changing. This finds what depends on the f
 import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -68,12 +69,14 @@ class Flow(Generic[Fact]):
             Going backward, the reverse.
         predicate: Going backward, the fact for the condition of a branch or a loop whose results
             have any fact.
+        through_conditions: Whether facts also pass between that condition and those results.
     """
 
     empty: Fact
     join: Callable[[Fact, Fact], Fact]
     transfer: Callable[[Frame, Node, list[Fact]], Sequence[Fact]]
     predicate: Fact | None = None
+    through_conditions: bool = False
 
 
 _Slot: TypeAlias = tuple[Frame, Value]
@@ -111,13 +114,15 @@ class Facts(Generic[Fact]):
 
     def _visit_bodies(self, frame: Frame, node: Node) -> None:
         entries, carries, exits = _edges(frame, node)
+        if self._flow.through_conditions and (test := condition(frame, node)):
+            exits += [(test, (frame, result)) for result in node.outputs]
         self._cross(exits if self._is_backward else entries)
-        if self._flow.predicate is not None and (condition := _condition(frame, node)):
+        if self._flow.predicate is not None and (test := condition(frame, node)):
             results = functools.reduce(
                 self._flow.join, self.of(frame, node.outputs), self._flow.empty
             )
             if results != self._flow.empty:
-                self._add(condition[0], [condition[1]], [self._flow.predicate])
+                self._add(test[0], [test[1]], [self._flow.predicate])
         changed = True
         while changed:
             for body in frame.bodies[node]:
@@ -149,12 +154,29 @@ def forward(
     return facts
 
 
-def backward(flow: Flow[Fact], frame: Frame, outputs: Sequence[Fact]) -> Facts[Fact]:
-    """Runs an analysis from facts about the graph's outputs."""
+def backward(
+    flow: Flow[Fact],
+    frame: Frame,
+    outputs: Sequence[Fact],
+    others: Mapping[_Slot, Fact] | None = None,
+) -> Facts[Fact]:
+    """Runs an analysis from facts about the graph's outputs, and about any `others`."""
     facts = Facts(flow, is_backward=True)
+    for (owner, value), fact in (others or {}).items():
+        facts._add(owner, [value], [fact])
     facts._add(frame, frame.graph.outputs, outputs)
     facts._visit(frame)
     return facts
+
+
+def reached(frame: Frame, inputs: Sequence[bool], sources: Iterable[_Slot] = ()) -> Facts[bool]:
+    """Finds the values that depend in any way on the flagged inputs, or on `sources`."""
+
+    def transfer(_: Frame, node: Node, operands: list[bool]) -> list[bool]:
+        return [any(operands)] * len(node.outputs)
+
+    flow = Flow(False, operator.or_, transfer, through_conditions=True)
+    return forward(flow, frame, inputs, dict.fromkeys(sources, True))
 
 
 def _edges(frame: Frame, node: Node) -> tuple[_Edges, _Edges, _Edges]:
@@ -183,7 +205,7 @@ def _edges(frame: Frame, node: Node) -> tuple[_Edges, _Edges, _Edges]:
     return entries, carries, exits
 
 
-def _condition(frame: Frame, node: Node) -> _Slot | None:
+def condition(frame: Frame, node: Node) -> _Slot | None:
     """Returns the value that selects a branch, or that ends a while loop."""
     if node.op == Op.WHILE:
         test = frame.bodies[node][0]

@@ -188,19 +188,31 @@ def _touched_axes(eqn: Eqn) -> list[int]:
     return [axis % len(before)]
 
 
+def gather_numbers(eqn: Eqn) -> lax.GatherDimensionNumbers:
+    """Returns a gather's dimension numbers, or for a scatter those of its transpose."""
+    return lax.GatherDimensionNumbers(*eqn.params["dimension_numbers"])
+
+
 def _gather_labels(eqn: Eqn) -> tuple[list[Labels], Labels]:
-    numbers, operand = eqn.params["dimension_numbers"], eqn.invars[0].aval
-    out: list[int | None] = list(range(eqn.outvars[0].aval.ndim))
+    shape, rank = eqn.invars[0].aval.shape, eqn.outvars[0].aval.ndim
+    return gather_labels(gather_numbers(eqn), shape, eqn.params["slice_sizes"], rank)
+
+
+def gather_labels(
+    numbers: lax.GatherDimensionNumbers, shape: Shape, slice_sizes: Sequence[int], rank: int
+) -> tuple[list[Labels], Labels]:
+    """Returns the labels for a gather from an array of `shape`, whose result has `rank` axes."""
+    out: list[int | None] = list(range(rank))
     of_indices = [axis for axis in out if axis not in numbers.offset_dims]
-    of_operand: list[int | None] = [None] * operand.ndim
+    of_operand: list[int | None] = [None] * len(shape)
     for axis, partner in zip(
         numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
     ):
         of_operand[axis] = of_indices[partner]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    remaining = [axis for axis in range(operand.ndim) if axis not in dropped]
+    remaining = [axis for axis in range(len(shape)) if axis not in dropped]
     for axis, result in zip(remaining, numbers.offset_dims, strict=True):
-        is_whole = eqn.params["slice_sizes"][axis] == operand.shape[axis]
+        is_whole = slice_sizes[axis] == shape[axis]
         label = result if is_whole and axis not in numbers.start_index_map else None
         of_operand[axis] = out[result] = label
     return [tuple(of_operand), (*of_indices, None)], tuple(out)

@@ -72,6 +72,17 @@ def source_line(*eqns: Eqn) -> str:
     return next((f"{f.file_name}:{f.line_num}" for f in own or frames), "unknown")
 
 
+def call_site(*eqns: Eqn) -> tuple[types.CodeType, int] | None:
+    """Returns a quick key for the call, outside JAX, that made an equation. See `source_line`."""
+    for eqn in eqns:
+        traceback: Any = eqn.source_info.traceback
+        codes, offsets = traceback.raw_frames() if traceback else ([], [])
+        for code, offset in zip(codes, offsets, strict=True):
+            if not code.co_filename.startswith(JAX_FOLDER):
+                return code, offset
+    return None
+
+
 def _callers(eqn: Eqn) -> list[Any]:
     """Returns the stack frames of the code that made an equation, without JAX's and ours."""
     traceback: Any = eqn.source_info.traceback

@@ -3,12 +3,14 @@
 Batch arrays are split by rows, random keys by `jax.random.split`, and other arguments are shared.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from jmp_scaling._base.axes import Axes, is_tracked, varying
 from jmp_scaling._base.tree import PyTree, is_array, is_key, path_name
 from jmp_scaling._graph.uses import is_read_as_data
 from jmp_scaling._jax.trace import trace
@@ -17,19 +19,44 @@ from jmp_scaling._train.slices import stack_slices
 Call: TypeAlias = tuple[tuple[PyTree, ...], dict[str, PyTree]]  # `(args, kwargs)`.
 
 
-class Slices(NamedTuple):
-    """Arrays with a leading axis of slices, and a function from one slice of each to a call."""
+@dataclasses.dataclass(frozen=True)
+class Slices:
+    """A step's arguments, as slices.
 
+    Attributes:
+        count: The number of slices on this device.
+        arrays: Arrays with a leading axis of slices, the batch's before any keys. Empty if nothing
+            needs slicing.
+        rebuild: Makes a call from one slice of each of `arrays`.
+        axes: The mesh axes along which each device has other rows.
+        whole: Given a number of devices, makes a call that has the shapes of their rows together.
+    """
+
+    count: int
     arrays: list[jax.Array]
     rebuild: Callable[[Sequence[jax.Array]], Call]
+    axes: Axes = ()
+    whole: Callable[[int], Call] = lambda _: ((), {})
+
+    def first(self) -> Call:
+        return self.rebuild([x[0] for x in self.arrays])
 
 
 def slice_call(
-    call: Call, count: int, argnums: Sequence[int] | None, forward: Callable[..., PyTree]
+    call: Call,
+    count: int | None,
+    argnums: Sequence[int] | None,
+    axes: Axes,
+    forward: Callable[..., PyTree],
 ) -> Slices:
     """Splits the arguments at `argnums`, or all arguments if that is None, into `count` slices.
 
-    `forward(args, kwargs)` is the loss function. It is traced only to recognize raw random keys.
+    Args:
+        call: The arguments.
+        count: None only finds the batch, whose arrays may then differ in length.
+        argnums: The positions of the arguments that hold the batch.
+        axes: The mesh axes that the batch may be split along.
+        forward: The loss function, of `(args, kwargs)`. It is traced only to recognize raw keys.
     """
     chosen = range(len(call[0])) if argnums is None else argnums
     if not set(chosen) <= set(range(len(call[0]))):
@@ -54,17 +81,34 @@ def slice_call(
     raw_keys = {i: x for i, x in leaves.items() if _may_be_raw_key(x)}
     # A uint32[2] array may be a key or data. Only its use in the loss function tells which.
     if raw_keys:
-        first = {i: x[: x.shape[0] // count or 1] for i, x in batch.items() if i not in raw_keys}
+        first = {
+            i: x[: x.shape[0] // (count or 1) or 1] for i, x in batch.items() if i not in raw_keys
+        }
         traced = trace(lambda keys: forward(*rebuild(first | keys)), raw_keys)
         is_data = dict(zip(raw_keys, is_read_as_data(traced.jaxpr), strict=True))
         raw_keys = {i: x for i, x in raw_keys.items() if not is_data[i]}
     rows = {i: x for i, x in batch.items() if i not in raw_keys}
+    if axes and is_tracked(axes):
+        axes = tuple(axis for axis in axes if any(axis in varying(x) for x in rows.values()))
+        rows = {i: x for i, x in rows.items() if count or not varying(x).isdisjoint(axes)}
+
+    def whole(devices: int) -> Call:
+        """Only the shapes of this are used, so XLA never computes it."""
+        grown = {i: x for i, x in rows.items() if devices > 1 and (count or not _is_one_key(x))}
+        return rebuild({i: jnp.concatenate([x] * devices) for i, x in grown.items()})
+
+    if count is None:
+        return Slices(1, [], lambda _: call, axes if rows else (), whole)
     sizes = {path_name(named[i][0][1:]): x.shape[0] for i, x in rows.items()}
-    _check_sizes(sizes, count, has_raw_key=len(rows) < len(batch))
+    _check_sizes(sizes, count, has_raw_key=not raw_keys.keys().isdisjoint(batch))
     sliced = {i: stack_slices(x, count) for i, x in rows.items()}
     for i, key in (keys | raw_keys).items():
         sliced[i] = jax.random.split(key, count) if count > 1 else key[None]
-    return Slices(list(sliced.values()), lambda xs: rebuild(dict(zip(sliced, xs, strict=True))))
+
+    def from_slices(arrays: Sequence[jax.Array]) -> Call:
+        return rebuild(dict(zip(sliced, arrays, strict=True)))
+
+    return Slices(count, list(sliced.values()), from_slices, axes, whole)
 
 
 def _check_sizes(sizes: dict[str, int], count: int, has_raw_key: bool) -> None:
@@ -90,3 +134,8 @@ def _check_sizes(sizes: dict[str, int], count: int, has_raw_key: bool) -> None:
 
 def _may_be_raw_key(x: object) -> bool:
     return is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
+
+
+def _is_one_key(x: jax.Array) -> bool:
+    """Whether an array may be this device's part of an array with a key for each device."""
+    return x.shape == (1,) if is_key(x) else (x.shape, x.dtype) == ((1, 2), jnp.uint32)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jmp_scaling._base.axes import Axes
 from jmp_scaling._base.checks import as_choice, as_count
 from jmp_scaling._base.tree import PyTree, float_leaves, split, widen
 from jmp_scaling._train.batch import Call, Slices, slice_call
 from jmp_scaling._train.model_state import has_new_nonfinite, select_model_state
 from jmp_scaling._train.parallel import DataParallel
-from jmp_scaling._train.whole_loss import SliceLoss
+from jmp_scaling._train.splitting.whole_loss import SliceLoss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,15 +43,16 @@ class Microbatches:
 
     @property
     def is_automatic(self) -> bool:
-        """Whether the graph of the loss decides how the slices are combined."""
-        return self.count > 1 and self.weight is None and self.reduction is None
+        """Whether the graph of the loss decides how slices and devices are combined."""
+        return self.weight is None and self.reduction is None
 
-    def slices(self, call: Call, forward: Callable[..., PyTree]) -> Slices:
+    def slices(self, call: Call, axes: Axes, forward: Callable[..., PyTree]) -> Slices:
         """Splits a call's arguments. `forward(args, kwargs)` is the loss function."""
-        if self.count == 1 and self.weight is None:
-            return Slices([], lambda _: call)
+        is_whole = self.count == 1 and self.weight is None
+        if is_whole and not (axes and self.is_automatic):
+            return Slices(1, [], lambda _: call)
         argnums = [self.argnums] if isinstance(self.argnums, int) else self.argnums
-        return slice_call(call, self.count, argnums, forward)
+        return slice_call(call, None if is_whole else self.count, argnums, axes, forward)
 
     def accumulate(
         self,
@@ -66,10 +68,11 @@ class Microbatches:
         `gradient(model_state, share, args, kwargs)` returns the same four for one slice, with the
         gradients already multiplied by the slice's `share` of the batch.
         """
-        slices, rebuild_call = batch
+        slices, rebuild_call = batch.arrays, batch.rebuild
         if not slices:
-            return gradient(model_state, 1.0, *rebuild_call([]))
-        shares = self._shares(batch, sliced.reduction, devices)
+            loss, model_state, aux, grads = gradient(model_state, sliced.share, *batch.first())
+            return loss if sliced.share == 1 else loss * sliced.share, model_state, aux, grads
+        shares = self._shares(batch, sliced.share, devices)
         arrays, rebuild_state = split(model_state)
         rebuilds = []  # Carries the structure of aux out of `scan`, which returns only arrays.
 
@@ -96,10 +99,10 @@ class Microbatches:
             aux = [x[0] for x in aux]
         return losses.sum(), rebuild_state(arrays), rebuilds[-1](aux), grads
 
-    def _shares(self, batch: Slices, reduction: str, devices: DataParallel) -> jax.Array:
+    def _shares(self, batch: Slices, share: float, devices: DataParallel) -> jax.Array:
         """Returns the factor by which each slice's loss enters the batch's loss."""
         if (weight_fn := self.weight) is None:
-            return jnp.full(self.count, 1 / self.count if reduction == "mean" else 1, float)
+            return jnp.full(self.count, share, float)
 
         def weigh(one_slice: list[jax.Array]) -> jax.Array:
             args, kwargs = batch.rebuild(one_slice)

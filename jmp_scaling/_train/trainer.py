@@ -29,7 +29,7 @@ from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 from jmp_scaling._scale.state import LossScaleState, unscale
 from jmp_scaling._train.backward_rules import check_backward_rules
-from jmp_scaling._train.batch import Call, Slices
+from jmp_scaling._train.batch import Slices
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.gradients import scaled_gradients
 from jmp_scaling._train.microbatch import Microbatches
@@ -40,8 +40,8 @@ from jmp_scaling._train.model_state import (
     select_model_state,
 )
 from jmp_scaling._train.parallel import DataParallel
+from jmp_scaling._train.splitting.whole_loss import Model, SliceLoss, slice_loss
 from jmp_scaling._train.update import apply_gradients, with_resumed_scale
-from jmp_scaling._train.whole_loss import Model, SliceLoss, slice_loss
 
 
 class TrainState(NamedTuple):
@@ -152,8 +152,8 @@ class Trainer:
             (wide,) = with_wide_params([frozen.merged(state.params)])
             return self._loss(as_written, devices.local(wide), state.model_state, args, kwargs)
 
-        slices = self.slicing.slices((args, kwargs), forward)
-        sliced = self._slice_loss(loss_fn, state, frozen, devices, (args, kwargs), slices)
+        slices = self.slicing.slices((args, kwargs), self.axes, forward)
+        sliced = self._slice_loss(loss_fn, state, frozen, devices, slices)
         cast_fn = autocast_with(keep_state(sliced.fn), options)
 
         def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
@@ -205,17 +205,16 @@ class Trainer:
         state: TrainState,
         frozen: Frozen,
         devices: DataParallel,
-        call: Call,
         slices: Slices,
     ) -> SliceLoss:
         """Returns the loss function for micro-batches, as the options or the loss's graph say."""
-        if not self.slicing.is_automatic:
-            return SliceLoss(loss_fn, self.slicing.reduction or "mean")
+        if not self.slicing.is_automatic or not (slices.arrays or slices.axes):
+            return SliceLoss(loss_fn, 1 if self.slicing.reduction == "sum" else 1 / slices.count)
         (trained,) = with_wide_params([devices.local(state.params)])
         args = with_wide_params([frozen.merged(trained), state.model_state][: 1 + self.has_state])
         model = Model(dequantized(args), split(trained, is_inexact_array)[0])
         with computing_in(self.options.policy, self.options.enabled):
-            return slice_loss(loss_fn, trace_pure, model, call, slices)
+            return slice_loss(loss_fn, trace_pure, model, slices)
 
     def _loss(
         self,

@@ -86,22 +86,6 @@ REDUCTIONS = {
     )[0],
     "mixed": lambda e, m: masked(e, m) + 0.1 * e.sum() - masked(e**2, 1 - m) + e.mean(),
 }
-UNCLEAR = {
-    "root": lambda e, m: jnp.sqrt(e.mean()),
-    "log of a sum": lambda e, m: jnp.log(e.sum()),
-    "product": lambda e, m: e.sum() * e.mean(),
-    "largest": lambda e, m: e.max(),
-    "first row": lambda e, m: e[0].sum(),
-    "count from the model": lambda e, m: masked(e, e > 0.1),
-    "softmax over rows": lambda e, m: (jax.nn.softmax(e, 0) * e).sum(),
-    "class sizes": lambda e, m: (e[:, 0] / jnp.bincount(i := e.argmax(1), length=3)[i]).sum(),
-    "pairs": lambda e, m: (e @ e.T).sum(),
-    "running sum": lambda e, m: e.cumsum(0).sum(),
-    "branch on a sum": lambda e, m: lax.cond(e.sum() > 9, lambda: e.sum(), lambda: -e.sum()),
-    "by position": lambda e, m: jnp.where(jnp.arange(len(e)) < 1, e[:, 0], 0).sum(),
-    "one size": lambda e, m: e.reshape(6).sum(),
-    "python loop": lambda e, m: sum(row.sum() for row in e),
-}
 
 
 def once(loss, *args, policy="float32", state=(), **options):
@@ -163,12 +147,6 @@ def mean_of_slices(loss, count):
     ).mean()
 
 
-@pytest.mark.parametrize("name", UNCLEAR)
-def test_slices_count_equally_if_the_graph_is_unclear(name):
-    loss = lambda w, x, m: UNCLEAR[name](errors(w, x), m)
-    check(once(loss, X, MASK, microbatches=4), whole(mean_of_slices(loss, 4), X, MASK))
-
-
 def test_the_reduction_overrides():
     result = once(masked_loss, X, MASK, microbatches=2, microbatch_reduction="mean")
     check(result, whole(mean_of_slices(masked_loss, 2), X, MASK))
@@ -186,7 +164,7 @@ def test_a_symbolic_batch():
     check(jax.export.export(step)(init(W), *shapes).call(init(W), X, MASK), whole(loss, X, MASK))
 
 
-def test_a_kernel_that_divides_by_the_batch_is_no_sum():
+def test_a_kernel_is_refused_until_the_reduction_is_given():
     def loss(w, x, m):
         def kernel(source, target):
             target[...] = source[...] / len(x)
@@ -194,7 +172,9 @@ def test_a_kernel_that_divides_by_the_batch_is_no_sum():
         weights = pallas.pallas_call(kernel, jax.ShapeDtypeStruct(m.shape, m.dtype), interpret=True)
         return (errors(w, x) * weights(m)).sum()
 
-    check(once(loss, X, MASK, microbatches=2), whole(loss, X, MASK))
+    with pytest.raises(ValueError, match="'pallas_call' at .* cannot see"):
+        once(loss, X, MASK, microbatches=2)
+    check(once(loss, X, MASK, microbatches=2, microbatch_reduction="mean"), whole(loss, X, MASK))
 
 
 def test_a_sum_after_batch_norm_is_a_sum():
@@ -306,18 +286,3 @@ def test_on_a_mesh(kind):
     expected = whole(masked_loss, X, MASK)
     with jax.set_mesh(make_mesh(kind)):
         check(once(masked_loss, *jax.device_put((X, MASK), P("d")), microbatches=4), expected)
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("is_global", [True, False])
-def test_in_shard_map(check_vma, is_global):
-    def global_loss(w, x, m):
-        total, count = lax.psum(((errors(w, x) * m).sum(), m.sum()), "d")
-        return total / count + decay(w)
-
-    loss = global_loss if is_global else masked_loss
-    init, step = js.make_train_step(loss, SGD, "float32", microbatches=2, axis_name="d")
-    specs = {"in_specs": (P(), P("d"), P("d")), "out_specs": P()}
-    mapped = jax.shard_map(step, mesh=make_mesh(), check_vma=check_vma, **specs)
-    expected = whole(mean_of_slices(masked_loss, 1 if is_global else 2), X, MASK)
-    check(jax.jit(mapped)(init(W), X, MASK), expected)

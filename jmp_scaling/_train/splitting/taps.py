@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jmp_scaling._base.axes import vary
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
@@ -35,6 +36,10 @@ class Operand(NamedTuple):
 
 
 Tap: TypeAlias = Call | Operand  # A `Call` stands for the node's only result.
+
+
+def call_of(tap: Tap) -> Call:
+    return tap.call if isinstance(tap, Operand) else tap
 
 
 def find_needed(
@@ -126,14 +131,21 @@ class _Evaluation:
             # Otherwise a zero cotangent could meet a division by this slice's count of zero.
             is_last = not any(self.feeds_tap.of(frame, node.outputs))
             return [lax.stop_gradient(result) if is_last else result], {number: result}
-        if marks:
-            args = [given.get(marks.get(i, -1), x) for i, x in enumerate(args)]
-            read = {n: args[i] for i, n in marks.items() if i is not None and n not in given}
-            return calls.bind(node.eqn, _filled(args, node.inputs)), read
-        if node.op not in _OPENED:
-            return calls.bind(node.eqn, _filled(args, node.inputs)), {}
+        args = [given.get(marks.get(i, -1), x) for i, x in enumerate(args)]
+        read = {n: args[i] for i, n in marks.items() if i is not None and n not in given}
+        if node.op in _OPENED:
+            results, tapped = self._open(frame, node, args, given)
+            return results, tapped | read
+        if self.needed and not any(self.needed.of(frame, node.outputs)):
+            return [None] * len(node.outputs), read
+        return calls.bind(node.eqn, _filled(args, node.inputs)), read
+
+    def _open(
+        self, frame: Frame, node: Node, args: _Arrays, given: _Results
+    ) -> tuple[_Arrays, _Results]:
         (body,) = frame.bodies[node]
-        given = {i: given[i] for i in self._marks(frame, node) if i in given}
+        inner = (i for inside in body.graph.nodes for i in self._marks(body, inside))
+        given = {i: given[i] for i in inner if i in given}
         if node.op == Op.SCAN:
             return self._scan(node.eqn, body, args, given)
         if node.op == Op.JIT:
@@ -159,8 +171,9 @@ class _Evaluation:
 
     def _marks(self, frame: Frame, node: Node) -> list[int]:
         """Returns the numbers of the tapped and given nodes among a node and its bodies."""
-        inside = (call for body in frame.bodies.get(node, ()) for call in body.primitives())
-        return [n for c in (Call(frame, node), *inside) for n in self.marks.get(c, {}).values()]
+        own = self.marks.get(Call(frame, node), {}).values()
+        inside = ((body, x) for body in frame.bodies.get(node, ()) for x in body.graph.nodes)
+        return [*own, *(number for body, x in inside for number in self._marks(body, x))]
 
     def _is_needed(self, frame: Frame, node: Node) -> bool:
         is_read = self.needed is None or any(self.needed.of(frame, node.outputs))
@@ -172,5 +185,8 @@ class _Evaluation:
 
 def _filled(arrays: _Arrays, values: Sequence[Value]) -> _Arrays:
     """Puts zeros in place of the operands that a loop or a branch takes and does not need."""
-    pairs = zip(arrays, values, strict=True)
-    return [jnp.zeros(value.shape, value.aval.dtype) if x is None else x for x, value in pairs]
+
+    def zeros(value: Value) -> Array:
+        return vary(jnp.zeros(value.shape, value.aval.dtype), value.aval.manual_axis_type.varying)
+
+    return [zeros(value) if x is None else x for x, value in zip(arrays, values, strict=True)]
