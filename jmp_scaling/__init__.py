@@ -52,6 +52,7 @@ from jmp_scaling._scale.state import (
     update_loss_scale,
 )
 from jmp_scaling._train.gradients import scaled_value_and_grad
+from jmp_scaling._train.microbatched import microbatched
 from jmp_scaling._train.step import make_train_step
 from jmp_scaling._train.trainer import StepMetrics, TrainState
 from jmp_scaling._tuning.report import Tuning
@@ -105,6 +106,7 @@ __all__ = [
     "load_safetensors",
     "load_state_dict",
     "make_train_step",
+    "microbatched",
     "mixed_precision",
     "precision_scope",
     "quantize",

@@ -48,3 +48,13 @@ def stack_slices(x: jax.Array, count: int) -> jax.Array:
     if row:
         return y.reshape(shape[1], count, *row).swapaxes(0, 1)
     return jnp.moveaxis(y.reshape(*shape[1:], count), -1, 0)
+
+
+def join_slices(x: jax.Array) -> jax.Array:
+    """The inverse of `stack_slices`."""
+    shape, sharding = (x.shape[0] * x.shape[1], *x.shape[2:]), jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return x.reshape(shape)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        target = sharding.update(spec=jax.P(*sharding.spec[1:]))
+        return jax.sharding.auto_axes(lambda x: x.reshape(shape), out_sharding=target)(x)
