@@ -62,6 +62,9 @@ def choose(matmul: Matmul, options: Options, small: Collection[int]) -> Choice:
     is_float32 = FLOAT32 in [aval.dtype for aval in matmul.operands]
     if by_default and is_float32 and (why := delicate.why_as_written(matmul, small)):
         return Choice(None, why)
+    if by_default and recipe.result == FLOAT16 and matmul.is_inner_gradient:
+        # No loss scale reaches it, so its cotangents may be far below float16's range.
+        recipe, reason = plain_recipe(BFLOAT16), "not float16: a gradient inside the loss"
     if not recipe.is_scaled:
         return _in_16_bits(matmul, recipe, reason)
     why, caution = _why_not_scalable(matmul, recipe), None

@@ -11,7 +11,7 @@ from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.provenance import Kind
-from jmp_scaling._roles.role import Role
+from jmp_scaling._roles.role import WHY_AS_WRITTEN, Role
 
 _SMALL_SHARE = 0.02
 _FLOPS_PER_VALUE = 64  # Reading or writing one value takes about as long as this many FLOPs.
@@ -27,8 +27,8 @@ def why_as_written(matmul: Matmul, small: Collection[int]) -> str | None:
     # An input times itself is rounded no more than an input times a weight.
     if matmul.role == Role.ACTIVATIONS and any(x.kind != Kind.COPY for x in matmul.provenance):
         return "neither operand is a weight"
-    if matmul.role == Role.RECURRENCE:
-        return "carries a linear recurrence"
+    if matmul.role in WHY_AS_WRITTEN:
+        return WHY_AS_WRITTEN[matmul.role]
     if all(identity.role == Role.WEIGHT_FACTORS for identity in matmul.identities):
         return "computes a weight"  # Its cost does not grow with the batch.
     if all(identity.number in small for identity in matmul.identities):

@@ -12,6 +12,7 @@ from jax.tree_util import KeyPath
 from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import PyTree, path_name
 from jmp_scaling._jax.trace import Traced, is_input
+from jmp_scaling._roles.operators import cancels
 from jmp_scaling._roles.provenance import Input
 
 
@@ -46,6 +47,7 @@ def describe_inputs(
             is_parameter=is_parameter,
             is_matrix=sum(n != 1 for n in getattr(x, "shape", ())) > 1,
             is_quantized=_is_one_byte(x),
+            cancels=number < len(traced.jaxpr.consts) and not path and cancels(x),
         )
         for number, (x, path, leaf_path, name, is_parameter) in enumerate(found)
     ]

@@ -88,7 +88,7 @@ class Explanation(Report):
 
     @property
     def unsafe_share(self) -> float:
-        """The share of the FLOPs in float32 activation products and linear recurrences."""
+        """The share of the FLOPs that stay in float32 because their role is precision-sensitive."""
         unsafe = [row for row in self.rows if row.role and Role(row.role).is_unsafe]
         flops = sum(row.flops for row in unsafe if row.dtype == "float32")
         return flops and flops / sum(row.flops for row in self.rows)
@@ -100,8 +100,9 @@ class Explanation(Report):
             parts += [self._matmul_table(), f"FLOPs: {shares or 'none'}"]
             if self.unsafe_share:
                 parts.append(
-                    f"{self.unsafe_share:.1%} of the FLOPs are activation products or linear "
-                    "recurrences, which stay as written unless a rule or a scope lowers them."
+                    f"{self.unsafe_share:.1%} of the FLOPs are activation products or other "
+                    "precision-sensitive ones, which stay as written unless a rule or a scope "
+                    "lowers them."
                 )
         elif not self.opaque:
             parts.append("No matmuls or convolutions.")

@@ -21,7 +21,9 @@ from jmp_scaling._jax.names import CUSTOM_RULES, Op
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._roles.experts import has_experts
+from jmp_scaling._roles.loop_control import find_loop_controls
 from jmp_scaling._roles.matmul import Location, Matmul
+from jmp_scaling._roles.operators import is_operator
 from jmp_scaling._roles.provenance import Provenance, find_provenance, weight_operands
 from jmp_scaling._roles.recurrence import MOST_HARMLESS_STEPS, find_recurrences
 from jmp_scaling._roles.role import Role, role_of
@@ -111,13 +113,16 @@ class _Analyzer:
             for call in frame.primitives()
             if matmuls.is_matmul(call.node.eqn)
         }
-        self.attention = find_attention(frame, self.weights)
+        self.attention = find_attention(frame, self.weights, self.provenance)
+        self.loop_controls = find_loop_controls(frame)
         sure = {call: each[0] for call, each in self.weights.items() if len(each) == 1}
         weight_of = {call: self.operands_of(call)[i].ancestors for call, i in sure.items()}
         self.recurrences = find_recurrences(frame, weight_of)
         self.uses = [find_uses(frame, outputs, self.weights)]
         if not all(outputs):  # For the matmuls that feed nothing but logged values.
             self.uses.append(find_uses(frame, [Use.OUTPUT] * len(outputs), self.weights))
+        main = (x for x, use in zip(frame.graph.outputs, outputs, strict=True) if use)
+        self.is_loss = [x.shape for x in main] == [()]
         self.matmuls: list[Matmul] = []
         self.uses_by_form: dict[Hashable, Use] = {}  # In the latest `custom_vjp` function.
 
@@ -155,19 +160,31 @@ class _Analyzer:
         if repeated := tuple(x for x in known if x.original and x.original.form == form):
             location = location._replace(primal_matmuls=repeated)
         is_long = location.in_while_loop or rough_size([location.repeats]) > MOST_HARMLESS_STEPS
+        is_in_loop = location.in_while_loop or location.repeats != 1
+        operands = self.operands_of(call)[:2]
         if call in self.recurrences.unrolled or (call in self.recurrences.looped and is_long):
             role = Role.RECURRENCE
+        elif is_in_loop and any(self.loop_controls.of(call.frame, call.node.outputs)):
+            role = Role.LOOP_CONTROL
         elif location.backward:
             role = self._role_in_backward_pass(call.node.eqn)
         else:
             role = role_of(call, weights, uses, self.attention)
-        operands = self.operands_of(call)[:2]
+            has_parameter = any(x.is_parameter for i in weights for x in operands[i].copy_of)
+            is_layer = role in (Role.WEIGHT, Role.HEAD, Role.PROJECTION, Role.ROUTER)
+            if is_layer and not has_parameter and any(is_operator(operands[i]) for i in weights):
+                role = Role.FIXED_OPERATOR
         uses |= self.uses_by_form.get(form, Use.NONE)
         if repeated and (original := repeated[0].original):
             _, weights, uses = original
         known_facts = location, role, operands, weights, uses
         matmul = Matmul(call.node.eqn, len(self.matmuls), *known_facts, form=form)
-        matmul = dataclasses.replace(matmul, has_experts=has_experts(matmul, self.matmuls))
+        reaches_loss = self.is_loss and any(self.uses[0].of(call.frame, call.node.outputs))
+        matmul = dataclasses.replace(
+            matmul,
+            has_experts=has_experts(matmul, self.matmuls),
+            is_inner_gradient=location.backward and reaches_loss and not location.in_backward_rule,
+        )
         if location.primal_matmuls and not role.is_attention:
             return dataclasses.replace(matmul, role=_role_in_derivative_rule(matmul))
         return matmul

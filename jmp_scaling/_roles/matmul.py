@@ -117,6 +117,7 @@ class Matmul:
         uses: What its result is used for.
         has_experts: Whether it is a batched dot by a stack of weights, or a gradient of one.
         form: As in `Original`. None outside a `custom_vjp` function.
+        is_inner_gradient: Whether it is in a backward pass that a scalar loss is computed from.
     """
 
     eqn: Eqn
@@ -128,6 +129,7 @@ class Matmul:
     uses: Use
     has_experts: bool = False
     form: Hashable = None
+    is_inner_gradient: bool = False
 
     @property
     def operands(self) -> list[ShapedArray]:

@@ -32,6 +32,7 @@ class Input(NamedTuple):
         is_parameter: Whether it is known to be a parameter. False may mean unknown.
         is_matrix: Whether it has two or more axes longer than 1.
         is_quantized: Whether it is stored in 8 bits or fewer.
+        cancels: Whether it is a constant whose values look like a fixed operator's.
     """
 
     number: int
@@ -41,6 +42,7 @@ class Input(NamedTuple):
     is_parameter: bool
     is_matrix: bool
     is_quantized: bool
+    cancels: bool = False
 
 
 class Kind(enum.IntEnum):

@@ -15,6 +15,9 @@ class Role(enum.StrEnum):
     """What a matmul computes. The roles that need the most care with precision come first."""
 
     RECURRENCE = "linear recurrence"  # It carries a state with no nonlinearity: `h = h @ a + u`.
+    LOOP_CONTROL = "loop control"  # It decides when a loop stops, as in an adaptive ODE solver.
+    COORDINATES = "coordinate average"  # `softmax(a @ b.T) @ positions`, and its scores.
+    FIXED_OPERATOR = "fixed operator"  # A product with a basis or a difference matrix.
     ROUTER = "router"  # A weight product whose result is ranked, to select what later matmuls do.
     HEAD = "head"  # A last weight product, whose result is logits.
     SCORES = "attention scores"  # `q @ k.T`
@@ -33,7 +36,15 @@ class Role(enum.StrEnum):
     @property
     def is_unsafe(self) -> bool:
         """Whether nothing bounds the harm of rounding: the range is unknown, or errors add up."""
-        return self in (Role.ACTIVATIONS, Role.RECURRENCE)
+        return self == Role.ACTIVATIONS or self in WHY_AS_WRITTEN
+
+
+WHY_AS_WRITTEN = {
+    Role.RECURRENCE: "carries a linear recurrence",
+    Role.LOOP_CONTROL: "decides when a loop stops",
+    Role.COORDINATES: "its softmax averages coordinates",
+    Role.FIXED_OPERATOR: "applies a fixed operator",
+}
 
 
 def role_of(call: Call, weights: tuple[int, ...], uses: Use, attention: AttentionMatmuls) -> Role:
@@ -45,6 +56,8 @@ def role_of(call: Call, weights: tuple[int, ...], uses: Use, attention: Attentio
         uses: Those of its result.
         attention: The parts of the program's attentions.
     """
+    if call in attention.of_coordinates:
+        return Role.COORDINATES
     if weights and Use.ROUTING in uses:
         return Role.ROUTER
     if call in attention.scores:

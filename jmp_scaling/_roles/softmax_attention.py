@@ -15,12 +15,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jmp_scaling._graph import dataflow
-from jmp_scaling._graph.dataflow import Call, Flow, Frame
+from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._graph.residual_stream import residual_adds
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
+from jmp_scaling._roles.provenance import Provenance
 
+_MOST_AXES = 3  # Of a point. No attention has so few features in a head.
 _ATTENTION_KERNEL = re.compile("attention|attn|mha|mqa", re.IGNORECASE)
 _KEEP_PROBABILITIES = traits.REARRANGEMENTS | traits.RESCALINGS | {Op.CONCATENATE, Op.PAD}
 
@@ -29,6 +31,7 @@ class AttentionMatmuls(NamedTuple):
     scores: set[Call]
     averages: set[Call]
     projections: set[Call]
+    of_coordinates: set[Call]  # The products around a softmax that averages positions instead.
 
 
 class _Sources(NamedTuple):
@@ -53,7 +56,9 @@ class _Sources(NamedTuple):
         return _Sources(*map(frozenset.union, self, other)) if other.every else self
 
 
-def find_attention(frame: Frame, weights: Mapping[Call, tuple[int, ...]]) -> AttentionMatmuls:
+def find_attention(
+    frame: Frame, weights: Mapping[Call, tuple[int, ...]], provenance: Facts[Provenance]
+) -> AttentionMatmuls:
     """Finds the parts of every attention. `weights` has each matmul's weight operands."""
     facts = dataflow.forward(Flow(_Sources(), _Sources.join, _transfer), frame)
 
@@ -80,13 +85,25 @@ def find_attention(frame: Frame, weights: Mapping[Call, tuple[int, ...]]) -> Att
         found = sources_of(second)
         return first in found.divided or (first in found.shifted and not may_be_features)
 
+    def averages_coordinates(first: Call, second: Call) -> bool:
+        """Whether the values are given points, or a grid. Their differences are what counts."""
+        operands = facts.of(second.frame, second.node.inputs)
+        position = int(first in operands[0].probabilities)
+        (values,) = provenance.of(second.frame, [second.node.inputs[position]])
+        sizes = matmuls.sizes(second.node.eqn)
+        is_point = traits.rough_size([sizes.columns if position else sizes.rows]) <= _MOST_AXES
+        is_softmax = first in sources_of(second).probabilities and first in normalised
+        return is_softmax and (not values.ancestors or (is_point and not operands[position].every))
+
     dots = {call for call in weights if call.node.op == Op.DOT}
     # A kernel stands for both of an attention's products.
     scores, averages = set[Call](), {call for call in primitives if _is_attention_kernel(call.node)}
-    bounded = set[Call]()
+    bounded, of_coordinates = set[Call](), set[Call]()
     for second in dots:
         for first in sources_of(second).after_exp & dots:
-            if is_attention(first, second):
+            if averages_coordinates(first, second):
+                of_coordinates |= {second} if len(weights[first]) == 1 else {first, second}
+            elif is_attention(first, second):
                 scores.add(first)
                 averages.add(second)
                 bounded |= {second} if is_bounded(first, second) else set()
@@ -96,7 +113,7 @@ def find_attention(frame: Frame, weights: Mapping[Call, tuple[int, ...]]) -> Att
         # Another kernel after the attention may itself be the output projection.
         if sources & averages and all(x in weights or x in averages for x in sources):
             projections.add(call)
-    return AttentionMatmuls(scores, bounded, projections - scores - averages)
+    return AttentionMatmuls(scores, bounded, projections - scores - averages, of_coordinates)
 
 
 def _transfer(frame: Frame, node: Node, operands: list[_Sources]) -> list[_Sources]:

@@ -1,0 +1,51 @@
+"""Finding the values that decide when a loop stops, or how far it steps.
+
+An adaptive solver compares an estimate of its error with a tolerance, and a fixed-point layer its
+last change. Rounding the matmuls behind them adds noise that no smaller step removes. So the loop
+runs far longer, and the gradient through its choices is wrong. A sampling loop is different: what
+decides there is a token, and the path from the matmuls goes through an integer.
+"""
+
+import operator
+
+import jax.numpy as jnp
+
+from jmp_scaling._graph import dataflow
+from jmp_scaling._graph.dataflow import Facts, Flow, Frame
+from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._jax import traits
+from jmp_scaling._jax.names import Op
+
+_ORDER_TESTS = frozenset({"lt", "le", "gt", "ge"})
+
+
+def find_loop_controls(frame: Frame) -> Facts[bool]:
+    """Marks the values from which floating arithmetic leads to a loop's comparison."""
+    flow, outputs = Flow(False, operator.or_, _transfer), [False] * len(frame.graph.outputs)
+    if not (tests := _conditions(frame, in_loop=False)):
+        return Facts(flow, is_backward=True)
+    return dataflow.backward(flow, frame, outputs, dict.fromkeys(tests, True))
+
+
+def _conditions(frame: Frame, in_loop: bool) -> list[tuple[Frame, Value]]:
+    """Returns the conditions of the while loops, and those of the branches inside any loop."""
+    found = []
+    for node, bodies in frame.bodies.items():
+        if (in_loop or node.op == Op.WHILE) and (test := dataflow.condition(frame, node)):
+            found.append(test)
+        for body in bodies:
+            found += _conditions(body, in_loop or node.op in (Op.WHILE, Op.SCAN))
+    return found
+
+
+def _transfer(_: Frame, node: Node, results: list[bool]) -> list[bool]:
+    decides = [x for x, flag in zip(node.outputs, results, strict=True) if flag]
+    if not decides or node.op in traits.ORDERINGS:  # A beam search ranks its scores.
+        return [False] * len(node.inputs)
+    if node.op in _ORDER_TESTS or any(map(_is_inexact, decides)):
+        return list(map(_is_inexact, node.inputs))
+    return [getattr(x.aval, "dtype", None) == jnp.bool_ for x in node.inputs]
+
+
+def _is_inexact(value: Value) -> bool:
+    return jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.inexact)
