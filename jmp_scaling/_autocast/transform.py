@@ -35,6 +35,7 @@ from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
 from jmp_scaling._jax.trace import Traced, is_input, trace
+from jmp_scaling._jax.types import Jaxpr
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._roles.analysis import Analysis, analyze
 from jmp_scaling._roles.logged import main_outputs
@@ -119,8 +120,10 @@ def autocast(
     return autocast_with(fn, options)
 
 
-def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
-    """`autocast`, for options that are already checked."""
+def autocast_with(
+    fn: Callable[P, R], options: Options, inspect: Callable[[Jaxpr], None] = lambda _: None
+) -> Callable[P, R]:
+    """`autocast`, for options that are already checked. `inspect` is given each trace of `fn`."""
     check_callable(fn)
 
     @functools.wraps(fn, updated=())
@@ -130,6 +133,7 @@ def autocast_with(fn: Callable[P, R], options: Options) -> Callable[P, R]:
                 given: PyTree = with_wide_params(args) if options.widen_params else args
                 return with_own_weights_expanded(fn)(*given, **kwargs)
         call = analyze_call(options, fn, args, kwargs, pure=True)
+        inspect(call.traced.jaxpr)
         plan = call.planner.plan(call.analysis)
         warn_of_idle_options(call.analysis, call.planner, plan)
         values = [*call.traced.jaxpr.consts, *call.traced.inputs]

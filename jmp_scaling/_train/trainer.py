@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.typing import ArrayLike
 
 from jmp_scaling._autocast.cast_inputs import computing_in
@@ -22,13 +23,14 @@ from jmp_scaling._autocast.transform import autocast_with
 from jmp_scaling._base.axes import Axes, AxisName, as_axes
 from jmp_scaling._base.checks import as_pair
 from jmp_scaling._base.tree import PyTree, find_nodes, is_inexact_array, is_narrow, split, widen
+from jmp_scaling._jax.types import Jaxpr
 from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale import reads
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 from jmp_scaling._scale.state import LossScaleState, unscale
-from jmp_scaling._train.backward_rules import check_backward_rules
+from jmp_scaling._train.backward_rules import check_backward_rules, has_backward_rule
 from jmp_scaling._train.batch import Slices
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.gradients import scaled_gradients
@@ -154,7 +156,8 @@ class Trainer:
 
         slices = self.slicing.slices((args, kwargs), self.axes, forward)
         sliced = self._slice_loss(loss_fn, state, frozen, devices, slices)
-        cast_fn = autocast_with(keep_state(sliced.fn), options)
+        traces: list[Jaxpr] = []
+        cast_fn = autocast_with(keep_state(sliced.fn), options, traces.append)
 
         def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
             """Returns the whole batch's loss, model state, aux and scaled gradients."""
@@ -176,8 +179,18 @@ class Trainer:
             )
             return devices.mean(loss), model_state, aux, devices.total(grads)
 
-        self._check_loss(as_written, state, frozen, devices, slices, config)
+        def on_first_slice(params: PyTree, model_state: PyTree) -> tuple[jax.Array, PyTree]:
+            (wide,) = with_wide_params([frozen.merged(params)])
+            copy = jax.tree.map(lambda x: x, slices.first())  # The function may change them.
+            with computing_in(self.options.policy, self.options.enabled):
+                return self._loss(as_written, devices.local(wide), model_state, *copy)
+
+        check_no_narrow_sums(lambda old: on_first_slice(state.params, old)[1][0], state.model_state)
         loss, model_state, aux, grads = evaluate(state.params)
+        if not traces or has_backward_rule(traces[0]):  # With autocast disabled there is no trace.
+            self._check_rules(
+                lambda p: on_first_slice(p, state.model_state)[0], state.params, config
+            )
         optional_args = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
         veto = devices.anywhere(has_new_nonfinite(model_state, state.model_state))
         params, opt_state, grad_norm = apply_gradients(
@@ -235,27 +248,27 @@ class Trainer:
         new, aux = as_pair(rest, expected, "has_aux") if self.has_aux else (rest, None)
         return loss, (conform_model_state(new, old), aux)
 
-    def _check_loss(
-        self,
-        loss_fn: Callable[..., PyTree],
-        state: TrainState,
-        frozen: Frozen,
-        devices: DataParallel,
-        slices: Slices,
-        config: LossScaleConfig,
+    def _check_rules(
+        self, loss_fn: Callable[[PyTree], jax.Array], params: PyTree, config: LossScaleConfig
     ) -> None:
-        """Raises if a trace of the loss function shows that it would train wrongly."""
-
-        def run(params: PyTree, model_state: PyTree) -> tuple[jax.Array, PyTree]:
-            (wide,) = with_wide_params([frozen.merged(params)])
-            call = slices.rebuild([x[0] for x in slices.arrays])
-            copy = jax.tree.map(lambda x: x, call)  # The function may change its arguments.
-            with computing_in(self.options.policy, self.options.enabled):
-                return self._loss(loss_fn, devices.local(wide), model_state, *copy)
-
-        check_no_narrow_sums(lambda old: run(state.params, old)[1][0], state.model_state)
+        """Raises if a custom backward rule would see a factor that the step puts on the loss."""
+        is_scaled = config.enabled and (config.dynamic or config.init_scale != 1)
+        # Slices and devices see the whole batch's cotangents, so an elementwise clip would be
+        # exact. But a clip by a norm would not, and the analysis does not tell them apart.
+        is_sliced = self.slicing.count > 1 and self.slicing.is_automatic
         if config.enabled and config.dynamic:
-            check_backward_rules(lambda params: run(params, state.model_state)[0], state.params)
+            factor = "a loss scale that changes"
+            fix = (
+                "use 'mixed_bfloat16', or multiply the threshold by a static scale: "
+                "LossScaleConfig(init_scale=..., dynamic=False)"
+            )
+        elif is_scaled or self.slicing.count > 1 or (self.axes and lax.axis_size(self.axes) > 1):
+            factor = "the loss scale" if is_scaled else "each micro-batch's or device's share"
+            fix = "pass microbatch_reduction to clip within each slice"
+        else:
+            return
+        may_clip = not (is_sliced or (config.enabled and config.dynamic))
+        check_backward_rules(loss_fn, params, factor, fix, may_clip)
 
 
 def _as_gradient_dtype(x: jax.Array) -> jax.Array:
