@@ -38,15 +38,15 @@ def check(source, rewrites=True):
     difference counts only if it repeats with the optimizations, as users run.
     """
     try:
-        with _optimizations(False):
+        with optimizations(False):
             return _check(source, rewrites)
     except AssertionError:
-        with _optimizations(True):
+        with optimizations(True):
             return _check(source, rewrites)
 
 
 @contextlib.contextmanager
-def _optimizations(enabled):
+def optimizations(enabled):
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", not enabled)
     try:
@@ -55,11 +55,17 @@ def _optimizations(enabled):
         jax.config.update("jax_disable_most_optimizations", before)
 
 
-def _check(source, rewrites):
+def load(source):
+    """Runs a program's text, and returns its variables."""
     name = f"<program {hash(source):x}>"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # For tracebacks.
     program = dict(vars(prelude))
     exec(compile(source, name, "exec"), program)
+    return program
+
+
+def _check(source, rewrites):
+    program = load(source)
     settings, loss = program["settings"], program["loss"]
 
     def cast(rewrites):
@@ -84,16 +90,16 @@ def _check(source, rewrites):
         cast_only, _ = _lower(cast(False), program)
 
         def run(lowered):
-            return _leaves(lowered.compile()(*args))
+            return leaves(lowered.compile()(*args))
 
         is_8_bit = settings["policy"] in EIGHT_BITS or "int8_activations" in names
         exact = run(without_rounding(plain))
         if not is_8_bit:
-            _compare(run(without_rounding(rewritten)), exact, UNROUNDED_TOLERANCE, "unrounded")
+            compare(run(without_rounding(rewritten)), exact, UNROUNDED_TOLERANCE, "unrounded")
         # A ReLU or a max pool turns one rounding into a large error, on either side.
         has_kinks = "relu" in source or "lax.max" in source
         tolerance = 0.5 if is_8_bit or has_kinks else 0.1
-        _compare(run(rewritten), exact, tolerance, "rounded", run(cast_only))
+        compare(run(rewritten), exact, tolerance, "rounded", run(cast_only))
     return names
 
 
@@ -139,7 +145,7 @@ def _lower(loss, program):
     return jax.jit(derivative).lower(params, batch), (params, batch)
 
 
-def _leaves(results):
+def leaves(results):
     pairs = jax.tree.leaves_with_path(results)
     return {jax.tree_util.keystr(path): np.asarray(x, np.float64) for path, x in pairs}
 
@@ -149,7 +155,7 @@ def _size(x):
     return np.sqrt(np.mean(np.square(x, where=np.isfinite(x), out=np.zeros_like(x))))
 
 
-def _compare(ours, exact, tolerance, how, cast_only=None):
+def compare(ours, exact, tolerance, how, cast_only=None):
     """Compares each leaf on its own. With `cast_only`, a few times its error is allowed too."""
     largest = max((_size(x) for name, x in exact.items() if "grads" in name), default=0)
     for name, expected in exact.items():

@@ -53,6 +53,23 @@ def conv(x, w, stride=1):
     return lax.conv_general_dilated(x, w, (stride, stride), "SAME", dimension_numbers=layout)
 
 
+def recurrent(x, w):
+    def step(h, x):
+        h = jnp.tanh(h @ w + x)
+        return h, h
+
+    return lax.scan(step, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+def by_experts(x, experts):
+    """Sorts the tokens by their expert, and puts them back afterwards."""
+    tokens = x.reshape(-1, x.shape[-1])
+    chosen = tokens[:, : len(experts)].argmax(1)
+    order = jnp.argsort(chosen)
+    y = lax.ragged_dot(tokens[order], experts, jnp.bincount(chosen, length=len(experts)))
+    return y[jnp.argsort(order)].reshape(x.shape)
+
+
 def in_scan(fn):
     def run(*args):
         stacked = lax.scan(lambda _, xs: (None, fn(*xs)), None, _twice(args))[1]

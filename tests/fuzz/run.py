@@ -1,4 +1,4 @@
-"""Checks the rewrites on generated programs, for as long as it is told. `make fuzz` runs this."""
+"""Checks generated programs, for as long as it is told. `make fuzz` runs this."""
 
 import argparse
 import collections
@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase
 
 import conftest  # noqa: F401  It sets XLA's flags and the number of devices.
 import jmp_scaling as js
-from tests.fuzz import oracle
+from tests.fuzz import batches, oracle
 from tests.fuzz.programs import programs
 
 KEPT = Path(__file__).parent / "kept"
@@ -26,17 +26,22 @@ THINNING = 8
 
 
 class Tally:
-    """The distinct programs that were checked, and in how many of them each rewrite fired."""
+    """The distinct programs that were checked, and in how many of them each rewrite fired.
 
-    def __init__(self):
+    With `of_batches` it checks the programs of `batches.py`, and counts their outcomes instead.
+    """
+
+    def __init__(self, of_batches=False):
         self.passed, self.invalid, self.failures = set(), set(), {}
-        self.fired = collections.Counter(dict.fromkeys(js.list_rewrites(), 0))
+        self.strategy = batches.programs() if of_batches else programs()
+        self._check = batches.check if of_batches else oracle.check
+        self.fired = collections.Counter(dict.fromkeys([] if of_batches else js.list_rewrites(), 0))
 
     def check(self, source):
         if source in self.passed or source in self.invalid:
             return
         try:
-            self.fired.update(oracle.check(source))
+            self.fired.update(self._check(source))
         except oracle.InvalidProgram:
             self.invalid.add(source)
         except Exception:
@@ -55,7 +60,7 @@ class Tally:
         return "\n".join([*lines, totals])
 
 
-def search(check, seed, count, shrink=True):
+def search(strategy, check, seed, count, shrink=True):
     """Calls `check` on about `count` programs. A failure is shrunk, and then raised."""
     has_failed = False
 
@@ -68,7 +73,7 @@ def search(check, seed, count, shrink=True):
         suppress_health_check=list(HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(programs())
+    @hypothesis.given(strategy)
     def each(source):
         nonlocal has_failed
         if has_failed or zlib.crc32(source.encode()) % THINNING == 0:
@@ -87,8 +92,9 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first one")
     parser.add_argument("--keep-going", action="store_true", help="save each failure, unshrunk")
     parser.add_argument("--folder", type=Path, default=KEPT, help="where failures are saved")
+    parser.add_argument("--batches", action="store_true", help="check slices and devices instead")
     flags = parser.parse_args()
-    tally, seed, end = Tally(), flags.seed, time.monotonic() + 60 * flags.minutes
+    tally, seed, end = Tally(flags.batches), flags.seed, time.monotonic() + 60 * flags.minutes
 
     def save(source):
         flags.folder.mkdir(parents=True, exist_ok=True)
@@ -111,7 +117,7 @@ def main():
     while time.monotonic() < end:
         print(f"Seed {seed}, after {len(tally.passed)} programs", flush=True)
         try:
-            search(check, seed, PROGRAMS_PER_SEED)
+            search(tally.strategy, check, seed, PROGRAMS_PER_SEED)
         except Exception as error:
             if not hasattr(error, "source"):
                 raise

@@ -11,7 +11,7 @@ import pytest
 
 import jmp_scaling as js
 from jmp_scaling._autocast.patterns import softmax
-from tests.fuzz import oracle, run
+from tests.fuzz import batches, oracle, run
 
 SOURCES = {path.stem: path.read_text("utf-8") for path in sorted(run.KEPT.glob("*.txt"))}
 
@@ -28,16 +28,18 @@ def must_fire(source):
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_kept_program(name):
-    assert set(oracle.check(SOURCES[name])) >= must_fire(SOURCES[name])
+    check = batches.check if "'slices'" in SOURCES[name] else oracle.check
+    assert set(check(SOURCES[name])) >= must_fire(SOURCES[name])
 
 
 def test_the_kept_programs_fire_every_rewrite():
     assert set().union(*map(must_fire, SOURCES.values())) == set(js.list_rewrites())
 
 
-def test_seeded_programs():
-    tally = run.Tally()
-    run.search(tally.check, seed=0, count=10, shrink=False)
+@pytest.mark.parametrize("of_batches", [False, True])
+def test_seeded_programs(of_batches):
+    tally = run.Tally(of_batches)
+    run.search(tally.strategy, tally.check, seed=0, count=8, shrink=False)
     assert tally.passed
 
 
@@ -65,6 +67,6 @@ def test_a_failure_shrinks_to_a_small_program():
         assert "reduce_window" not in source, source
 
     with pytest.raises(AssertionError) as raised:
-        run.search(check, seed=0, count=200)
+        run.search(run.Tally().strategy, check, seed=0, count=200)
     body = str(raised.value).split("def loss")[1].split("return")[0]
     assert len(body.splitlines()) < 15
