@@ -72,7 +72,7 @@ EXACT = {
     "segments in a row": lambda e, m: jax.vmap(lambda v, i: jax.ops.segment_sum(v, i, 2))(
         e, m.astype(int)
     ).mean(),
-    "squared norm": lambda e, m: jnp.linalg.norm(e) ** 2 + jnp.linalg.norm(e + 1) ** 2.0,
+    "squared norm": lambda e, m: jnp.linalg.norm(e * m) ** 2 + jnp.linalg.norm(e + 1) ** 2.0,
     "sorted by expert": sorted_by_expert,
     "experts, gathered back": lambda e, m: two_experts_for_each_row(
         e, m, lambda y, order: y[jnp.argsort(order)]

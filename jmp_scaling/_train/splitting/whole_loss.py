@@ -161,7 +161,9 @@ class _WholeLoss:
             outputs = [
                 a if flag else b for flag, a, b in zip(is_affected, own, outputs, strict=True)
             ]
-        given = {term: x * traces.count for term, x in zip(terms, tapped, strict=False)}
+        given = {
+            term: _off_zero(term, x * traces.count) for term, x in zip(terms, tapped, strict=False)
+        }
         is_loss = [i == 0 for i in range(len(traces.whole.graph.outputs))]
         (loss, *_), _ = run_tapped(
             traces.whole, self._without_rows(inputs), {**totals, **given}, [], is_loss
@@ -234,6 +236,12 @@ class _WholeLoss:
             across = {"sum": lax.psum, "max": lax.pmax, "any": lax.pmax}.get(str(name), lax.pmin)
             total = across(vary(total.astype(jnp.result_type(total, 0)), self.axes), self.axes)
         return vary(total.astype(aval.dtype), aval.manual_axis_type.varying)
+
+
+def _off_zero(term: dataflow.Call, x: jax.Array) -> jax.Array:
+    """In `norm(e) ** 2`, keeps the root of a slice that is all masked from a NaN gradient."""
+    is_under_root = any(user.op == "sqrt" for user in term.node.outputs[0].users)
+    return x + jnp.finfo(x.dtype).tiny if is_under_root else x
 
 
 def _first_counts(whole: dataflow.Frame, counts: list[dataflow.Call]) -> list[dataflow.Call]:
