@@ -74,16 +74,17 @@ def make_train_step(
         has_aux: Whether `loss_fn` also returns values to report.
         has_state: Whether `loss_fn` takes and returns a model state.
         microbatches: Splits the batch into this many slices of consecutive rows, and combines their
-            gradients in float32 for one update. For means, masked means and sums the result is the
-            whole batch's. Any other term is a mean over slices. Each slice gets its own split of
-            any random key.
-        microbatch_weight: Overrides that with a weighted average. It is a function of a slice's
-            arguments that gives the slice's weight. A slice of weight 0 is left out.
-        microbatch_reduction: Overrides that with the "mean" or the "sum" of the slices' losses.
+            gradients in float32 for one update. The result is the whole batch's, as for means,
+            masked means and sums, or else an error. Each slice gets its own split of any random
+            key, and its own statistics in a batch norm.
+        microbatch_weight: Takes a weighted average of the slices' own losses instead. It is a
+            function of a slice's arguments that gives its weight. A slice of weight 0 is left out.
+        microbatch_reduction: Takes the "mean" or the "sum" of the slices' own losses instead, and
+            the mean over devices.
         batch_argnums: Which of the step's arguments after the state, counting from 0, are sliced.
             By default every array with at least one dimension is.
         axis_name: For a step that is called inside `shard_map`, every axis that the batch or the
-            parameters are split along. The step minimises the mean of the devices' losses.
+            parameters are split along. The loss is that of all the devices' rows together.
         param_specs: With `axis_name` and `check_vma=False`, the `PartitionSpec`s of parameters
             that are not replicated.
         donate: Whether the step reuses the memory of `state`, which then must not be used again.
