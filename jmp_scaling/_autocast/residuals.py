@@ -30,7 +30,7 @@ from jmp_scaling._graph.min_cut import cheapest_cut
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.evaluate import variables
 from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
-from jmp_scaling._jax.markers import RECOMPUTED_CAST
+from jmp_scaling._jax.markers import RECOMPUTED_CAST, keep_nothing
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, Params
 from jmp_scaling._jax.versions import opened
@@ -124,6 +124,8 @@ def applies_inside(call: Eqn) -> bool:
 
     In a checkpoint or a custom rule the user has decided. A while loop has no backward pass.
     """
+    if call.params.get("policy") is keep_nothing:
+        return True
     return op(call) not in (Op.CHECKPOINT, Op.WHILE) and not calls.has_user_rule(call)
 
 

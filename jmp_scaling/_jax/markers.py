@@ -27,6 +27,11 @@ RECOMPUTED_CAST = "recomputed_cast"
 _cast_p = wrapper_primitive(RECOMPUTED_CAST)
 
 
+def keep_nothing(*_: object, **__: object) -> bool:
+    """The policy of a checkpoint of ours, inside which `autocast` still chooses what to save."""
+    return False
+
+
 def recomputed_cast(x: Array, dtype: np.dtype) -> Array:
     """Casts `x`. Our checkpoints save other narrowing casts, but repeat this one when needed."""
     cast = jax.make_jaxpr(lambda x: [lax.convert_element_type(x, dtype)])(x)

@@ -8,6 +8,7 @@ from jax import lax
 
 from jmp_scaling._base.checks import as_count, check_callable
 from jmp_scaling._base.tree import PyTree, is_array, path_name, split
+from jmp_scaling._jax.markers import keep_nothing
 from jmp_scaling._train.batch import slice_call
 from jmp_scaling._train.slices import join_slices
 
@@ -53,7 +54,8 @@ def microbatched(
             rebuilds.append(rebuild)
             return outputs
 
-        stacked = lax.map(jax.checkpoint(of_slice, prevent_cse=False), slices.arrays)
+        recomputed = jax.checkpoint(of_slice, prevent_cse=False, policy=keep_nothing)
+        stacked = lax.map(recomputed, slices.arrays)
         return rebuilds[0](list(map(join_slices, stacked)))
 
     return in_slices
