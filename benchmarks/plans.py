@@ -14,7 +14,7 @@ from measuring import example, report, write_json
 from plans_attention import lengths, masks
 from plans_devices import devices, main_job, tpu, tpu_main_job
 from plans_formats import tune_costs, widths
-from plans_memory import lora, merged_lora, microbatches, storage
+from plans_memory import lora, merged_lora, microbatched, microbatches, storage
 from step_plans import FUSED, POLICY, Rows, plan_of, plans_in_each_pipeline
 from workloads import WORKLOADS, TrainStep, Workload, expert_step, our_step
 
@@ -113,6 +113,7 @@ def tables(flags: argparse.Namespace) -> dict[str, tuple[Callable[[], Rows], str
         "main_job": lambda: main_job(flags.policy, chip),
     }
     on_gpu |= {f.__name__: f for f in (lengths, lora, storage, devices, microbatches, compile_time)}
+    on_gpu["microbatched"] = microbatched
     on_tpu = {f.__name__: (f, "v5e") for f in (tpu, tpu_main_job)}
     return {name: (table, chip) for name, table in on_gpu.items()} | on_tpu
 

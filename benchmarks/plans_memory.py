@@ -1,5 +1,6 @@
 """The tables of `plans.py` on what a step holds: LoRA, storage formats and micro-batches."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,26 @@ def microbatches() -> Rows:
         {"microbatches": n, "plan temp MiB": plan.temp_mib, "estimate ms": plan.ms}
         for n, plan in plans.items()
     ]
+
+
+def microbatched() -> Rows:
+    """A contrastive loss on two views of each sequence, with a 4-layer GPT as the encoder."""
+
+    def encode(params: Any, tokens: jax.Array) -> jax.Array:
+        return models.transformer(params, params["wte"][tokens], models.plain_attention).mean(1)
+
+    def loss(count: int, params: Any, first: jax.Array, second: jax.Array) -> jax.Array:
+        encoder = js.microbatched(encode, count) if count > 1 else encode
+        similarities = encoder(params, first) @ encoder(params, second).T
+        return -jax.nn.log_softmax(similarities).diagonal().mean()
+
+    params, tokens = models.gpt_args(batch=128, length=256)
+    rows: Rows = []
+    for n in 1, 2, 4, 8, 16:
+        job = functools.partial(loss, n), (params, tokens, tokens), optax.adamw(1e-4), POLICY
+        plan = step_plan(*job, **FUSED)
+        rows.append({"n": n, "plan temp MiB": plan.temp_mib, "estimate ms": plan.ms})
+    return rows
 
 
 def lora_loss(

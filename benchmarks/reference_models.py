@@ -89,7 +89,7 @@ def _cross_entropy_by_gather(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return (jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, labels[..., None], -1)[..., 0]).mean()
 
 
-def _transformer(params: Any, x: jax.Array, attention: Attention) -> jax.Array:
+def transformer(params: Any, x: jax.Array, attention: Attention) -> jax.Array:
     """The positions, blocks and last norm that the GPT and the ViT share."""
 
     def dense(p: dict[str, jax.Array], x: jax.Array) -> jax.Array:
@@ -110,7 +110,7 @@ def gpt_loss(
     attention: Attention = plain_attention,
     head: Head = _cross_entropy,
 ) -> jax.Array:
-    x = _transformer(params, params["wte"][tokens], attention)
+    x = transformer(params, params["wte"][tokens], attention)
     return head(x @ params["wte"].T, jnp.roll(tokens, -1, 1))
 
 
@@ -123,7 +123,7 @@ def vit_args(layers: int, width: int, batch: int, tokens: int) -> Any:
 def vit_loss(
     params: Any, patches: jax.Array, labels: jax.Array, attention: Attention = plain_attention
 ) -> jax.Array:
-    x = _transformer(params, patches @ params["embed"], functools.partial(attention, causal=False))
+    x = transformer(params, patches @ params["embed"], functools.partial(attention, causal=False))
     return _cross_entropy(x.mean(1) @ params["wte"].T, labels)
 
 
