@@ -124,7 +124,7 @@ def applies_inside(call: Eqn) -> bool:
 
     In a checkpoint or a custom rule the user has decided. A while loop has no backward pass.
     """
-    if call.params.get("policy") is keep_nothing:
+    if calls.checkpoint_policy(call) is keep_nothing:
         return True
     return op(call) not in (Op.CHECKPOINT, Op.WHILE) and not calls.has_user_rule(call)
 

@@ -167,6 +167,11 @@ def bind(eqn: Eqn, args: Sequence[Array], params: Params | None = None) -> list[
     return list(out) if primitive.multiple_results else [out]
 
 
+def checkpoint_policy(eqn: Eqn) -> object:
+    """Returns a checkpoint's policy. None for any other equation, and for a hijax call."""
+    return eqn.params.get("policy")
+
+
 def checkpoint_like(eqn: Eqn, body: Callable[[], PyTree]) -> PyTree:
     """Calls `body` under a checkpoint with the same policy as a checkpoint equation."""
     if is_hijax_call(eqn):

@@ -42,8 +42,8 @@ from jmp_scaling._train.model_state import (
     select_model_state,
 )
 from jmp_scaling._train.parallel import DataParallel
-from jmp_scaling._train.splitting.whole_loss import Model, SliceLoss, slice_loss
 from jmp_scaling._train.update import apply_gradients, with_resumed_scale
+from jmp_scaling._train.whole_loss import Model, SliceLoss, slice_loss
 
 
 class TrainState(NamedTuple):

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.rows import RowFlow
+from jmp_scaling._graph.two_sizes import LAYOUT
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
-from jmp_scaling._train.splitting.rows import RowFlow
-from jmp_scaling._train.splitting.two_sizes import LAYOUT
 
 ROOTS = frozenset({"rsqrt", "sqrt", Op.POWER})
 
@@ -48,12 +48,12 @@ def find_statistics(
 
 
 def _summands(call: Call, flow: RowFlow) -> set[tuple[Frame, Value]]:
-    """Returns the floating arrays from which elementwise operations make the terms of a sum."""
+    """Returns the floating arrays from which simple arithmetic makes the terms of a sum."""
     found, pending = set(), list(call.node.inputs)
     while pending:
         value = pending.pop()
         if value.is_float and (slot := (call.frame, value)) in flow.rows and slot not in found:
             found.add(slot)
-            if node := value.made_by(*traits.ELEMENTWISE, *LAYOUT):
+            if node := value.made_by(*traits.ELEMENTWISE, *LAYOUT, Op.REDUCE_SUM):
                 pending += node.inputs
     return found

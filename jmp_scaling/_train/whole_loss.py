@@ -4,7 +4,13 @@ With `n` slices on all devices together, `(errors * mask).sum() / mask.sum() + d
 
     n * (errors * mask).sum() / kept_in_the_whole_batch + decay
 
-A short pass over the slices finds such counts first. `batch_sums.py` has the analysis.
+A short pass over the slices finds such counts first. The proof that this is exact is in `_graph`:
+
+1. `two_sizes.py` compares a trace on the whole batch with one on a slice.
+2. `rows.py` follows each slice's rows through the first, up to the sums over rows.
+3. `batch_sums.py` checks what the loss does with those sums.
+
+An operation that stands in the way raises `JoinsRows`, which becomes the user's error here.
 """
 
 import dataclasses
@@ -21,15 +27,10 @@ from jmp_scaling._autocast.quantized import dequantized
 from jmp_scaling._base.axes import Axes, vary
 from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph import dataflow
-from jmp_scaling._jax import sources
-from jmp_scaling._jax.names import op
-from jmp_scaling._jax.trace import Traced, is_input
-from jmp_scaling._train.batch import Call, Slices
-from jmp_scaling._train.model_state import always_advances
-from jmp_scaling._train.splitting.batch_sums import BatchSums, find_sums
-from jmp_scaling._train.splitting.collectives import axes_with_own_collectives
-from jmp_scaling._train.splitting.row_rules import combiner
-from jmp_scaling._train.splitting.taps import (
+from jmp_scaling._graph.batch_sums import BatchSums, find_sums
+from jmp_scaling._graph.collectives import axes_with_own_collectives
+from jmp_scaling._graph.row_rules import combiner
+from jmp_scaling._graph.taps import (
     Operand,
     Tap,
     call_of,
@@ -37,7 +38,12 @@ from jmp_scaling._train.splitting.taps import (
     run_tapped,
     within_reach,
 )
-from jmp_scaling._train.splitting.two_sizes import JoinsRows, TwoSizes
+from jmp_scaling._graph.two_sizes import JoinsRows, TwoSizes
+from jmp_scaling._jax import sources
+from jmp_scaling._jax.names import op
+from jmp_scaling._jax.trace import Traced, is_input
+from jmp_scaling._train.batch import Call, Slices
+from jmp_scaling._train.model_state import always_advances
 
 
 class SliceLoss(NamedTuple):
