@@ -145,7 +145,8 @@ class _Analyzer:
             if node.inside:  # The graph inlines only calls that have nothing to lower.
                 continue
             if call in self.weights:
-                self.matmuls.append(matmul := self._matmul(call, location.enter(eqn)))
+                matmul = self._matmul(call, location.enter(eqn), result.constants)
+                self.matmuls.append(matmul)
                 result.found[node.index] = matmul
             elif node in frame.bodies or node.op == Op.CUSTOM_VJP_TANGENT:
                 result.found[node.index] = self._call(call, location.enter(eqn), result.constants)
@@ -153,7 +154,7 @@ class _Analyzer:
                 result.found[node.index] = Opaque(eqn, location.enter(eqn))
         return result
 
-    def _matmul(self, call: Call, location: Location) -> Matmul:
+    def _matmul(self, call: Call, location: Location, constants: Constants) -> Matmul:
         weights, uses = self.weights[call], self.uses_of(call)
         form = _form(call.node.eqn) if location.in_custom_vjp and not location.backward else None
         known = location.primal_matmuls or ()
@@ -172,7 +173,8 @@ class _Analyzer:
             role = role_of(call, weights, uses, self.attention)
             has_parameter = any(x.is_parameter for i in weights for x in operands[i].copy_of)
             is_layer = role in (Role.WEIGHT, Role.HEAD, Role.PROJECTION, Role.ROUTER)
-            if is_layer and not has_parameter and any(is_operator(operands[i]) for i in weights):
+            operators = (is_operator(call.node.inputs[i], operands[i], constants) for i in weights)
+            if is_layer and not has_parameter and any(operators):
                 role = Role.FIXED_OPERATOR
         uses |= self.uses_by_form.get(form, Use.NONE)
         if repeated and (original := repeated[0].original):

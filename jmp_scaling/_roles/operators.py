@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmp_scaling._graph.constants import Constants
+from jmp_scaling._graph.graph import Value
+from jmp_scaling._graph.windows import varying_axes
 from jmp_scaling._roles.provenance import Kind, Provenance
 
 _MOST_VALUES = 2**24
@@ -16,11 +19,15 @@ _CANCELS = 0.01
 _LEAST_SHARE = 0.25  # In a basis of sines or of polynomials, only every second column cancels.
 
 
-def is_operator(operand: Provenance) -> bool:
-    """Whether a matmul's weight is made from no input at all, or from constants that cancel."""
-    if operand.kind != Kind.COPY:
+def is_operator(value: Value, origin: Provenance, constants: Constants) -> bool:
+    """Whether a matmul's weight is a constant that cancels, closed over or built from no input."""
+    if origin.kind != Kind.COPY or not 1 < value.size <= _MOST_VALUES:
         return False
-    return not operand.ancestors or any(x.cancels for x in operand.inputs)
+    if origin.ancestors:
+        return any(x.cancels for x in origin.inputs)
+    if not constants.is_fixed(value) or not varying_axes(value, constants.aliases):
+        return False
+    return cancels(constants.compute(lambda: constants.slice_of(value, {})))
 
 
 def cancels(constant: object) -> bool:

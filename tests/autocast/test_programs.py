@@ -60,7 +60,7 @@ def test_random_nestings(names, recompute):
 
 def test_while_loop_in_forward_mode(run):
     def loop(w):
-        go_on = lambda c: (c[0] < 3) & ((c[1] @ w).sum() < 1e3)
+        go_on = lambda c: (c[0] < 3) & ((c[1] @ w).argmax() < 1000)
         return lax.while_loop(go_on, lambda c: (c[0] + 1, layer(w, c[1])), (0, X))[1]
 
     cast = lambda w: jax.jvp(js.autocast(loop, F16), (w,), (w,))
