@@ -142,9 +142,10 @@ class Scaler:
     ) -> tuple[PyTree, LossScalingState]:
         check_state(state, LossScalingState)
         with reads.uncounted():
+            result = self._update(updates, state, params, **extra_args)
             if SCALE_ONLY not in extra_args and state.loss_scale.enabled is not False:
                 self._check_scaled(state.loss_scale)
-            return self._update(updates, state, params, **extra_args)
+            return result
 
     def _check_scaled(self, state: LossScaleState) -> None:
         """Raises if the gradients cannot carry the scale.

@@ -58,7 +58,9 @@ def test_a_schedule_waits_through_a_skip(run):
 
 
 def test_a_thousand_skips(run):
-    seen, scale = updates_for(run, js.with_loss_scaling(optax.sgd(1.0)), [np.nan] * 1000 + [1])
+    seen, scale = updates_for(
+        run, js.with_loss_scaling(optax.sgd(1.0), Config(2**15)), [np.nan] * 1000 + [1]
+    )
     assert seen == [0] * 1000 + [-1]
     assert (scale.consecutive_skips, scale.total_skips) == (0, 1000)
 
@@ -143,7 +145,8 @@ def test_clipping_reuses_the_norm_only_for_the_same_gradients(run):
 @pytest.mark.parametrize("grad", [1.0, jnp.nan])
 def test_the_accelerator_path_gives_the_same_bits(monkeypatch, grad):
     tx = js.with_loss_scaling(optax.chain(js.clip_by_value(1.0), optax.sgd(0.5, momentum=0.5)))
-    arguments = jnp.array([grad, 3.0]), tx.init(W), W
+    state = tx.init(W)
+    arguments = jnp.array([grad, 3.0]) * js.get_loss_scale(state).scale, state, W
     expected = jax.jit(tx.update)(*arguments)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     jax.clear_caches()
