@@ -134,4 +134,7 @@ def given_gradient(params: Any, grads: Any) -> jax.Array:
     return jnp.zeros(())
 
 
-given_gradient.defvjp(lambda params, grads: (jnp.zeros(()), grads), lambda grads, _: (grads, None))
+given_gradient.defvjp(
+    lambda params, grads: (jnp.zeros(()), grads),
+    lambda grads, cotangent: (optax.tree.scale(cotangent, grads), None),
+)

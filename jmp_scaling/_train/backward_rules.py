@@ -93,9 +93,9 @@ def has_backward_rule(jaxpr: Jaxpr) -> bool:
 def _rule_lines(jaxpr: Jaxpr) -> list[str]:
     def lines(jaxpr: Jaxpr) -> Iterator[str]:
         for eqn in opened(jaxpr).eqns:
-            if op(eqn) == Op.CUSTOM_VJP:
-                yield sources.source_line(eqn)
             for inner in calls.inner_jaxprs(eqn):
+                if op(eqn) == Op.CUSTOM_VJP:
+                    yield f"of {opened(inner).debug_info.func_src_info}"
                 yield from lines(inner)
 
     return list(dict.fromkeys(lines(jaxpr)))

@@ -279,7 +279,9 @@ def test_an_assignment_inside_nnx_remat_is_still_seen():
 
 
 def test_an_adapter_that_was_quantized_with_its_base_gets_a_warning():
-    params = js.quantize_params({"base": W, "lora": {"a": W, "b": W[:, :8]}}, "int8")
+    params = js.quantize_params(
+        {"base": W, "lora": {"a": W, "b": W[:, :8]}}, "int8", where="base|/a"
+    )
     init, _ = js.make_train_step(
         lambda p: p["lora"]["b"].sum(), optax.sgd(1), BF16, trainable="lora"
     )
