@@ -1,28 +1,29 @@
 """Tells the statistics of a batch norm from other sums over rows. Each slice keeps its own.
 
-A batch norm divides by the root of a sum that has a value for each channel, and a trained layer or
-gain follows it. Its mean is a sum of the same array. A loss that standardizes a score over the
-batch is no batch norm, since the loss follows at once.
+A batch norm divides by the root of a sum that has a value for each channel, and its mean is a sum
+of the same array. A trained layer follows it, or if it reads the model's results, at least a gain
+for each channel. A loss that standardizes its targets or a score over the batch is no batch norm.
 """
 
-import operator
 from collections.abc import Callable
 
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.rows import RowFlow
-from jmp_scaling._graph.two_sizes import LAYOUT
-from jmp_scaling._jax import traits
+from jmp_scaling._graph.two_sizes import LAYOUT, before_layout
+from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 
 ROOTS = frozenset({"rsqrt", "sqrt", Op.POWER})
+_GAIN, _LAYER = 1, 2  # What follows a value.
 
 
 def find_statistics(
     whole: Frame,
     flow: RowFlow,
     sums_under_roots: set[Call],
+    of_model: set[Call],
     is_weight: Callable[[Frame, Value], bool],
 ) -> set[Call]:
     """Returns the sums that are batch norms' means and variances."""
@@ -35,14 +36,19 @@ def find_statistics(
     if sums_under_roots.isdisjoint(candidates):
         return set()
 
-    def transfer(frame: Frame, node: Node, results: list[bool]) -> list[bool]:
-        has_rows = any((frame, x) in flow.rows for x in node.outputs)
-        is_layer = has_rows and any(is_weight(frame, x) for x in node.inputs)
-        return [is_layer or any(results)] * len(node.inputs)
+    def transfer(frame: Frame, node: Node, results: list[int]) -> list[int]:
+        follows = max(results, default=0)
+        if any((frame, x) in flow.rows for x in node.outputs):
+            if any(is_weight(frame, x) and before_layout(x).size > 1 for x in node.inputs):
+                follows = max(follows, _LAYER if matmuls.is_matmul(node.eqn) else _GAIN)
+        return [follows] * len(node.inputs)
 
-    outputs = [False] * len(whole.graph.outputs)
-    layered = dataflow.backward(Flow(False, operator.or_, transfer), whole, outputs)
-    summands = {x: _summands(x, flow) for x in candidates if layered.of(x.frame, x.node.outputs)[0]}
+    following = dataflow.backward(Flow(0, max, transfer), whole, [0] * len(whole.graph.outputs))
+    summands = {
+        call: _summands(call, flow)
+        for call in candidates
+        if following.of(call.frame, call.node.outputs)[0] >= (_GAIN if call in of_model else _LAYER)
+    }
     normalized = set().union(*(summands[x] for x in sums_under_roots.intersection(summands)))
     return {call for call, values in summands.items() if not normalized.isdisjoint(values)}
 

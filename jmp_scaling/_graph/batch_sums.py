@@ -80,7 +80,11 @@ class _Analysis:
         self.under_roots: set[Call] = set()
         self.reads = self._find_reads(is_model)
         self.statistics = batch_norms.find_statistics(
-            whole, self.flow, self.under_roots, lambda *slot: Source.MODEL in self._reads(*slot)
+            whole,
+            self.flow,
+            self.under_roots,
+            self.of_model,
+            lambda *slot: Source.MODEL in self._reads(*slot),
         )
         self.handed: dict[Tap, frozenset[Call]] = {}
         self.partial: set[Call] = set()  # The nodes whose rows reach the tail without a sum.

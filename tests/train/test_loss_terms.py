@@ -210,6 +210,18 @@ def test_batch_norm_stays_in_its_slice_and_the_counts_do_not(is_masked):
     check(once(loss, X, MASK, microbatches=2), whole(by_slice, X, MASK))
 
 
+def test_a_parameter_after_it_makes_no_batch_norm_of_a_standardized_loss():
+    def with_task_weights(w, x, m):
+        return (errors(w, x) * jax.nn.standardize(m, 0) * jnp.exp(w[0])).mean()
+
+    def correlation(w, x, m):
+        return (jax.nn.standardize(errors(w, x), 0) * m * w[0, 0]).mean()
+
+    check(once(with_task_weights, X, MASK, microbatches=4), whole(with_task_weights, X, MASK))
+    with pytest.raises(ValueError, match="each row reads that"):
+        once(correlation, X, MASK, microbatches=4)
+
+
 def test_a_key_for_each_row():
     def loss(w, x, key):
         keys = jax.random.split(key, len(x))
