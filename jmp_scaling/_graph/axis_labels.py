@@ -38,7 +38,7 @@ IDENTITIES = frozenset(
 )
 _MATRIX_FUNCTIONS = frozenset(
     """
-    cholesky eig eigh geqrf householder_product lu lu_pivots_to_permutation qr svd triangular_solve
+    cholesky eig eigh geqrf householder_product lu lu_pivots_to_permutation qr svd
     """.split()
 )
 _POOLS = frozenset({"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"})
@@ -125,6 +125,13 @@ def _only_the_first_axis(eqn: Eqn) -> _Found:
     return _all_but(eqn, range(1, max(map(len, _shapes(eqn)))))
 
 
+def _triangular_solve(eqn: Eqn) -> _Found:
+    """Each right-hand side is solved on its own."""
+    batch = tuple(range(rank := len(_shapes(eqn)[0]) - 2))
+    sides = (*batch, None, rank) if eqn.params["left_side"] else (*batch, rank, None)
+    return [(*batch, None, None), sides], [sides]
+
+
 def _fft(eqn: Eqn) -> _Found:
     rank = len(_shapes(eqn)[0])
     return _all_but(eqn, range(rank - len(eqn.params["fft_lengths"]), rank))
@@ -146,4 +153,5 @@ _RULES: dict[str, Callable[[Eqn], _Found | None]] = {
     "rev": lambda eqn: _all_but(eqn, eqn.params["dimensions"]),
     "split": lambda eqn: _all_but(eqn, [eqn.params["axis"]]),
     "tile": lambda eqn: _part_of_first(eqn, -1),
+    "triangular_solve": _triangular_solve,
 }

@@ -104,6 +104,9 @@ EXACT = {
     "a recurrence": lambda e, m: lax.scan(
         lambda h, x: (jnp.tanh(h @ A + x[:, None]), None), jnp.zeros_like(e), e.T
     )[0].mean(),
+    "a Gaussian": lambda e, m: jax.scipy.stats.multivariate_normal.logpdf(
+        e, jnp.zeros(3), A @ A.T + jnp.eye(3)
+    ).mean(),
     "a stack of rows": lambda e, m: jnp.stack([row @ row for row in e]).sum(),
     "a mean in a branch": lambda e, m: lax.cond(A[0, 0] > 0, jnp.mean, lambda e: -e.mean(), e),
 }
