@@ -66,5 +66,6 @@ def _has_a_row_of(shape: _Shape, stack: _Shape) -> bool:
     if shape[0] != stack[0] or not 3 < shape[0] <= _MOST_LAYERS:
         return False
     # Stacked experts have one axis more than the stacked weights beside them.
-    is_vector = len(shape) == 2 or (len(shape) == 3 and shape[1] <= shape[2] <= _MOST_LAYERS)
+    has_heads = len(shape) == 3 and shape[1] <= shape[2] <= _MOST_LAYERS
+    is_vector = has_heads or (len(shape) == 2 and shape[0] != shape[1])
     return is_vector and any(shape == (*stack[:i], *stack[i + 1 :]) for i in range(1, len(stack)))

@@ -18,6 +18,7 @@ TREES = {  # The weights, and the other arrays.
     "80 layers": (stacked(80, w=(128, 512)), stacked(80, b=(512,), g=(128,))),
     "heads": (stacked(32, q=(2048, 32, 64), o=(32, 64, 2048)), stacked(32, qb=(32, 64))),
     "experts": (stacked(8, w=(512, 512), e=(8, 512, 512)), stacked(8, g=(512,))),
+    "beside a stack": (stacked(64, e=(64, 64)) | {"q": (64, 64)}, {}),
     "rank 16": ({"w": (1024, 1024)}, {"a": (1024, 16), "b": (16, 1024)}),
     "rank 64": (WEIGHTS, {"a": (1024, 64), "b": (64, 4096)}),
     "stacked adapters": (stacked(32, w=(1024, 1024)), stacked(32, a=(1024, 32), b=(32, 1024))),
