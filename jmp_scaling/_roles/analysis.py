@@ -171,10 +171,9 @@ class _Analyzer:
             role = self._role_in_backward_pass(call.node.eqn)
         else:
             role = role_of(call, weights, uses, self.attention)
-            has_parameter = any(x.is_parameter for i in weights for x in operands[i].copy_of)
             is_layer = role in (Role.WEIGHT, Role.HEAD, Role.PROJECTION, Role.ROUTER)
-            operators = (is_operator(call.node.inputs[i], operands[i], constants) for i in weights)
-            if is_layer and not has_parameter and any(operators):
+            pairs = zip(call.node.inputs, operands, strict=False)
+            if is_layer and any(is_operator(*pair, constants) for pair in pairs):
                 role = Role.FIXED_OPERATOR
         uses |= self.uses_by_form.get(form, Use.NONE)
         if repeated and (original := repeated[0].original):

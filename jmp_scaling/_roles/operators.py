@@ -14,14 +14,15 @@ from jmp_scaling._graph.windows import varying_axes
 from jmp_scaling._roles.provenance import Kind, Provenance
 
 _MOST_VALUES = 2**24
+_LARGEST_STENCIL = 7**3
 # A trained column's sum is about as large as its norm, and this small once in a hundred times.
 _CANCELS = 0.01
 _LEAST_SHARE = 0.25  # In a basis of sines or of polynomials, only every second column cancels.
 
 
 def is_operator(value: Value, origin: Provenance, constants: Constants) -> bool:
-    """Whether a matmul's weight is a constant that cancels, closed over or built from no input."""
-    if origin.kind != Kind.COPY or not 1 < value.size <= _MOST_VALUES:
+    """Whether a matmul's operand is a constant that cancels, closed over or built from no input."""
+    if origin.kind != Kind.COPY or origin.parameters or not 1 < value.size <= _MOST_VALUES:
         return False
     if origin.ancestors:
         return any(x.cancels for x in origin.inputs)
@@ -34,13 +35,15 @@ def cancels(constant: object) -> bool:
     """Whether a good share of a constant's rows or columns, or of its stencils, add up to zero."""
     if isinstance(constant, jax.core.Tracer) or not getattr(constant, "is_fully_addressable", True):
         return False
-    if not 1 < np.size(constant) <= _MOST_VALUES or np.ndim(constant) < 2:  # type: ignore[arg-type]
+    if not 1 < np.size(constant) <= _MOST_VALUES:  # type: ignore[arg-type]
         return False
     if not jnp.issubdtype(jax.typeof(constant).dtype, jnp.floating):
         return False
     array = np.asarray(constant, np.float32)
     every = set(range(array.ndim))
-    for axes in {(axis,) for axis in every} | {tuple(every - {axis}) for axis in every}:
+    stencils = [tuple(every - {axis}) for axis in every]
+    stencils += [tuple(every)] if array.size <= _LARGEST_STENCIL else []
+    for axes in {*stencils, *((axis,) for axis in every)}:
         sums, norms = np.abs(array.sum(axes)), np.sqrt(np.square(array).sum(axes))
         if (sums < _CANCELS * norms).sum() > _LEAST_SHARE * np.count_nonzero(norms):
             return True

@@ -1,5 +1,7 @@
 """Loop controls, averages of coordinates and fixed operators stay in float32."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,3 +117,22 @@ def test_a_product_with_a_fixed_operator(operator):
 
 def test_weights_that_are_closed_over_are_no_operators():
     assert roles(lambda x: mlp(MLP, x), X) == [("weight product", "bfloat16")] * 2
+
+
+LAPLACIAN = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32)
+
+
+@pytest.mark.parametrize(
+    "differences",
+    [
+        lambda u: jax.scipy.signal.convolve2d(u, LAPLACIAN, "valid"),
+        lambda u: lax.conv(u[None, None], LAPLACIAN[None, None], (1, 1), "VALID"),
+        lambda u: jnp.convolve(u[0], jnp.array([1.0, -2, 1]), "valid"),
+        lambda u: u @ np.diff(np.eye(16)),
+    ],
+)
+def test_differences_of_a_trained_field(differences):
+    loss, field = lambda p: (differences(100 + p) ** 2).mean(), normal(0, 16, 16, scale=0.1)
+    with warnings.catch_warnings(action="ignore"):  # No matmul is left to lower.
+        ours = jax.grad(js.autocast(loss, BF16, widen_params=True))(field)
+    assert error(ours, jax.grad(loss)(field)) < 1e-3
