@@ -139,7 +139,10 @@ def _degrees_of_result(node: Node, operands: list[_Degrees]) -> _Degrees:
         return _Degrees({_UNKNOWN})
     # JAX's own transposes are linear in the cotangent, whatever else they read. An operand with no
     # degree may be a cotangent that is still zero. A clip's limit is checked apart.
-    return scaled or (every if all(values) else every and _Degrees({_FACTOR_ONLY}))
+    if scaled:
+        cotangents = _Degrees().union(*(x for x in values if x - _UNSCALED))
+        return scaled if node.op in _COMPARISONS else cotangents
+    return every if all(values) else every and _Degrees({_FACTOR_ONLY})
 
 
 def _is_inexact(value: Value) -> bool:

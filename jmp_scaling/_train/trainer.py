@@ -253,21 +253,23 @@ class Trainer:
     ) -> None:
         """Raises if a custom backward rule would see a factor that the step puts on the loss."""
         is_scaled = config.enabled and (config.dynamic or config.init_scale != 1)
-        # Slices and devices see the whole batch's cotangents, so an elementwise clip would be
-        # exact. But a clip by a norm would not, and the analysis does not tell them apart.
-        is_sliced = self.slicing.count > 1 and self.slicing.is_automatic
+        # Slices and devices see the whole batch's cotangents, so an elementwise clip of an
+        # activation's would be exact. That of a weight's would not, nor would a clip by a norm.
+        has_parts = self.slicing.count > 1 or bool(self.axes and lax.axis_size(self.axes) > 1)
         if config.enabled and config.dynamic:
             factor = "a loss scale that changes"
             fix = (
                 "use 'mixed_bfloat16', or multiply the threshold by a static scale: "
                 "LossScaleConfig(init_scale=..., dynamic=False)"
             )
-        elif is_scaled or self.slicing.count > 1 or (self.axes and lax.axis_size(self.axes) > 1):
+        elif is_scaled or has_parts:
             factor = "the loss scale" if is_scaled else "each micro-batch's or device's share"
-            fix = "pass microbatch_reduction to clip within each slice"
+            fix = "pass microbatch_reduction to clip within each of them"
         else:
             return
-        may_clip = not (is_sliced or (config.enabled and config.dynamic))
+        may_clip = not (
+            (has_parts and self.slicing.is_automatic) or (config.enabled and config.dynamic)
+        )
         check_backward_rules(loss_fn, params, factor, fix, may_clip)
 
 

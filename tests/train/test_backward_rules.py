@@ -75,6 +75,7 @@ def with_side_loss(w, stat, x=None):
         loss_with(lambda g, _: g / (jnp.linalg.norm(g) + 1e-8)),
         loss_with(lambda g, _: jnp.sign(g), in_scan=True),
         loss_with(lambda g, _: jnp.tanh(g)),
+        loss_with(lambda g, limit: g + 0.01 * limit),
         loss_with(lambda g, _: g * jnp.abs(g)),
     ],
 )
