@@ -11,9 +11,10 @@ from jax import lax
 from jmp_scaling._base.axes import Axes, AxisName, as_axes, is_tracked, vary
 from jmp_scaling._base.branch import run_if
 from jmp_scaling._base.norms import measure_scaled
-from jmp_scaling._base.tree import PyTree, find_nodes, strongly_typed, widen
+from jmp_scaling._base.tree import PyTree, find_nodes, split, strongly_typed, widen
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._jax.markers import label_of, mark
+from jmp_scaling._jax.target import by_target
 from jmp_scaling._optax.inner import as_transformation, check_state, params_for
 from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
@@ -142,25 +143,36 @@ class Scaler:
     ) -> tuple[PyTree, LossScalingState]:
         check_state(state, LossScalingState)
         with reads.uncounted():
-            result = self._update(updates, state, params, **extra_args)
+            result, new = self._update(updates, state, params, **extra_args)
             if SCALE_ONLY not in extra_args and state.loss_scale.enabled is not False:
-                self._check_scaled(state.loss_scale)
-            return result
+                result = self._checked(result, state.loss_scale)
+            return result, new
 
-    def _check_scaled(self, state: LossScaleState) -> None:
-        """Raises if the gradients cannot carry the scale.
+    def _checked(self, updates: PyTree, state: LossScaleState) -> PyTree:
+        """Returns the updates, or raises if the gradients cannot have carried the scale.
 
         Who chooses the scale, or keeps it fixed, may multiply by that number without reading it.
         """
         config, default = self.config, LossScaleConfig()
         is_unknown = config.enabled and config.dynamic and config.init_scale == default.init_scale
-        if not reads.may_have_scaled(state.scale, self._reads_at_start) and is_unknown:
-            raise ValueError(
-                "This optimizer divides gradients by its loss scale, but nothing has read that "
-                "scale, so they cannot have been multiplied by it. Take the gradient with "
-                "scaled_value_and_grad(loss_fn, opt_state) in place of jax.grad. To scale by hand, "
-                "multiply the loss by get_loss_scale(opt_state).scale."
-            )
+        if reads.may_have_scaled(state.scale, self._reads_at_start) or not is_unknown:
+            return updates
+
+        def check(_: object = None) -> None:
+            if not reads.may_have_scaled(None, self._reads_at_start):
+                raise ValueError(
+                    "This optimizer divides gradients by its loss scale, but nothing has read that "
+                    "scale, so they cannot have been multiplied by it. Take the gradient with "
+                    "scaled_value_and_grad(loss_fn, opt_state) in place of jax.grad. To scale by "
+                    "hand, multiply the loss by get_loss_scale(opt_state).scale."
+                )
+
+        tracers, rebuild = split(updates, lambda x: isinstance(x, jax.core.Tracer))
+        if not tracers:
+            check()
+            return updates
+        # Under `jit` it waits for the lowering, so that `jax.eval_shape` is no error.
+        return rebuild([*by_target(lambda x: [x], check, tracers[0]), *tracers[1:]])
 
     def _update(
         self, updates: PyTree, state: LossScalingState, params: PyTree, /, **extra_args: object

@@ -70,3 +70,8 @@ def test_each_way_to_scale_works_apart_from_the_update_and_after_a_restore(way, 
 )
 def test_a_scale_that_is_known_need_not_be_read(tx, factor):
     assert tx.update(jax.grad(lambda w: factor * loss(w))(W), tx.init(W))[0] == -1
+
+
+def test_asking_for_the_shapes_of_an_update_is_no_error():
+    tx = float16_sgd()
+    assert jax.eval_shape(tx.update, W, tx.init(W))[0].shape == ()
