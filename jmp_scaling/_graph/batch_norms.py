@@ -11,7 +11,7 @@ from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.rows import RowFlow
-from jmp_scaling._graph.two_sizes import LAYOUT, before_layout
+from jmp_scaling._graph.two_sizes import LAYOUT
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 
@@ -39,7 +39,7 @@ def find_statistics(
     def transfer(frame: Frame, node: Node, results: list[int]) -> list[int]:
         follows = max(results, default=0)
         if any((frame, x) in flow.rows for x in node.outputs):
-            if any(is_weight(frame, x) and before_layout(x).size > 1 for x in node.inputs):
+            if any(is_weight(frame, x) and not _is_one_number(x) for x in node.inputs):
                 follows = max(follows, _LAYER if matmuls.is_matmul(node.eqn) else _GAIN)
         return [follows] * len(node.inputs)
 
@@ -51,6 +51,12 @@ def find_statistics(
     }
     normalized = set().union(*(summands[x] for x in sums_under_roots.intersection(summands)))
     return {call for call, values in summands.items() if not normalized.isdisjoint(values)}
+
+
+def _is_one_number(value: Value) -> bool:
+    while node := value.made_by(Op.BROADCAST, *traits.PLACEMENTS):
+        value = node.inputs[0]
+    return value.size == 1
 
 
 def _summands(call: Call, flow: RowFlow) -> set[tuple[Frame, Value]]:
