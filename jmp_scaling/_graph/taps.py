@@ -11,6 +11,7 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -35,11 +36,19 @@ class Operand(NamedTuple):
     position: int
 
 
-Tap: TypeAlias = Call | Operand  # A `Call` stands for the node's only result.
+@dataclasses.dataclass(frozen=True)
+class Salt:
+    """The key of a node that draws random numbers. The integer given for it is folded into that."""
+
+    call: Call
+
+
+_SALT = -2  # Its place among a node's marks.
+Tap: TypeAlias = Call | Operand | Salt  # A `Call` stands for the node's only result.
 
 
 def call_of(tap: Tap) -> Call:
-    return tap.call if isinstance(tap, Operand) else tap
+    return tap if isinstance(tap, Call) else tap.call
 
 
 def find_needed(
@@ -82,8 +91,8 @@ def run_tapped(
     numbers = {tap: i for i, tap in enumerate([*taps, *given])}
     marks: dict[Call, dict[int | None, int]] = {}
     for tap, number in numbers.items():
-        call, position = tap if isinstance(tap, Operand) else (tap, None)
-        marks.setdefault(call, {})[position] = number
+        position = tap.position if isinstance(tap, Operand) else None
+        marks.setdefault(call_of(tap), {})[_SALT if isinstance(tap, Salt) else position] = number
     needed = None if outputs is None else find_needed(frame, outputs, given, taps)
     feeds_tap = find_needed(frame, [False] * len(frame.graph.outputs), given, taps)
     known = {numbers[tap]: x for tap, x in given.items()}
@@ -138,6 +147,8 @@ class _Evaluation:
             return results, tapped | read
         if self.needed and not any(self.needed.of(frame, node.outputs)):
             return [None] * len(node.outputs), read
+        if _SALT in marks:
+            args[0] = _salted(args[0], given[marks[_SALT]])
         return calls.bind(node.eqn, _filled(args, node.inputs)), read
 
     def _open(
@@ -190,3 +201,8 @@ def _filled(arrays: _Arrays, values: Sequence[Value]) -> _Arrays:
         return vary(jnp.zeros(value.shape, value.aval.dtype), value.aval.manual_axis_type.varying)
 
     return [zeros(value) if x is None else x for x, value in zip(arrays, values, strict=True)]
+
+
+def _salted(keys: Array, salt: Array) -> Array:
+    folded = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), salt)
+    return folded.reshape(keys.shape)

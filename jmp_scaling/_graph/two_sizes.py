@@ -16,7 +16,7 @@ import numpy as np
 from jmp_scaling._base.tree import is_inexact, is_key
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Value
-from jmp_scaling._graph.taps import Operand, Tap, find_needed
+from jmp_scaling._graph.taps import Operand, Tap, call_of, find_needed
 from jmp_scaling._jax import calls, sources, traits, versions
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn
@@ -100,7 +100,7 @@ class TwoSizes:
     def tap_in_part(self, tap: Tap) -> Tap:
         if isinstance(tap, Operand):
             return Operand(self.in_part[tap.call], tap.position)
-        return self.in_part[tap]
+        return self.in_part[call_of(tap)]
 
     def _grouped(self, root: Frame) -> _Groups:
         """Returns a trace's nodes by their line, their operation and the places of any literals."""

@@ -48,6 +48,18 @@ def _identity(name: str) -> core.Primitive:
     return primitive
 
 
+_retyped_p = core.Primitive("retyped")
+_retyped_p.def_impl(lambda x, like: x)
+_retyped_p.def_abstract_eval(lambda x, like: like)
+mlir.register_lowering(_retyped_p, lambda _, x, like: [x])
+batching.defvectorized(_retyped_p)
+
+
+def typed_like(x: Array, like: Array) -> Array:
+    """Returns integers with the type of `like`, even if they vary along more `shard_map` axes."""
+    return _retyped_p.bind(x, like)
+
+
 _mark_p = _identity("mark")
 ad.defjvp(_mark_p, lambda tangent, x, label: tangent)
 ad.primitive_transposes[_mark_p] = lambda cotangent, x, label: [cotangent]

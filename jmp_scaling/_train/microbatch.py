@@ -65,21 +65,21 @@ class Microbatches:
     ) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
         """Returns the loss, model state, aux and gradients of the whole batch, on this device.
 
-        `gradient(model_state, share, args, kwargs)` returns the same four for one slice, with the
-        gradients already multiplied by the slice's `share` of the batch.
+        `gradient(model_state, index, share, args, kwargs)` returns the same four for one slice,
+        with the gradients already multiplied by the slice's `share` of the batch.
         """
         slices, rebuild_call = batch.arrays, batch.rebuild
         if not slices:
-            loss, model_state, aux, grads = gradient(model_state, sliced.share, *batch.first())
+            loss, model_state, aux, grads = gradient(model_state, 0, sliced.share, *batch.first())
             return loss if sliced.share == 1 else loss * sliced.share, model_state, aux, grads
         shares = self._shares(batch, sliced.share, devices)
         arrays, rebuild_state = split(model_state)
         rebuilds = []  # Carries the structure of aux out of `scan`, which returns only arrays.
 
         def body(carry: PyTree, inputs: PyTree) -> PyTree:
-            (totals, arrays), (share, is_empty, one_slice) = carry, inputs
+            (totals, arrays), (index, share, is_empty, one_slice) = carry, inputs
             before = rebuild_state(arrays)
-            loss, after, aux, grads = gradient(before, share, *rebuild_call(one_slice))
+            loss, after, aux, grads = gradient(before, index, share, *rebuild_call(one_slice))
             loss = share.astype(loss.dtype) * loss
             new = jax.tree.map(lambda total, g: total + widen(g), totals, grads)
             if self.weight is not None:  # A mean over no tokens is NaN, and 0 * NaN is too.
@@ -93,7 +93,7 @@ class Microbatches:
             return (new, split(after)[0]), (loss, aux)
 
         zeros = jax.tree.map(lambda x: jnp.zeros_like(widen(x)), float_leaves(params))
-        inputs = shares, sliced.is_empty, slices
+        inputs = jnp.arange(self.count), shares, sliced.is_empty, slices
         (grads, arrays), (losses, aux) = lax.scan(body, (zeros, arrays), inputs)
         if self.count == 1:
             aux = [x[0] for x in aux]

@@ -157,15 +157,19 @@ class Trainer:
         slices = self.slicing.slices((args, kwargs), self.axes, forward)
         sliced = self._slice_loss(loss_fn, state, frozen, devices, slices)
         traces: list[Jaxpr] = []
-        cast_fn = autocast_with(keep_state(sliced.fn), options, traces.append)
 
         def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
             """Returns the whole batch's loss, model state, aux and scaled gradients."""
             params = devices.local(jax.tree.map(_as_gradient_dtype, params))
 
             def gradient(
-                model_state: PyTree, share: ArrayLike, args: PyTree, kwargs: PyTree
+                model_state: PyTree,
+                index: ArrayLike,
+                share: ArrayLike,
+                args: PyTree,
+                kwargs: PyTree,
             ) -> PyTree:
+                cast_fn = autocast_with(keep_state(sliced.for_slice(index)), options, traces.append)
                 loss, (model_state, aux), grads = scaled_gradients(
                     lambda p: self._loss(cast_fn, frozen.merged(p), model_state, args, kwargs),
                     params,
@@ -222,7 +226,8 @@ class Trainer:
     ) -> SliceLoss:
         """Returns the loss function for micro-batches, as the options or the loss's graph say."""
         if not self.slicing.is_automatic or not (slices.arrays or slices.axes):
-            return SliceLoss(loss_fn, 1 if self.slicing.reduction == "sum" else 1 / slices.count)
+            share = 1 if self.slicing.reduction == "sum" else 1 / slices.count
+            return SliceLoss(lambda _: loss_fn, share)
         (trained,) = with_wide_params([devices.local(state.params)])
         args = with_wide_params([frozen.merged(trained), state.model_state][: 1 + self.has_state])
         model = Model(dequantized(args), split(trained, is_inexact_array)[0])

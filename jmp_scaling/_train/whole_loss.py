@@ -22,6 +22,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.dtypes import prng_key
+from jax.typing import ArrayLike
 
 from jmp_scaling._autocast.quantized import dequantized
 from jmp_scaling._base.axes import Axes, vary
@@ -29,9 +31,11 @@ from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.batch_sums import BatchSums, find_sums
 from jmp_scaling._graph.collectives import axes_with_own_collectives
+from jmp_scaling._graph.row_draws import shared_draws
 from jmp_scaling._graph.row_rules import combiner
 from jmp_scaling._graph.taps import (
     Operand,
+    Salt,
     Tap,
     call_of,
     find_needed,
@@ -40,6 +44,7 @@ from jmp_scaling._graph.taps import (
 )
 from jmp_scaling._graph.two_sizes import JoinsRows, TwoSizes
 from jmp_scaling._jax import sources
+from jmp_scaling._jax.markers import typed_like
 from jmp_scaling._jax.names import op
 from jmp_scaling._jax.trace import Traced, is_input
 from jmp_scaling._train.batch import Call, Slices
@@ -50,12 +55,12 @@ class SliceLoss(NamedTuple):
     """A loss function for slices, and how to combine its values.
 
     Attributes:
-        fn: Takes and returns what the user's function does.
+        for_slice: Given a slice's index, returns a function like the user's.
         share: The factor by which a slice's loss enters its device's. Devices are averaged.
         is_empty: For each slice, whether one of its counts is zero. None if there are no counts.
     """
 
-    fn: Callable[..., PyTree]
+    for_slice: Callable[[ArrayLike], Callable[..., PyTree]]
     share: float = 1
     is_empty: jax.Array | None = None
 
@@ -85,7 +90,7 @@ def slice_loss(
         return tracer(loss_fn, (*model.args, *args), kwargs)
 
     part = trace(slices.first())
-    frame, averaged = dataflow.Frame(part.jaxpr), SliceLoss(loss_fn, 1 / slices.count)
+    frame, averaged = dataflow.Frame(part.jaxpr), SliceLoss(lambda _: loss_fn, 1 / slices.count)
     if not _returns_loss(part, frame):
         return averaged
     is_batch = [i >= len(split(model.args, is_input)[0]) for i in range(len(frame.inputs))]
@@ -105,19 +110,34 @@ def slice_loss(
         is_model = _is_model(model, frame)
         streams = _random_streams(model, part, frame, is_model)
         sums = find_sums(traces, [flag and i not in streams for i, flag in enumerate(is_model)])
-        whole_loss = _WholeLoss(traces, sums, axes)
+        is_fresh = _may_hold_new_keys(model, frame, is_model) if slices.count > 1 else None
+        whole_loss = _WholeLoss(traces, sums, axes, shared_draws(traces, is_fresh, axes))
         totals, is_empty = whole_loss.count(model, slices, streams)
     except JoinsRows as error:
         where = f"{op(error.eqns[0])!r} at {sources.source_line(*error.eqns)}"
         raise refusal(f"{where} {error.reason}") from None
-    if sums.degree is not None:  # A plain mean or sum needs no rewriting.
-        return SliceLoss(loss_fn, devices) if sums.degree else averaged
+    share = devices if sums.degree else averaged.share
+    if sums.degree is not None and not whole_loss.draws:  # A plain mean or sum needs no rewriting.
+        return averaged._replace(share=share)
 
-    @functools.wraps(loss_fn, updated=())
-    def rewritten(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        return part.rebuild(whole_loss.run(split((args, kwargs), is_input)[0], totals))
+    def for_slice(index: ArrayLike) -> Callable[..., PyTree]:
+        @functools.wraps(loss_fn, updated=())
+        def rewritten(*args: PyTree, **kwargs: PyTree) -> PyTree:
+            return part.rebuild(whole_loss.run(split((args, kwargs), is_input)[0], totals, index))
 
-    return SliceLoss(rewritten, averaged.share, is_empty)
+        return rewritten
+
+    return SliceLoss(for_slice, share, is_empty)
+
+
+def _may_hold_new_keys(model: Model, frame: dataflow.Frame, is_model: list[bool]) -> list[bool]:
+    """Returns, for each input, whether it is changing state, or a key that the step splits."""
+    params, start = (len(split(x, is_input)[0]) for x in (model.args[:1], model.args))
+    is_key = (
+        x.aval.dtype == jnp.uint32 or jnp.issubdtype(x.aval.dtype, prng_key)
+        for x in frame.inputs[start:]
+    )
+    return [*[False] * params, *is_model[params:start], *is_key]
 
 
 def _refusal(count: int, axes: Axes, cause: str) -> ValueError:
@@ -154,16 +174,22 @@ class _WholeLoss:
     traces: TwoSizes
     sums: BatchSums
     axes: Axes
+    draws: list[dataflow.Call]
 
-    def run(self, inputs: list[jax.Array], totals: Mapping[Tap, jax.Array]) -> list[jax.Array]:
+    def run(
+        self, inputs: list[jax.Array], totals: Mapping[Tap, jax.Array], index: ArrayLike
+    ) -> list[jax.Array]:
         """Returns the whole loss as this slice estimates it, and the slice's own other outputs."""
         traces, terms, handed = self.traces, self.sums.terms, self._handed(inputs, totals)
+        salts = self._salts(index)
+        if self.sums.degree is not None:
+            return list(run_tapped(traces.part, inputs, salts, [])[0])
         is_affected, shared = _affected_outputs(traces, handed)
         taps = [*map(traces.tap_in_part, terms), *shared]
-        outputs, tapped = run_tapped(traces.part, inputs, handed, taps)
+        outputs, tapped = run_tapped(traces.part, inputs, handed | salts, taps)
         if any(is_affected):
             given = dict(zip(shared, tapped[len(terms) :], strict=True))
-            own, _ = run_tapped(traces.part, inputs, given, [], is_affected)
+            own, _ = run_tapped(traces.part, inputs, given | salts, [], is_affected)
             outputs = [
                 a if flag else b for flag, a, b in zip(is_affected, own, outputs, strict=True)
             ]
@@ -175,6 +201,15 @@ class _WholeLoss:
             traces.whole, self._without_rows(inputs), {**totals, **given}, [], is_loss
         )
         return [loss, *outputs[1:]]
+
+    def _salts(self, index: ArrayLike) -> dict[Tap, jax.Array]:
+        """Returns this slice's number among those of all devices, for each shared random draw."""
+        if not self.draws:
+            return {}
+        salt = jnp.asarray(index, jnp.int32)
+        if self.axes:  # The trace has the types of a replicated key.
+            salt = typed_like(salt * lax.axis_size(self.axes) + lax.axis_index(self.axes), salt)
+        return {Salt(x): jnp.broadcast_to(salt, self.traces.scan_lengths(x)) for x in self.draws}
 
     def _without_rows(self, inputs: list[jax.Array]) -> list[jax.Array | None]:
         pairs = zip(inputs, self.traces.whole.inputs, strict=True)
@@ -222,16 +257,18 @@ class _WholeLoss:
         part, taps = self.traces.part, list(map(self.traces.tap_in_part, counts))
         is_stream = [i in streams.values() for i in range(len(part.graph.outputs))]
 
-        def of_slice(carry: dict[int, jax.Array], arrays: list[jax.Array]) -> PyTree:
+        def of_slice(carry: dict[int, jax.Array], xs: PyTree) -> PyTree:
+            index, arrays = xs
             args, kwargs = dequantized(slices.rebuild(arrays))
             inputs, _ = split(((*model.args, *args), kwargs), is_input)
             inputs = [carry.get(i, x) for i, x in enumerate(inputs)]
-            outputs, found = run_tapped(part, inputs, self._handed(inputs, totals), taps, is_stream)
+            given = self._handed(inputs, totals) | self._salts(index)
+            outputs, found = run_tapped(part, inputs, given, taps, is_stream)
             return {i: outputs[position] for i, position in streams.items()}, found
 
         before, _ = split(model.args, is_input)
         start = {i: before[i] for i in streams}
-        return lax.scan(of_slice, start, slices.arrays, length=slices.count)[1]
+        return lax.scan(of_slice, start, (jnp.arange(slices.count), slices.arrays))[1]
 
     def _combined(self, count: dataflow.Call, parts: jax.Array) -> jax.Array:
         """Combines the slices' values, and then the devices', as the count combines its rows."""

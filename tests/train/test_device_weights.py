@@ -102,3 +102,26 @@ def test_arguments_that_are_not_the_batch(check_vma):
             on_devices(loss, *args, **options)
         options["batch_argnums"] = 0, 1, 3
     check(on_devices(loss, *args, **options), whole(loss, *args[:3], args[3][:1]))
+
+
+@pytest.mark.parametrize("devices, slices, check_vma", [(4, 1, True), (2, 2, False), (1, 4, True)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_no_two_parts_draw_the_same_mask(devices, slices, check_vma, is_masked):
+    def with_mask(w, x, kept):
+        return masked(errors(w, x), kept) if is_masked else (errors(w, x) * kept).mean()
+
+    def loss(w, x, step):
+        @jax.checkpoint
+        def draw(_, key):
+            return None, jax.random.bernoulli(key, 0.5, (len(x), 3))
+
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(0), step))
+        kept = lax.scan(draw, None, keys)[1][0] | (x[:, :3] > 99)
+        return with_mask(w, x, kept), lax.all_gather(kept, "d", to="invarying")
+
+    x = np.tile(X, (4, 1))
+    options = dict(shape=(devices,), microbatches=slices, check_vma=check_vma, has_aux=True)
+    state, metrics = on_devices(loss, x, 7, specs=[P("d"), P()], **options)
+    kept = metrics.aux.reshape(slices, devices, -1).swapaxes(0, 1).reshape(4, -1)
+    assert len(np.unique(kept, axis=0)) == 4
+    check((state, metrics), whole(with_mask, x, kept.reshape(32, 3)))
