@@ -73,6 +73,15 @@ def find_sums(traces: TwoSizes, is_model: Sequence[bool]) -> BatchSums:
 
 
 class _Analysis:
+    """Runs the dataflow analyses. `result` then checks each node that the loss needs.
+
+    Attributes:
+        of_model: The sums that depend on the model.
+        reads: For each value without rows, the sums and the `Source`s that it is computed from.
+        statistics: The sums that belong to batch norms.
+        needs: Who needs each value.
+    """
+
     def __init__(self, traces: TwoSizes, is_model: Sequence[bool]) -> None:
         self.traces, self.flow, whole = traces, RowFlow(traces), traces.whole
         needs_model = dataflow.reached(whole, is_model)
@@ -162,9 +171,7 @@ class _Analysis:
         for call in (*sums, *map(call_of, self.handed)):
             twin = traces.in_part.get(call)
             if not twin or traces.scan_lengths(call) != traces.scan_lengths(twin):
-                raise traces.error(
-                    call, "needs the whole batch, and JAX traces it another way there"
-                )
+                raise traces.error(call, "needs the whole batch, whose trace differs there")
             if not reachable.issuperset([call.frame, twin.frame]):
                 where = "a branch, a while loop, a shard_map or a custom derivative rule"
                 raise traces.error(call, f"needs the whole batch, and is inside {where}")
@@ -177,15 +184,13 @@ class _Analysis:
             need = self._need(frame, [x])
             if not x.maker and self.traces.constants.get((frame, x)) and Need.SLICE in need:
                 if not twin or twin.node.inputs[position].shape != x.shape or Need.OWN in need:
-                    raise self.traces.error(
-                        call, "reads a constant that depends on the batch's size"
-                    )
+                    raise self.traces.error(call, "reads a constant of the batch's size")
                 self.handed[Operand(call, position)] = frozenset()
 
     def _check(self, call: Call, need: Need) -> None:
         """Raises if slices could not give the loss what it needs from a node."""
         (frame, node), error, is_handed = call, self.traces.error, call in self.handed
-        terms = self.of_model.intersection(*[self._reads(frame, x) for x in node.outputs[:1]])
+        terms = self.of_model & self._reads(frame, node.outputs[0])
         is_for_rows = Need.SLICE in need or not terms.isdisjoint(self.statistics)
         if is_for_rows and node not in frame.bodies and (others := terms - self.statistics):
             term = min(others, key=lambda x: x.node.position)
@@ -201,9 +206,8 @@ class _Analysis:
             self._check_affine(call)
         if is_handed and Need.OWN in need:
             raise error(call, "is read both by a batch norm and by the loss")
-        if Need.SLICE in self._need(
-            frame, [x for x in node.outputs if (frame, x) in self.flow.indices.ranks]
-        ):
+        ranks = [x for x in node.outputs if (frame, x) in self.flow.indices.ranks]
+        if Need.SLICE in self._need(frame, ranks):
             raise error(call, "ranks the rows of the batch")
         if node.op == Op.RAGGED_DOT and (frame, node.outputs[0]) in self.flow.rows:
             if not _sums(self._reads(frame, node.inputs[2])):

@@ -55,6 +55,10 @@ class Value:
         return jnp.issubdtype(getattr(self.aval, "dtype", bool), jnp.floating)
 
     @property
+    def is_inexact(self) -> bool:
+        return jnp.issubdtype(getattr(self.aval, "dtype", bool), jnp.inexact)
+
+    @property
     def only_user(self) -> "Node | None":
         """The node that reads it, if there is just one and the jaxpr does not return it."""
         return self.users[0] if len(self.users) == 1 and not self.is_output else None

@@ -5,8 +5,6 @@ Returning a statistic, such as the median of a layer's output, must not change h
 
 import operator
 
-import jax.numpy as jnp
-
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Flow, Frame
@@ -27,7 +25,7 @@ def main_outputs(frame: Frame, result: PyTree) -> list[bool]:
     if len(outputs) < 2 or all(x.shape for x in outputs):
         return [True] * len(outputs)
     flow = Flow(False, operator.or_, _has_gradient)
-    facts = dataflow.forward(flow, frame, list(map(_is_inexact, frame.graph.inputs)))
+    facts = dataflow.forward(flow, frame, [x.is_inexact for x in frame.graph.inputs])
     has_gradient = dict(zip(outputs, facts.of(frame, outputs), strict=True))
     while isinstance(result, tuple | list) and result:
         result = result[0]
@@ -38,8 +36,4 @@ def main_outputs(frame: Frame, result: PyTree) -> list[bool]:
 
 def _has_gradient(_: Frame, node: Node, operands: list[bool]) -> list[bool]:
     passes = any(operands) and node.op != Op.STOP_GRADIENT
-    return [passes and _is_inexact(x) for x in node.outputs]
-
-
-def _is_inexact(value: Value) -> bool:
-    return hasattr(value.aval, "dtype") and jnp.issubdtype(value.aval.dtype, jnp.inexact)
+    return [passes and x.is_inexact for x in node.outputs]

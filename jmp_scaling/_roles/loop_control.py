@@ -42,10 +42,6 @@ def _transfer(_: Frame, node: Node, results: list[bool]) -> list[bool]:
     decides = [x for x, flag in zip(node.outputs, results, strict=True) if flag]
     if not decides or node.op in traits.ORDERINGS:  # A beam search ranks its scores.
         return [False] * len(node.inputs)
-    if node.op in _ORDER_TESTS or any(map(_is_inexact, decides)):
-        return list(map(_is_inexact, node.inputs))
+    if node.op in _ORDER_TESTS or any(x.is_inexact for x in decides):
+        return [x.is_inexact for x in node.inputs]
     return [getattr(x.aval, "dtype", None) == jnp.bool_ for x in node.inputs]
-
-
-def _is_inexact(value: Value) -> bool:
-    return jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.inexact)

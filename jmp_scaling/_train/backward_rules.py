@@ -117,10 +117,10 @@ def _degrees(frame: Frame, node: Node, operands: list[_Degrees]) -> list[_Degree
 
 
 def _degrees_of_result(node: Node, operands: list[_Degrees]) -> _Degrees:
-    values = [x for x, value in zip(operands, node.inputs, strict=True) if _is_inexact(value)]
+    values = [x for x, value in zip(operands, node.inputs, strict=True) if value.is_inexact]
     every = _Degrees().union(*values)
     scaled = every - _UNSCALED
-    if not values or not _is_inexact(node.outputs[0]) or node.op == "sign":
+    if not values or not node.outputs[0].is_inexact or node.op == "sign":
         return _Degrees({0 if node.op == "sign" else _FACTOR_ONLY})
     if _UNKNOWN in every:
         return _Degrees({_UNKNOWN})
@@ -143,10 +143,6 @@ def _degrees_of_result(node: Node, operands: list[_Degrees]) -> _Degrees:
         cotangents = _Degrees().union(*(x for x in values if x - _UNSCALED))
         return scaled if node.op in _COMPARISONS else cotangents
     return every if all(values) else every and _Degrees({_FACTOR_ONLY})
-
-
-def _is_inexact(value: Value) -> bool:
-    return jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.inexact)
 
 
 def _constant_terms(
