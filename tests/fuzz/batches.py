@@ -118,7 +118,10 @@ def programs(draw):
 
 def check(source):
     """Returns the outcome. Raises if the step gives another loss or gradient than plain JAX."""
-    program = oracle.load(source)
+    return oracle.quickly(lambda: _check(oracle.load(source)))
+
+
+def _check(program):
     settings, loss, params, batch = (program[x] for x in ("settings", "loss", "params", "batch"))
 
     def with_plain_jax(params, batch):
@@ -149,15 +152,14 @@ def check(source):
         plain = jax.jit(with_plain_jax).lower(params, batch)
         jax.eval_shape(on_devices(on_a_slice), params, batch)
     except Exception as error:
-        raise oracle.InvalidProgram(source) from error
+        raise oracle.InvalidProgram from error
     try:
         lowered = jax.jit(on_devices(with_a_step)).lower(params, batch)
     except ValueError as error:
         if "cannot split this loss" not in str(error):
             raise
         return [f"{kind}, refused"]
-    with oracle.optimizations(False):
-        found, exact = (oracle.leaves(x.compile()(params, batch)) for x in (lowered, plain))
+    found, exact = (oracle.leaves(x.compile()(params, batch)) for x in (lowered, plain))
     if all(np.isfinite(x).all() for x in exact.values()):
         oracle.compare(found, exact, TOLERANCE, "in slices")
     return [f"{kind}, exact"]

@@ -31,22 +31,26 @@ class InvalidProgram(Exception):
 
 
 def check(source, rewrites=True):
-    """Returns the rewrites that fired. Raises if they change a result by more than rounding.
+    """Returns the rewrites that fired. Raises if they change a result by more than rounding."""
+    return quickly(lambda: _check(source, rewrites))
 
-    Programs compile twice as fast without LLVM's optimizations. But then two kernels can round
-    `a * b + c` differently, which makes a maximum's derivative NaN in plain JAX too. So a
-    difference counts only if it repeats with the optimizations, as users run.
+
+def quickly(check):
+    """Runs a check without LLVM's optimizations, which halves the time to compile.
+
+    But then two kernels can round `a * b + c` differently, which makes a maximum's derivative NaN
+    in plain JAX too. So a difference counts only if it repeats with the optimizations on.
     """
     try:
-        with optimizations(False):
-            return _check(source, rewrites)
+        with _optimizations(False):
+            return check()
     except AssertionError:
-        with optimizations(True):
-            return _check(source, rewrites)
+        with _optimizations(True):
+            return check()
 
 
 @contextlib.contextmanager
-def optimizations(enabled):
+def _optimizations(enabled):
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", not enabled)
     try:
