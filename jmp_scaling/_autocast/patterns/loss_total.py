@@ -7,7 +7,7 @@ The weight of each row is then known before the logits are, so a block of rows c
 of the gradients at once. DPO's `log_sigmoid(losses.sum(1))` is not such a sum.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from jmp_scaling._autocast.patterns.blockwise import RowLoop
@@ -66,6 +66,11 @@ class WeightedSum(NamedTuple):
             pending += dict.fromkeys(new)
         before_masks = _before_masks(loop, total, terms, context.analysis.constants)
         return cls(loop, total, terms, differentiable, before_masks)
+
+    def inputs_with_gradient(self, inputs: Collection[Value]) -> set[Value]:
+        """Returns those of the loop's inputs that the terms have a derivative by."""
+        stops = {x for x in upstream(self.terms, stop=inputs) if not _carries_gradient(x)}
+        return set(upstream(self.terms, stop={*inputs, *stops})).intersection(inputs)
 
 
 def _find_total(

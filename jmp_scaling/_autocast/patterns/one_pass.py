@@ -122,8 +122,8 @@ class OnePassLogits(Blockwise):
         def known_with(args: Sequence[Array], primals: Sequence[Array]) -> _Known:
             return dict(zip(subgraph.inputs, replaced(args, active, primals), strict=True))
 
-        # An input that only the operations after the loop read gets no gradient from the loop.
-        read = set(upstream(self.loop.results, stop=subgraph.inputs))
+        # Any other input gets no gradient from the loop, not even a zero that a NaN could spoil.
+        read = self.found.inputs_with_gradient(subgraph.inputs)
         in_loop = [i for i in active if subgraph.inputs[i] in read]
         *found, is_reached = self._results_and_gradients(subgraph, in_loop, args)
         results, gradients = found[: len(self.loop.results)], found[len(self.loop.results) :]
