@@ -153,15 +153,15 @@ def test_in_a_scan_only_a_checkpoint_repeats_the_forward_kernel(checkpoint, forw
 
 
 @pytest.mark.parametrize(
-    "heads, kv_heads, local, gathers", [(32, 4, "2,4,64,64", False), (12, 12, "2,3,64,64", True)]
+    "heads, kv_heads, local, gathers", [(32, 4, "2,4,32,64", False), (12, 12, "2,3,32,64", True)]
 )
 def test_heads_over_eight_cards(heads, kv_heads, local, gathers):
     def attend(*flat):
-        return by_einsum(*(x.reshape(2, 64, -1, 64) for x in flat), causal).reshape(flat[0].shape)
+        return by_einsum(*(x.reshape(2, 32, -1, 64) for x in flat), causal).reshape(flat[0].shape)
 
     mesh = compilers.mesh("H100", 8)
     sharding = jax.NamedSharding(mesh, jax.P(None, None, "data"))
-    args = [f32(2, 64, 64 * n).update(sharding=sharding) for n in (heads, kv_heads, kv_heads)]
+    args = [f32(2, 32, 64 * n).update(sharding=sharding) for n in (heads, kv_heads, kv_heads)]
     ours, plain = (compiled(gradient(attend, attention=way), *args) for way in ("fused", "plain"))
     assert re.search(rf"= \(bf16\[{local}\].*fmha", ours.hlo)
     assert gathers or ours.collective_mib("all-gather") <= plain.collective_mib("all-gather")
