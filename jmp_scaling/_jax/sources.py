@@ -1,10 +1,12 @@
 """Where an equation came from: its named scopes and its line of source."""
 
 import contextlib
+import functools
+import itertools
 import os
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -72,15 +74,21 @@ def source_line(*eqns: Eqn) -> str:
     return next((f"{f.file_name}:{f.line_num}" for f in own or frames), "unknown")
 
 
-def call_site(*eqns: Eqn) -> tuple[types.CodeType, int] | None:
+def call_site(*eqns: Eqn) -> Hashable:
     """Returns a quick key for the call, outside JAX, that made an equation. See `source_line`."""
     for eqn in eqns:
         traceback: Any = eqn.source_info.traceback
         codes, offsets = traceback.raw_frames() if traceback else ([], [])
         for code, offset in zip(codes, offsets, strict=True):
             if not code.co_filename.startswith(JAX_FOLDER):
-                return code, offset
+                return _place_in(code, offset)
     return None
+
+
+@functools.lru_cache(4096)
+def _place_in(code: types.CodeType, offset: int) -> Hashable:
+    """Returns a call's lines and columns. Its offset can change once Python has specialized it."""
+    return code.co_filename, next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
 
 
 def _callers(eqn: Eqn) -> list[Any]:
