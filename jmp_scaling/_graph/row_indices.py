@@ -16,6 +16,7 @@ from jmp_scaling._graph import indexing, row_rules
 from jmp_scaling._graph.axis_labels import labels_of
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.row_cuts import picks_alike
 from jmp_scaling._graph.row_ids import Fact, Obstacle, Rows
 from jmp_scaling._graph.row_rules import by_labels
 from jmp_scaling._jax import traits
@@ -171,6 +172,9 @@ class Indices:
             (written,) = by_labels(picking, [uniform, *others], inputs, [inputs[1][:-1]])
             base = _filled(node.inputs[0].shape, axis, positions, written)
         ids = base.expanded(node.inputs[0].shape, [axis]).ravel()[positions]
+        size = node.inputs[0].shape[axis]
+        if base.sorted_by is None and not picks_alike(positions, size, len(base.ids)):
+            raise Obstacle(_PICKS)
         order = indices.sorted_by if isinstance(indices, Rows) else None
         picked = Rows.of(ids, order) if base.sorted_by is None else _restored(ids)
         (found,) = by_labels(picking, [picked, *others], inputs, inputs[2:] or outputs)

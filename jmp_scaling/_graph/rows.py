@@ -13,6 +13,7 @@ import numpy as np
 from jmp_scaling._graph import row_rules
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Value
+from jmp_scaling._graph.row_cuts import Cuts
 from jmp_scaling._graph.row_ids import Fact, Obstacle, Periods, Rows, joined
 from jmp_scaling._graph.row_indices import Indices
 from jmp_scaling._graph.row_rules import Reduced, combiner
@@ -34,7 +35,7 @@ class RowFlow:
     """
 
     def __init__(self, traces: TwoSizes) -> None:
-        self._traces, self._is_in_map = traces, False
+        self._traces, self._cuts, self._is_in_map = traces, Cuts(), False
         self.rows: set[tuple[Frame, Value]] = set()
         self.sums: dict[Call, None] = {}
         self.obstacles = dict(traces.obstacles)
@@ -42,6 +43,8 @@ class RowFlow:
         batch = Rows((0,), np.arange(traces.count))
         pairs = zip(traces.whole.inputs, traces.part.inputs, strict=True)
         self._run(traces.whole, [a.shape if a.shape == b.shape else batch for a, b in pairs])
+        for call in self._cuts.of_pieces(traces.whole, self.sums):
+            self.obstacles.setdefault(call, "reads only some rows of the batch")
 
     def _run(self, frame: Frame, inputs: Sequence[Fact]) -> list[Fact]:
         facts = dict(zip(frame.inputs, inputs, strict=True))
@@ -81,6 +84,7 @@ class RowFlow:
             self._add_sum(call, reduced.rows.is_even(self._traces.count))
             return [x.shape for x in node.outputs]
         self._check_sizes(call, results)
+        self._cuts.note(call, operands, results)
         return results
 
     def _add_sum(self, call: Call, is_even: bool) -> None:

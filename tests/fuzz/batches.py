@@ -76,6 +76,7 @@ UNUSUAL = [
     "({e}[:, 0] * {a} / jnp.abs({a}).max()).mean()",
     "{e}.sum() / len({e}) ** 0.5",
     "{e}[1:].mean()",
+    "{e}.ravel()[{e}.size // 4 : -{e}.size // 4].mean()",
     "lax.cond({m}.any(), lambda: {e}.mean(where={m}), lambda: {e}.mean())",
     "{e}.mean() * stop_gradient({e}.mean())",
 ]

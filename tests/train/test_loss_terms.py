@@ -122,6 +122,11 @@ REFUSED = {
     "largest": (lambda e, m: e.max(), "'reduce_max' .* compares"),
     "first row": (lambda e, m: e[0].sum(), "only some rows"),
     "all but the last row": (lambda e, m: e[:-1].mean(), "only some rows"),
+    "a stride": (lambda e, m: jnp.tile(e, 3).ravel()[::19].mean(), "only some rows"),
+    "by indices": (
+        lambda e, m: e[np.array([0, 3, 4, 7])[: len(e) // 2]].sum(),
+        "by their position",
+    ),
     "variance": (lambda e, m: e.var(0).sum(), "each row reads that"),
     "standardized": (lambda e, m: (jax.nn.standardize(e, 0) * m).mean(), "each row reads that"),
     "a context from all rows": (lambda e, m: jnp.sin((e + e.mean(0)) @ A).sum(), "each row reads"),
