@@ -35,6 +35,7 @@ def test_two_processes_match_one():
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "no_proxy": "127.0.0.1"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # With a warm cache, the two hang.
     command = [sys.executable, "-m", "tests.train.test_processes", address]
     processes = [
         subprocess.Popen(
