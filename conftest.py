@@ -5,6 +5,7 @@ import os
 import random
 import re
 import tempfile
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import jmp_scaling
 from jmp_scaling._ops import kernel_check
+from jmp_scaling._scale import reads
 
 # Otherwise each worker, and each program that a test starts, takes 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -127,6 +129,13 @@ def _doctest_names(doctest_namespace):
 def _every_fallback_warns(monkeypatch):
     """A fallback's warning is an error in tests, and would otherwise come once in a process."""
     monkeypatch.setattr(kernel_check, "_warned", set())
+
+
+@pytest.fixture(autouse=True)
+def _no_loss_scale_was_read(monkeypatch):
+    """Otherwise an earlier test would decide whether an unscaled gradient is an error."""
+    monkeypatch.setattr(reads, "_traced", weakref.WeakSet())
+    monkeypatch.setattr(reads, "_count", 0)
 
 
 @pytest.fixture(params=["eager", "jit"])

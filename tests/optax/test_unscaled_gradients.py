@@ -1,7 +1,6 @@
 """A float16 optimizer refuses the gradient of plain `jax.grad`, and no other."""
 
 import pickle
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +8,9 @@ import optax
 import pytest
 
 import jmp_scaling as js
-from jmp_scaling._scale import reads
 
 W = jnp.array(0.5)
 loss = jnp.square  # Its gradient at `W` is 1.
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_program(monkeypatch):
-    monkeypatch.setattr(reads, "_traced", weakref.WeakSet())
 
 
 def float16_sgd():

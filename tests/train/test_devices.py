@@ -174,7 +174,8 @@ def test_inf_on_one_shard_skips_every_shard(run, check_vma):
     tx = js.with_loss_scaling(optax.adam(1.0), axis_name="d")
 
     def update(grads):
-        updates, state = tx.update(grads, tx.init(grads))
+        state = tx.init(grads)
+        updates, state = tx.update(grads * state.loss_scale.scale, state)
         return updates, state.loss_scale.scale[None]
 
     mapped = jax.shard_map(

@@ -74,8 +74,9 @@ def test_the_users_own_settings_are_kept_inside_a_chain(trainer):
 def test_in_ones_own_step(made_for):
     tx, w = js.mixed_precision(SGD, F16), jnp.zeros(())
     state, update = js.mixed_precision(SGD, made_for).init(w), jax.jit(tx.update)
-    assert update(w + jnp.nan, state)[0] == 0
-    updates, state = update(js.scaled_value_and_grad(lambda w: 3 * w, state)(w)[1], state)
+    _, gradient = js.scaled_value_and_grad(lambda w: 3 * w, state)(w)
+    assert update(gradient * jnp.nan, state)[0] == 0
+    updates, state = update(gradient, state)
     assert (updates, js.get_loss_scale(state).scale) == (-3, 65536)
 
 
