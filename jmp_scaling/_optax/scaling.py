@@ -155,11 +155,12 @@ class Scaler:
         """
         config, default = self.config, LossScaleConfig()
         is_unknown = config.enabled and config.dynamic and config.init_scale == default.init_scale
-        if reads.may_have_scaled(state.scale, self._reads_at_start) or not is_unknown:
+        reads.forget(state.scale)
+        if not is_unknown or reads.may_have_scaled(self._reads_at_start):
             return updates
 
         def check(_: object = None) -> None:
-            if not reads.may_have_scaled(None, self._reads_at_start):
+            if not reads.may_have_scaled(self._reads_at_start):
                 raise ValueError(
                     "This optimizer divides gradients by its loss scale, but nothing has read that "
                     "scale, so they cannot have been multiplied by it. Take the gradient with "

@@ -47,10 +47,13 @@ def _reads_of(scale: jax.Array) -> list[_TracedRead]:
     return [read for read in _traced if read.scale() is scale]
 
 
-def may_have_scaled(scale: jax.Array | None, since: int) -> bool:
-    """Whether a gradient could carry `scale`, given `count()` from when its optimizer was made."""
-    # A function that updates with the scale that it read gives no other optimizer its gradients.
-    _traced.difference_update(_reads_of(scale) if scale is not None else ())
+def forget(scale: jax.Array) -> None:
+    """Call this at an update: a function that uses up its own gradients hands none on."""
+    _traced.difference_update(_reads_of(scale))
+
+
+def may_have_scaled(since: int) -> bool:
+    """Whether a gradient could carry a scale, given `count()` from when its optimizer was made."""
     if _count > since:
         return True
     if _traced:
