@@ -18,7 +18,7 @@ from jmp_scaling._graph.graph import Graph, Value, graph_of
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import Window, slice_of, varying_axes
 from jmp_scaling._jax import cache, calls, traits, versions
-from jmp_scaling._jax.names import Op, op
+from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._jax.versions import opened
 
@@ -48,12 +48,7 @@ class Constants:
 
     def inside(self, graph: Graph, eqn: Eqn, body: calls.Body) -> "Constants":
         """Returns what is known inside a body of `eqn`, which is an equation of `graph`."""
-        if op(eqn) == Op.SCAN:
-            fixed = versions.scan_layout(eqn)[0]
-        elif op(eqn) == Op.WHILE:
-            fixed = calls.while_layout(eqn)[1]
-        else:
-            fixed = len(eqn.invars)
+        fixed = calls.fixed_operands(eqn)
         outer = graph.values(eqn.invars)
         inner = graph_of(body.jaxpr).values(opened(body.jaxpr).invars)
         pairs = zip(inner, body.positions, strict=True)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jmp_scaling._graph import row_rules
+from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Value
 from jmp_scaling._graph.row_cuts import Cuts
@@ -95,7 +96,7 @@ class RowFlow:
             raise Obstacle("reads only some rows of the batch")
         if twin and twin.node.outputs[0].size != node.outputs[0].size:
             raise Obstacle(_SIZE)
-        if node.op == "scatter-add" and not _is_zeros(node.inputs[0]):
+        if node.op == "scatter-add" and Constants().number(node.inputs[0]) != 0:
             raise Obstacle("adds the rows of the batch to an array that is not zero")
         self.sums[call] = None
 
@@ -106,9 +107,8 @@ class RowFlow:
             return
         value, rows = call.node.outputs[0], results[0]
         if twin:
-            is_share = math.prod(value.shape) == traces.count * math.prod(
-                twin.node.outputs[0].shape
-            )
+            of_slice = math.prod(twin.node.outputs[0].shape)
+            is_share = math.prod(value.shape) == traces.count * of_slice
         else:
             is_share = call not in traces.repeated
         if not is_share and isinstance(rows, Rows) and rows.is_even(traces.count):
@@ -132,12 +132,7 @@ class RowFlow:
         """Runs the bodies of a call, a branch or a loop."""
         frame, node = call
         bodies, shapes = frame.bodies[node], _shapes(node.outputs)
-        count = len(operands)  # How many operands stay the same in every iteration.
-        if node.op in (Op.WHILE, Op.SCAN):
-            is_scan = node.op == Op.SCAN
-            count = (
-                versions.scan_layout(node.eqn)[0] if is_scan else calls.while_layout(node.eqn)[1]
-            )
+        count = calls.fixed_operands(node.eqn)
         arguments = []
         for inner, body in zip(bodies, calls.bodies(node.eqn), strict=True):
             arguments.append(body.positions)
@@ -232,9 +227,3 @@ def _shapes(values: Sequence[Value]) -> list[tuple[int, ...]]:
 def _is_constant_along(array: np.ndarray, axis: int) -> bool:
     parts = np.moveaxis(array, axis, 0)
     return all(np.array_equal(part, parts[0]) for part in parts[1:])
-
-
-def _is_zeros(value: Value) -> bool:
-    while node := value.made_by(*LAYOUT, Op.CONVERT):
-        value = node.inputs[0]
-    return value.literal is not None and not np.any(value.literal)

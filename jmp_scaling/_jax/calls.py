@@ -120,6 +120,13 @@ def while_layout(eqn: Eqn) -> tuple[int, int]:
     return eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
 
 
+def fixed_operands(eqn: Eqn) -> int:
+    """Returns how many of a call's first operands stay the same in every iteration."""
+    if op(eqn) == Op.SCAN:
+        return versions.scan_layout(eqn)[0]
+    return while_layout(eqn)[1] if op(eqn) == Op.WHILE else len(eqn.invars)
+
+
 def iterations(eqn: Eqn) -> range:
     """Returns the indices that a scan visits, in order. Any other equation has one."""
     if op(eqn) != Op.SCAN:

@@ -140,9 +140,8 @@ class Product(NamedTuple):
             *rest: A ragged dot's group sizes.
             via: Runs the backward product. Its result may have any dtype.
         """
-        if jax.typeof(
-            cotangent
-        ).sharding.mesh.empty:  # `by_target` traces a shard without its mesh.
+        # `by_target` traces a shard without its mesh.
+        if jax.typeof(cotangent).sharding.mesh.empty:
             aval = ShapedArray(aval.shape, aval.dtype)
 
         def backward(cotangent: Array, other: Array, *rest: Array) -> Sequence[Array]:
