@@ -65,11 +65,10 @@ def check_backward_rules(
         return loss * scale.astype(loss.dtype)
 
     frame = Frame(jax.make_jaxpr(jax.grad(scaled))(weights, jnp.ones(())))
-    constants = Constants().with_closure_of(frame.jaxpr)
-    starts = dict(_constant_terms(frame, constants))
+    starts = dict(_constant_terms(frame))
     inputs = [_Degrees({0})] * len(weights) + [_Degrees({1})]
     facts = forward(Flow(_Degrees(), operator.or_, _degrees), frame, inputs, starts)
-    for node, limit in () if may_clip else _thresholds(frame, facts, constants):
+    for node, limit in () if may_clip else _thresholds(frame, facts):
         raise ValueError(
             f"A custom backward rule ({sources.source_line(node.eqn, *node.inside[::-1])}) "
             f"compares gradients with the constant {limit:g}, but they are multiplied by {factor}. "
@@ -145,30 +144,30 @@ def _degrees_of_result(node: Node, operands: list[_Degrees]) -> _Degrees:
     return every if all(values) else every and _Degrees({_FACTOR_ONLY})
 
 
-def _constant_terms(
-    frame: Frame, constants: Constants
-) -> Iterator[tuple[tuple[Frame, Value], _Degrees]]:
-    """Yields the literals and constants at any depth that are not zero, with their degrees."""
-    known, inputs = constants.with_closure_of(frame.jaxpr), set(frame.inputs)
-    for value in (*(x for node in frame.graph.nodes for x in node.inputs), *frame.graph.outputs):
-        if not value.maker and value not in inputs:
-            number = known.number(value) if value.is_float else None
-            if number != 0:
-                yield (frame, value), _Degrees({0 if _counts(number) else _FACTOR_ONLY})
+def _frames(frame: Frame, outer: Constants) -> Iterator[tuple[Frame, Constants]]:
+    """Yields a frame and its bodies at any depth, each with the constants that it can see."""
+    constants = outer.with_closure_of(frame.jaxpr)
+    yield frame, constants
     for node, bodies in frame.bodies.items():
         for inner, body in zip(bodies, calls.bodies(node.eqn), strict=True):
-            yield from _constant_terms(inner, known.inside(frame.graph, node.eqn, body))
+            yield from _frames(inner, constants.inside(frame.graph, node.eqn, body))
 
 
-def _thresholds(
-    frame: Frame, facts: Facts[_Degrees], constants: Constants
-) -> Iterator[tuple[Node, float]]:
+def _constant_terms(root: Frame) -> Iterator[tuple[tuple[Frame, Value], _Degrees]]:
+    """Yields the literals and constants that are not zero, with their degrees."""
+    for frame, constants in _frames(root, Constants()):
+        inputs, operands = set(frame.inputs), (x for node in frame.graph.nodes for x in node.inputs)
+        for value in (*operands, *frame.graph.outputs):
+            if not value.maker and value not in inputs:
+                number = constants.number(value) if value.is_float else None
+                if number != 0:
+                    yield (frame, value), _Degrees({0 if _counts(number) else _FACTOR_ONLY})
+
+
+def _thresholds(root: Frame, facts: Facts[_Degrees]) -> Iterator[tuple[Node, float]]:
     """Yields each node that compares a value of known degree with a constant, and the constant."""
-    for node in frame.graph.nodes:
-        if node in frame.bodies:
-            for inner, body in zip(frame.bodies[node], calls.bodies(node.eqn), strict=True):
-                yield from _thresholds(inner, facts, constants.inside(frame.graph, node.eqn, body))
-        elif node.op in _COMPARISONS:
+    for frame, constants in _frames(root, Constants()):
+        for node in (x for x in frame.graph.nodes if x.op in _COMPARISONS):
             if any(d - _UNSCALED and _UNKNOWN not in d for d in facts.of(frame, node.inputs)):
                 for limit in filter(None, map(constants.number, node.inputs)):
                     if _counts(limit):
