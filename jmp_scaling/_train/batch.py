@@ -45,7 +45,7 @@ class Slices:
 def slice_call(
     call: Call,
     count: int | None,
-    argnums: Sequence[int] | None,
+    argnums: int | Sequence[int] | None,
     axes: Axes,
     forward: Callable[..., PyTree],
 ) -> Slices:
@@ -58,6 +58,7 @@ def slice_call(
         axes: The mesh axes that the batch may be split along.
         forward: The loss function, of `(args, kwargs)`. It is traced only to recognize raw keys.
     """
+    argnums = [argnums] if isinstance(argnums, int) else argnums
     chosen = range(len(call[0])) if argnums is None else argnums
     if not set(chosen) <= set(range(len(call[0]))):
         raise ValueError(

@@ -51,8 +51,7 @@ class Microbatches:
         is_whole = self.count == 1 and self.weight is None
         if is_whole and not (axes and self.is_automatic):
             return Slices(1, [], lambda _: call)
-        argnums = [self.argnums] if isinstance(self.argnums, int) else self.argnums
-        return slice_call(call, None if is_whole else self.count, argnums, axes, forward)
+        return slice_call(call, None if is_whole else self.count, self.argnums, axes, forward)
 
     def accumulate(
         self,

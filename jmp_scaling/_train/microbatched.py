@@ -20,8 +20,7 @@ def microbatched(
 
     Use it for a loss that compares rows, such as a contrastive, ranking or Dice loss. The loss
     around it sees the whole batch, while `fn` holds the activations of one slice. That costs one
-    more forward pass. See "Scaling Deep Contrastive Learning Batch Size under Memory Limited
-    Setup", https://arxiv.org/abs/2101.06983.
+    more forward pass.
 
     Args:
         fn: `fn(params, *batch)`. It must treat each row on its own, and each array that it returns
@@ -37,14 +36,13 @@ def microbatched(
     """
     check_callable(fn)
     count = as_count(n, "n", least=1)
-    argnums = [batch_argnums] if isinstance(batch_argnums, int) else batch_argnums
 
     @functools.wraps(fn, updated=())
     def in_slices(params: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         def forward(args: PyTree, kwargs: PyTree) -> PyTree:
             return fn(params, *args, **kwargs)
 
-        slices, rebuilds = slice_call((args, kwargs), count, argnums, (), forward), []
+        slices, rebuilds = slice_call((args, kwargs), count, batch_argnums, (), forward), []
         rows = slices.arrays[0].shape[1]
 
         def of_slice(arrays: list[jax.Array]) -> list[jax.Array]:
