@@ -81,7 +81,7 @@ class HalfMatmul(LoweredMatmul):
 
     in_jvp_rule: bool
     dequantized: tuple[int, ...]
-    barriers: tuple[int, int] = (0, 0)
+    barriers: int = 0
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         return [] if self.dequantized else super().shapes_shared_with_backward(subgraph)

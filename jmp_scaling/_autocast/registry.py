@@ -27,7 +27,6 @@ from jmp_scaling._autocast.patterns import (
     online_softmax,
     recomputed_weights,
     saved_sums,
-    shared_casts,
     softmax,
     stream_sums,
 )
@@ -71,7 +70,6 @@ REWRITES: dict[str, Entry] = {
     "recomputed_norm": Entry(activations, activations.find),
     "joint_projection": Entry(joint_projection, joint_projection.find),
     "stream_sums": Entry(stream_sums, stream_sums.find),
-    "shared_casts": Entry(shared_casts, shared_casts.find),
     "biases": Entry(biases, biases.find),
     "gated_products": Entry(gated_products, gated_products.find),
     "saved_sums": Entry(saved_sums, saved_sums.find),

@@ -34,9 +34,9 @@ class HalfDot:
         wide_result: Whether the result is float32 rather than `dtype`.
         wide_gradients: The operands whose gradients are written in float32, without rounding.
         rounded_on_gpu: Those among them whose gradients a GPU rounds to `dtype` after all.
-        barriers: How many optimization barriers a GPU puts on each operand. XLA merges matmuls
-            that share an operand, and copies their other operands and results to do so. Matmuls
-            with different numbers of barriers stay separate.
+        barriers: How many optimization barriers a GPU puts on the left operand. XLA merges
+            matmuls that share an operand, and copies their other operands and results to do so.
+            Matmuls with different numbers of barriers stay separate.
     """
 
     product: Product
@@ -44,7 +44,7 @@ class HalfDot:
     wide_result: bool
     wide_gradients: tuple[int, ...] = ()
     rounded_on_gpu: tuple[int, ...] = ()
-    barriers: tuple[int, int] = (0, 0)
+    barriers: int = 0
 
     def __call__(self, *args: Array) -> Array:
         if not (self.wide_result or self.wide_gradients):
@@ -58,7 +58,7 @@ class HalfDot:
 
     def plain(self, lhs: Array, rhs: Array, *rest: Array) -> Array:
         """Returns the product, with JAX's default derivative."""
-        args = *map(_behind_barriers, map(self._narrow, (lhs, rhs)), self.barriers), *rest
+        args = _behind_barriers(self._narrow(lhs), self.barriers), self._narrow(rhs), *rest
         if self.wide_result:
             return old_cpu.wide_dot(lambda *xs: self.product(*xs, dtype=FLOAT32), *args)
         return self.product(*args, dtype=self.dtype)
@@ -119,13 +119,13 @@ class HalfDot:
     def _tangent_term(
         self, operand: int, tangents: list[Array], other: Array, *rest: Array
     ) -> Array:
-        with_rule = dataclasses.replace(self, wide_gradients=(), barriers=(0, 0))
+        with_rule = dataclasses.replace(self, wide_gradients=(), barriers=0)
         return with_rule(*((other, *tangents) if operand else (*tangents, other)), *rest)
 
     def _backward(
         self, operand: int, aval: ShapedArray, wide: bool, cotangent: Array, *fixed: Array
     ) -> list[Array]:
-        other = _behind_barriers(fixed[0], self.barriers[1 - operand])
+        other = _behind_barriers(fixed[0], self.barriers if operand else 0)
         args = self._narrow(cotangent), other, *fixed[1:]
         if wide and operand in self.rounded_on_gpu:
             return _gradient_rounded_on_gpu(self, operand, aval, *args)

@@ -15,7 +15,7 @@ from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.target import Target
 from jmp_scaling._ops import attention_kernels
-from jmp_scaling._ops.attention_kernels import AttentionKernel
+from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel
 from jmp_scaling._reports.table import short_source
 from jmp_scaling._roles.analysis import Analysis
 

@@ -158,13 +158,6 @@ def test_a_bias_adds_up_rounded_cotangents_in_float32():
     np.testing.assert_array_equal(grad(jnp.zeros(16), weights(1)), 601)
 
 
-@pytest.mark.parametrize("readers, policy", [(3, POLICY), (4, POLICY), (3, "mixed_float16")])
-def test_a_few_matmuls_add_their_input_gradients_in_bfloat16(readers, policy):
-    loss = lambda ws, x: head(sum(layer(h, w) for h in [x + layer(X, weights(2))] for w in ws))
-    grad = jax.jit(jax.grad(js.autocast(loss, policy), 1))([*weights(1, readers)], X)
-    assert is_rounded(grad) == ((readers, policy) == (3, POLICY))
-
-
 def attention(p, x):
     x = layer(x, weights(3))
     parts = jnp.split(x @ p["w"] + p["b"] if "b" in p else x @ p["w"], 3, -1)

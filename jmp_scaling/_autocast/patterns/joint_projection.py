@@ -92,13 +92,13 @@ class SplitProjection(Rewrite):
         known = dict(zip(subgraph.invars, args, strict=True))
         product, (x, w) = Subgraph.of_equation(first), (known[v] for v in first.invars)
         x = x.astype(self.dot.recipe.result)
-        later = with_gradient_hint(x, lax.optimization_barrier)  # As in `LastTwoReaders`.
-        parts = [
-            dataclasses.replace(self.dot, barriers=(i, 0)).apply(
-                product, [later if i else x, part]
-            )[0]
-            for i, part in enumerate(lax.split(w, self.sizes, 1))
-        ]
+        # XLA fuses a sum into a matmul only if the sum's other operand is no such sum itself. So a
+        # barrier hides that the later parts' gradients of `x` are one.
+        later = with_gradient_hint(x, lax.optimization_barrier)
+        parts = []
+        for i, weight in enumerate(lax.split(w, self.sizes, 1)):
+            dot = dataclasses.replace(self.dot, barriers=i)
+            parts += dot.apply(product, [later if i else x, weight])
         for addition in additions:
             bias = known[addition.invars[1]]
             biases = lax.split(bias, self.sizes, bias.ndim - 1)

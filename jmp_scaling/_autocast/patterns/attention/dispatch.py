@@ -15,8 +15,8 @@ from jmp_scaling._autocast.patterns.pattern import Context
 from jmp_scaling._autocast.rewrites import Match
 from jmp_scaling._jax import sources
 from jmp_scaling._ops import attention_kernels
-from jmp_scaling._ops.attention_kernels import AttentionKernel
 from jmp_scaling._ops.fused_attention import cannot_fuse
+from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.role import Role
 

@@ -27,9 +27,9 @@ from jmp_scaling._base.axes import varying_alike
 from jmp_scaling._graph.windows import BlockEvaluator, without_explicit_axes
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.types import Shape
-from jmp_scaling._ops.attention_kernels import AttentionKernel
 from jmp_scaling._ops.attention_spec import AttentionSpec
 from jmp_scaling._ops.fused_attention import FusedAttention
+from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel
 from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 
 
