@@ -68,7 +68,6 @@ def run(jaxpr: Jaxpr, plan: Plan, saves: SavePolicy | None, *args: Array) -> lis
         assert saves is not None
         return _run_checkpointed(item, operands, saves)
 
-    saves = saves and saves.for_graph(graph_of(jaxpr))
     tasks, outputs = _schedule(jaxpr, plan), opened(jaxpr).outvars
     work: Sequence[_Task | Segment[_Task]] = list(_in_segments(tasks, outputs)) if saves else tasks
     return evaluate.run(work, evaluate.inputs_of(jaxpr, args), outputs, apply)

@@ -54,9 +54,8 @@ class Planner:
     @property
     def saves(self) -> SavePolicy | None:
         """The policy of our checkpoints, or None if there are none."""
-        options = self.options
-        policy = SavePolicy(options.recompute, "saved_moments" in options.rewrites)
-        return policy if "rematerialization" in options.rewrites else None
+        is_on = "rematerialization" in self.options.rewrites
+        return SavePolicy(self.options.recompute) if is_on else None
 
     def choose(self, matmul: Matmul) -> Choice:
         choice = choose(matmul, self.options, self.small)

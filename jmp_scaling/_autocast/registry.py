@@ -85,7 +85,6 @@ REWRITES: dict[str, Entry] = {
     "fused_quantization": Entry(matmul_rewrites.in_gpu_form),
     # What the backward pass keeps.
     "rematerialization": Entry(residuals),
-    "saved_moments": Entry(residuals.has_two_moments),
     "int8_activations": Entry(saved_int8),
 }
 

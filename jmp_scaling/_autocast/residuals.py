@@ -20,11 +20,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from jmp_scaling._base.blame import blaming
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32
 from jmp_scaling._formats.storage import Bits, Int8Blocks
 from jmp_scaling._graph.dataflow import Frame
-from jmp_scaling._graph.graph import Graph, Node, graph_of
 from jmp_scaling._graph.linearization import Form, Kept, Linearization
 from jmp_scaling._graph.min_cut import cheapest_cut
 from jmp_scaling._jax import calls, traits
@@ -55,23 +53,15 @@ class SavePolicy:
 
     Attributes:
         recompute: Whether the matmuls' narrow operands are recomputed too.
-        saves_moments: Whether the rewrite "saved_moments" is on.
-        row_sums: Whether sums along the last axis are saved.
     """
 
     recompute: bool
-    saves_moments: bool
-    row_sums: bool = False
-
-    def for_graph(self, graph: Graph) -> "SavePolicy":
-        with blaming("saved_moments"):
-            return dataclasses.replace(self, row_sums=self.saves_moments and has_two_moments(graph))
 
     def __call__(self, name: str, operands: Sequence[ShapedArray], params: Params) -> bool:
         if name == Op.REDUCE_SUM:
             # XLA fuses a sum along rows, as in RMSNorm, into the kernel that uses it. Any other
             # sum, as in BatchNorm, would need another pass over memory.
-            return self.row_sums or tuple(params["axes"]) != (operands[0].ndim - 1,)
+            return tuple(params["axes"]) != (operands[0].ndim - 1,)
         if name == Op.CHECKPOINT_NAME:  # The FP8 dot names its operands.
             return not self.recompute
         if name == Op.CONVERT:
@@ -89,34 +79,6 @@ def _compares_with_a_statistic(a: ShapedArray, b: ShapedArray) -> bool:
     element would then equal the maximum, and the gradient would be 0 / 0.
     """
     return jnp.issubdtype(a.dtype, jnp.floating) and a.ndim == b.ndim and a.shape != b.shape
-
-
-def has_two_moments(graph: Graph) -> bool:
-    """Saves a norm's statistics where it sums both `x` and its square, as Flax's LayerNorm does.
-
-        mean, mean_of_squares = x.mean(-1), (x * x).mean(-1)
-
-    Conditions: this function finds such a pair. No value changes.
-
-    Gain: XLA gives those two sums a kernel of their own, and would repeat it in the backward pass.
-    Other norms run as one kernel, which saving their statistics would split.
-    """
-
-    def is_row_sum(node: Node) -> bool:
-        last = len(node.inputs[0].shape) - 1 if node.inputs else -1
-        return node.op == Op.REDUCE_SUM and traits.reduced_axes(node.eqn) == (last,)
-
-    def is_summed_square(node: Node) -> bool:
-        is_square = sum(traits.operand_powers(node.eqn) or ()) == 2 and len(set(node.inputs)) == 1
-        return is_square and any(map(is_row_sum, node.outputs[0].users))
-
-    if has_two_moments not in graph.analyses:
-        summed = (node.inputs[0] for node in graph.nodes if is_row_sum(node))
-        inner = (calls.bodies(node.eqn)[0].jaxpr for node in graph.nodes if node.op == Op.JIT)
-        graph.analyses[has_two_moments] = any(
-            is_summed_square(user) for x in summed for user in x.users
-        ) or any(has_two_moments(graph_of(jaxpr)) for jaxpr in inner)
-    return graph.analyses[has_two_moments]
 
 
 def applies_inside(call: Eqn) -> bool:

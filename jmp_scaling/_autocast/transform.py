@@ -30,7 +30,6 @@ from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.deferred import Sites
-from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
@@ -173,12 +172,10 @@ class AnalyzedCall(NamedTuple):
 
     def fired(self, plan: Plan) -> list[str]:
         """Returns the names of the rewrites that `run` applies, in the registry's order."""
-        matches, saves = list(all_matches(plan)), self.planner.saves
+        matches = list(all_matches(plan))
         names = {*self.fired_in_tracing, *(name for match in matches for name in match.names)}
-        if saves and any(match.rewrite.can_checkpoint for match in matches):
+        if self.planner.saves and any(match.rewrite.can_checkpoint for match in matches):
             names.add("rematerialization")
-            if any(saves.for_graph(graph_of(x.jaxpr)).row_sums for x in self.analysis.bodies()):
-                names.add("saved_moments")
         if self.planner.options.saves_int8:
             names.add("int8_activations")
         return [name for name in REWRITES if name in names]
