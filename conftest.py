@@ -15,7 +15,7 @@ from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
 import jmp_scaling
-from jmp_scaling._ops import kernel_check
+from jmp_scaling._jax import kernel_check
 from jmp_scaling._scale import reads
 
 # Otherwise each worker, and each program that a test starts, takes 75% of a GPU's memory.

@@ -14,9 +14,6 @@ from jmp_scaling._diagnosis.diagnose import diagnose
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.report import Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.stats import TensorStats
-from jmp_scaling._formats.files import load_safetensors, save_safetensors
-from jmp_scaling._formats.params import quantize_params
-from jmp_scaling._formats.quantize import dequantize, quantize
 from jmp_scaling._monitor import Monitor
 from jmp_scaling._optax.clipping import (
     ClipByGlobalNormState,
@@ -26,9 +23,8 @@ from jmp_scaling._optax.clipping import (
     clip_grad_norm,
     clip_grad_value,
 )
-from jmp_scaling._optax.quantized import QuantizedState, with_quantized_state
+from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._optax.scaling import LossScalingState, mixed_precision, with_loss_scaling
-from jmp_scaling._optax.unwrap import inner_state
 from jmp_scaling._optax.weights import (
     KahanSummationState,
     MasterWeightsState,
@@ -38,6 +34,11 @@ from jmp_scaling._optax.weights import (
     with_stochastic_rounding,
 )
 from jmp_scaling._policy import Fp8Recipe, Policy, get_policy
+from jmp_scaling._quantized.files import load_safetensors, save_safetensors
+from jmp_scaling._quantized.optimizer_state import with_quantized_state
+from jmp_scaling._quantized.params import quantize_params
+from jmp_scaling._quantized.quantize import dequantize, quantize
+from jmp_scaling._quantized.unwrap import inner_state
 from jmp_scaling._reports.explain import Explanation, MatmulInfo, explain
 from jmp_scaling._reports.kernels import Fp8Kernels, fp8_kernels
 from jmp_scaling._reports.regions import AttentionInfo

@@ -11,10 +11,10 @@ from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.markers import recomputed_cast
 from jmp_scaling._jax.types import Shape
-from jmp_scaling._ops.block_dot import BlockDot
-from jmp_scaling._ops.dot_axes import DotAxes, label_axes
-from jmp_scaling._ops.fp8_dot import Fp8Dot, GpuFp8Dot
 from jmp_scaling._ops.half_dot import HalfDot
+from jmp_scaling._quantized.block_dot import BlockDot
+from jmp_scaling._quantized.dot_axes import DotAxes, label_axes
+from jmp_scaling._quantized.fp8_dot import Fp8Dot, GpuFp8Dot
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,10 @@ from jax import Array
 from jmp_scaling._autocast.tracing import refusing_mutation
 from jmp_scaling._base.quantized import Quantized, is_quantized
 from jmp_scaling._base.tree import PyTree, T, find_nodes, map_nodes, split
-from jmp_scaling._formats.quantize import dequantize
 from jmp_scaling._graph.deferred import Sites, run_deferred
-from jmp_scaling._graph.quantized_weight import QuantizedWeight
 from jmp_scaling._jax.trace import Traced, is_input
+from jmp_scaling._quantized.deferred_weight import QuantizedWeight
+from jmp_scaling._quantized.quantize import dequantize
 
 
 def has_quantized(tree: PyTree) -> bool:

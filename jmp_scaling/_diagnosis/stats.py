@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jmp_scaling._formats.format import Format
-from jmp_scaling._formats.quantize import to_format
+from jmp_scaling._quantized.quantize import to_format
 
 _EXPONENTS = np.arange(-127, 129)  # Of float32's 256 exponent fields.
 _CHUNK = 2**18  # Elements reduced at a time.

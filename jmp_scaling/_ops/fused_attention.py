@@ -16,12 +16,12 @@ from jax.custom_derivatives import SymbolicZero
 from jmp_scaling._base.blame import blamed, blaming
 from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax import shards
+from jmp_scaling._jax.kernel import NoKernel, select_kernel
 from jmp_scaling._jax.linear import linear
 from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._ops.attention_spec import AttentionSpec, in_blocks, plain
 from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel, partial_vjp
-from jmp_scaling._ops.kernels.kernel import NoKernel, select_kernel
 
 # The axes that `on_shards` may shard: b is the batch, h the keys' heads, and g the queries' heads
 # within each group. An underscore is an axis that stays whole.

@@ -6,8 +6,9 @@ import jax
 
 from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import PyTree, find_nodes, path_name
-from jmp_scaling._formats.restored import check_format
-from jmp_scaling._optax.quantized import QuantizedState, check_restored
+from jmp_scaling._optax.quantized import QuantizedState
+from jmp_scaling._quantized.optimizer_state import check_restored
+from jmp_scaling._quantized.restored import check_format
 
 
 class RestoreCheck:

@@ -6,8 +6,9 @@ import optax
 import pytest
 
 import jmp_scaling as js
-from jmp_scaling._ops import attention_kernels, kernel_check
-from jmp_scaling._ops.kernel_check import KernelFallbackWarning
+from jmp_scaling._jax import kernel_check
+from jmp_scaling._jax.kernel_check import KernelFallbackWarning
+from jmp_scaling._ops import attention_kernels
 from jmp_scaling._ops.kernels import cudnn
 from tests.attention_checks import BF16, F16
 from tests.helpers import NOISE, error

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jmp_scaling as js
-from jmp_scaling._ops.kernel_check import KernelFallbackWarning
+from jmp_scaling._jax.kernel_check import KernelFallbackWarning
 from tests import attention_cases
 from tests.attention_checks import BF16, F16, check, results
 from tests.helpers import ROOT, error

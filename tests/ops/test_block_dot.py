@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jmp_scaling._jax import kernel_check
 from jmp_scaling._jax.target import Target
-from jmp_scaling._ops import kernel_check
-from jmp_scaling._ops.kernels.int8 import Int8Kernel
+from jmp_scaling._quantized.kernels.int8 import Int8Kernel
 from tests import emulation
 from tests.constructs import W, X
 from tests.helpers import bits, error, matmuls, normal

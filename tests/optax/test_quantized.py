@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jmp_scaling as js
-from jmp_scaling._formats.packing import unpack
+from jmp_scaling._quantized.packing import unpack
 from tests.helpers import bits, error, mlp_batch, mlp_loss, mlp_params, normal, poisoned
 
 PARAMS = {"w": normal(0, 64, 128), "thin": normal(1, 4100, 3), "b": jnp.ones(128)}

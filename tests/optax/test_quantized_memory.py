@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jmp_scaling as js
-from jmp_scaling._formats.packing import block_scales, encode, unpack
+from jmp_scaling._quantized.packing import block_scales, encode, unpack
 from tests.helpers import bits, equations, normal
 
 W = jax.ShapeDtypeStruct((256, 512), jnp.float32)

@@ -14,7 +14,7 @@ from measuring import example
 from reference_models import f32
 
 import jmp_scaling as js
-from jmp_scaling._ops.kernel_check import KernelFallbackWarning
+from jmp_scaling._jax.kernel_check import KernelFallbackWarning
 from tests import attention_cases
 from tests.attention_cases import MASKS
 from tests.attention_checks import BF16, F16
@@ -241,7 +241,7 @@ def test_splash_compiles_and_its_forward_kernel_runs_once(cards):
     assert "all-gather" not in plan.hlo
 
 
-@pytest.mark.filterwarnings("ignore::jmp_scaling._ops.kernel_check.KernelFallbackWarning")
+@pytest.mark.filterwarnings("ignore::jmp_scaling._jax.kernel_check.KernelFallbackWarning")
 def test_blockwise_logits_are_never_whole():
     args = models.llama_args(1, 128, 128, vocab=32768, length=4096, kv_heads=1)
     loss = js.autocast(models.llama_loss, BF16, attention="blockwise", logits="blockwise")

@@ -9,8 +9,8 @@ from flax import nnx, serialization
 from orbax import checkpoint as ocp
 
 import jmp_scaling as js
-from jmp_scaling._formats import restored
-from jmp_scaling._formats.packing import pack
+from jmp_scaling._quantized import restored
+from jmp_scaling._quantized.packing import pack
 from tests.helpers import bits, error, normal
 
 W = normal(0, 64, 64)

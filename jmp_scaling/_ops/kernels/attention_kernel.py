@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array
 
 from jmp_scaling._base.tree import replaced
+from jmp_scaling._jax.kernel import Kernel
+from jmp_scaling._jax.kernel_check import disagreement, find_problem
 from jmp_scaling._jax.target import Target
 from jmp_scaling._ops.attention_spec import AttentionSpec, Band, has_keys, plain, visible
-from jmp_scaling._ops.kernel_check import disagreement, find_problem
-from jmp_scaling._ops.kernels.kernel import Kernel
 
 _TILE = 128  # Kernels work on tiles of at most this many rows, with other code for a partial tile.
 

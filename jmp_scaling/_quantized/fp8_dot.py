@@ -17,13 +17,13 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
-from jmp_scaling._formats.quantize import round_with_scale, scale_for, to_format
 from jmp_scaling._formats.rounding import via_bfloat16
-from jmp_scaling._ops.dot_axes import ROWS, Axes, DotAxes, align, contract, split_contraction
-from jmp_scaling._ops.gpu_quantize import laid_out, quantize_tensor
-from jmp_scaling._ops.kernels.fp8 import Fp8Kernel
-from jmp_scaling._ops.kernels.ragged_fp8 import RaggedFp8Kernel
-from jmp_scaling._ops.scaled_dot import ScaledDot
+from jmp_scaling._quantized.dot_axes import ROWS, Axes, DotAxes, align, contract, split_contraction
+from jmp_scaling._quantized.fused_quantization import laid_out, quantize_tensor
+from jmp_scaling._quantized.kernels.fp8 import Fp8Kernel
+from jmp_scaling._quantized.kernels.ragged_fp8 import RaggedFp8Kernel
+from jmp_scaling._quantized.quantize import round_with_scale, scale_for, to_format
+from jmp_scaling._quantized.scaled_dot import ScaledDot
 
 _Saved: TypeAlias = tuple[Array, ...]  # The other operand's values and scale, and any group sizes.
 

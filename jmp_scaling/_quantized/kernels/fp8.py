@@ -10,8 +10,8 @@ from jax import Array, lax
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax import versions
 from jmp_scaling._jax.target import Target, by_target
-from jmp_scaling._ops.dot_axes import DotAxes
-from jmp_scaling._ops.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
+from jmp_scaling._quantized.dot_axes import DotAxes
+from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
 
 MIN_CAPABILITY = (8, 9)  # The first NVIDIA GPUs with FP8 arithmetic.
 

@@ -18,10 +18,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import Format
-from jmp_scaling._formats.quantize import to_format
 from jmp_scaling._formats.recipe import Recipe
 from jmp_scaling._jax.linear import linear
-from jmp_scaling._ops.dot_axes import Axes, DotAxes
+from jmp_scaling._quantized.dot_axes import Axes, DotAxes
+from jmp_scaling._quantized.quantize import to_format
 
 Residuals = TypeVar("Residuals")  # The pytree that is saved to compute one operand's gradient.
 

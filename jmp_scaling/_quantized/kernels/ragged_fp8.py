@@ -9,9 +9,9 @@ from jax import Array, lax
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.types import FlatFunction
-from jmp_scaling._ops.dot_axes import DotAxes
-from jmp_scaling._ops.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
-from jmp_scaling._ops.kernels.fp8 import MIN_CAPABILITY
+from jmp_scaling._quantized.dot_axes import DotAxes
+from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
+from jmp_scaling._quantized.kernels.fp8 import MIN_CAPABILITY
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32, largest_of
-from jmp_scaling._formats.quantize import forbid_derivative
 from jmp_scaling._jax.target import by_target, on_gpu
+from jmp_scaling._quantized.quantize import forbid_derivative
 
 
 def quantize_tensor(

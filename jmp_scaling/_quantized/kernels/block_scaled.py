@@ -9,13 +9,13 @@ import jax
 from jax import Array, lax
 
 from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS, FLOAT32
-from jmp_scaling._formats.quantize import times_block_scales
 from jmp_scaling._jax.markers import QUANTIZED_SCOPE
 from jmp_scaling._jax.shards import on_shards
 from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.types import FlatFunction
-from jmp_scaling._ops.dot_axes import Axes, DotAxes
-from jmp_scaling._ops.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
+from jmp_scaling._quantized.dot_axes import Axes, DotAxes
+from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
+from jmp_scaling._quantized.quantize import times_block_scales
 
 
 @dataclasses.dataclass(frozen=True)

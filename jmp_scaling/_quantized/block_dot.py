@@ -11,18 +11,18 @@ import jax
 from jax import Array
 
 from jmp_scaling._base.quantized import Quantized
-from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
-from jmp_scaling._formats.quantize import block_axis, dequantize, split_scales
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._jax.markers import SAVED, mark
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Shape
-from jmp_scaling._ops.dot_axes import DotAxes, align, contract
-from jmp_scaling._ops.gpu_quantize import in_bfloat16, laid_out
-from jmp_scaling._ops.kernels.block_scaled import BlockScaledKernel
-from jmp_scaling._ops.kernels.int8 import Int8Kernel
-from jmp_scaling._ops.scaled_dot import ScaledDot, quantize_lhs, sorted_axes
+from jmp_scaling._quantized import blocks
+from jmp_scaling._quantized.dot_axes import DotAxes, align, contract
+from jmp_scaling._quantized.fused_quantization import in_bfloat16, laid_out
+from jmp_scaling._quantized.kernels.block_scaled import BlockScaledKernel
+from jmp_scaling._quantized.kernels.int8 import Int8Kernel
+from jmp_scaling._quantized.quantize import block_axis, dequantize, split_scales
+from jmp_scaling._quantized.scaled_dot import ScaledDot, quantize_lhs, sorted_axes
 
 _FITS_IN_CACHE = 2**20  # So many values of a weight are cheap to read again.
 

@@ -11,9 +11,9 @@ import numpy as np
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._base.tree import is_array
-from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import E2M1, E4M3, E8M0, INT8
-from jmp_scaling._formats.packing import BLOCK
+from jmp_scaling._quantized import blocks
+from jmp_scaling._quantized.packing import BLOCK
 
 _SAMPLE_SIZE = 4096
 # `pack` maps a block's largest value to at least half of its scale, which is code 86 or more.

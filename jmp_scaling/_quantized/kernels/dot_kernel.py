@@ -18,12 +18,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS
+from jmp_scaling._jax.kernel import Kernel, NoKernel, select_kernel
+from jmp_scaling._jax.kernel_check import disagreement, find_problem
 from jmp_scaling._jax.markers import QUANTIZED_SCOPE
 from jmp_scaling._jax.target import Target
 from jmp_scaling._jax.types import FlatFunction, Shape
-from jmp_scaling._ops.dot_axes import GROUPS, Axes, DotAxes, contract
-from jmp_scaling._ops.kernel_check import disagreement, find_problem
-from jmp_scaling._ops.kernels.kernel import Kernel, NoKernel, select_kernel
+from jmp_scaling._quantized.dot_axes import GROUPS, Axes, DotAxes, contract
 
 _MATRICES = DotAxes(Axes((0, 2)), Axes((1, 2)), Axes((0, 1)))  # `a @ b.T`
 

@@ -3,9 +3,10 @@
 import optax
 
 from jmp_scaling._base.tree import map_nodes
-from jmp_scaling._optax.quantized import QuantizedState, unpacked
+from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._optax.scaling import LossScalingState
 from jmp_scaling._optax.weights import WEIGHT_STATES
+from jmp_scaling._quantized.optimizer_state import unpacked
 
 
 def inner_state(opt_state: optax.OptState) -> optax.OptState:

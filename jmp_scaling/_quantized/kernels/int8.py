@@ -10,8 +10,8 @@ from jax import Array
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax.target import Target, by_target
-from jmp_scaling._ops.dot_axes import DotAxes, split_contraction
-from jmp_scaling._ops.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
+from jmp_scaling._quantized.dot_axes import DotAxes, split_contraction
+from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
 
 _MAX_TERMS = 2**31 // 127**2  # A longer sum could overflow int32.
 

@@ -11,8 +11,8 @@ from jmp_scaling._base.quantized import Quantized, is_quantized
 from jmp_scaling._base.selection import Selection, Selector
 from jmp_scaling._base.tree import PyTree, is_shaped, path_name
 from jmp_scaling._formats.format import Format
-from jmp_scaling._formats.quantize import as_format, to_format
-from jmp_scaling._formats.weights import why_no_weights
+from jmp_scaling._quantized.quantize import as_format, to_format
+from jmp_scaling._quantized.weights import why_no_weights
 
 _LEAST_RUN = 16  # Along a shorter axis, the scales would take a large share of the memory.
 

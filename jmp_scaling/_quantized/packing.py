@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jmp_scaling._formats import blocks
 from jmp_scaling._formats.rounding import as_uniform, position_bits
+from jmp_scaling._quantized import blocks
 
 BLOCK = 64
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Its fraction, times 2**32.

@@ -14,7 +14,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jmp_scaling._base.quantized import Quantized, is_quantized
 from jmp_scaling._base.tree import PyTree, is_array, map_nodes
-from jmp_scaling._formats import blocks
 from jmp_scaling._formats.format import (
     BLOCK_LENGTHS,
     E2M1,
@@ -27,8 +26,9 @@ from jmp_scaling._formats.format import (
     Format,
     largest_of,
 )
-from jmp_scaling._formats.restored import check_format
 from jmp_scaling._formats.rounding import round_hashed, round_to_e2m1, via_bfloat16
+from jmp_scaling._quantized import blocks
+from jmp_scaling._quantized.restored import check_format
 
 
 def quantize(x: ArrayLike, dtype: DTypeLike, axis: int | Sequence[int] | None = None) -> Quantized:

@@ -10,12 +10,12 @@ from jax import Array
 
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._formats.quantize import dequantize
 from jmp_scaling._graph import parts
 from jmp_scaling._graph.deferred import Deferred, Value, as_array
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn
+from jmp_scaling._quantized.quantize import dequantize
 
 
 @jax.tree_util.register_dataclass

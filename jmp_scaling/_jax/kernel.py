@@ -10,8 +10,8 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from jax import Array
 
+from jmp_scaling._jax.kernel_check import warn_of_fallback
 from jmp_scaling._jax.target import Target
-from jmp_scaling._ops.kernel_check import warn_of_fallback
 
 Spec = TypeVar("Spec")  # Describes one call without its arrays: shapes, dtypes and options.
 
