@@ -23,6 +23,7 @@ from jmp_scaling._optax.clipping import (
     clip_grad_norm,
     clip_grad_value,
 )
+from jmp_scaling._optax.gradients import scaled_value_and_grad
 from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._optax.scaling import LossScalingState, mixed_precision, with_loss_scaling
 from jmp_scaling._optax.weights import (
@@ -52,8 +53,7 @@ from jmp_scaling._scale.state import (
     unscale,
     update_loss_scale,
 )
-from jmp_scaling._train.gradients import scaled_value_and_grad
-from jmp_scaling._train.microbatched import microbatched
+from jmp_scaling._train.splitting.microbatched import microbatched
 from jmp_scaling._train.step import make_train_step
 from jmp_scaling._train.trainer import StepMetrics, TrainState
 from jmp_scaling._tuning.report import Tuning

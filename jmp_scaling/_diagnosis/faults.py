@@ -16,13 +16,13 @@ import numpy as np
 
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.tree import is_inexact
-from jmp_scaling._graph.stepping import Stepper
 from jmp_scaling._jax import sources, traits
 from jmp_scaling._jax.markers import probed
 from jmp_scaling._jax.names import JAX_SCOPES, MATMULS, op
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._measure.passes import Passes, error_and_norm
 from jmp_scaling._measure.probes import split_matmul_number
+from jmp_scaling._measure.stepping import Stepper
 from jmp_scaling._roles.matmul import Location
 from jmp_scaling._roles.provenance import Input
 

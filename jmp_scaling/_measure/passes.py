@@ -27,10 +27,10 @@ from jmp_scaling._base.tree import (
     replaced,
     widen,
 )
-from jmp_scaling._graph.stepping import Stepper
 from jmp_scaling._jax.trace import is_input
 from jmp_scaling._jax.types import FlatFunction, Jaxpr
 from jmp_scaling._measure.probes import Exact, numbered, probed_in_float32
+from jmp_scaling._measure.stepping import Stepper
 from jmp_scaling._scale.state import check_loss
 from jmp_scaling._train.frozen import Filter, partition
 

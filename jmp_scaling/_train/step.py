@@ -27,11 +27,11 @@ from jmp_scaling._base.tree import (
 from jmp_scaling._formats.format import needs_scale
 from jmp_scaling._optax.inner import as_transformation
 from jmp_scaling._optax.order import check_order
+from jmp_scaling._optax.tied import check_not_tied
 from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._train.frozen import Filter, Frozen, Trainable, partition, warn_if_frozen_by_optax
 from jmp_scaling._train.jit import JittedStep
-from jmp_scaling._train.tied import check_not_tied
 
 # Pickles from version 0.1 look for these two classes in this module.
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState

@@ -24,6 +24,7 @@ from jmp_scaling._base.axes import Axes, AxisName, as_axes
 from jmp_scaling._base.checks import as_pair
 from jmp_scaling._base.tree import PyTree, find_nodes, is_inexact_array, is_narrow, split, widen
 from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._optax.gradients import scaled_gradients
 from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale import reads
@@ -31,10 +32,7 @@ from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 from jmp_scaling._scale.state import LossScaleState, unscale
 from jmp_scaling._train.backward_rules import check_backward_rules, has_backward_rule
-from jmp_scaling._train.batch import Slices
 from jmp_scaling._train.frozen import Frozen
-from jmp_scaling._train.gradients import scaled_gradients
-from jmp_scaling._train.microbatch import Microbatches
 from jmp_scaling._train.model_state import (
     check_no_narrow_sums,
     conform_model_state,
@@ -42,8 +40,10 @@ from jmp_scaling._train.model_state import (
     select_model_state,
 )
 from jmp_scaling._train.parallel import DataParallel
+from jmp_scaling._train.splitting.batch import Slices
+from jmp_scaling._train.splitting.microbatch import Microbatches
+from jmp_scaling._train.splitting.whole_loss import Model, SliceLoss, slice_loss
 from jmp_scaling._train.update import apply_gradients, with_resumed_scale
-from jmp_scaling._train.whole_loss import Model, SliceLoss, slice_loss
 
 
 class TrainState(NamedTuple):

@@ -4,12 +4,12 @@ from collections.abc import Hashable, Sequence
 
 from jmp_scaling._base.axes import as_axes
 from jmp_scaling._graph import dataflow
-from jmp_scaling._graph.axis_labels import ACROSS_DEVICES
 from jmp_scaling._graph.dataflow import Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._graph.two_sizes import PLUMBING
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
+from jmp_scaling._train.splitting.axis_labels import ACROSS_DEVICES
+from jmp_scaling._train.splitting.two_sizes import PLUMBING
 
 _COLLECTIVES = ACROSS_DEVICES | {
     *("all_gather", "all_gather_invariant", "all_to_all", "ppermute", "ragged_all_to_all"),

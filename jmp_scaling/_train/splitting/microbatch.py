@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from jmp_scaling._base.axes import Axes
 from jmp_scaling._base.checks import as_choice, as_count
 from jmp_scaling._base.tree import PyTree, float_leaves, split, widen
-from jmp_scaling._train.batch import Call, Slices, slice_call
 from jmp_scaling._train.model_state import has_new_nonfinite, select_model_state
 from jmp_scaling._train.parallel import DataParallel
-from jmp_scaling._train.whole_loss import SliceLoss
+from jmp_scaling._train.splitting.batch import Call, Slices, slice_call
+from jmp_scaling._train.splitting.whole_loss import SliceLoss
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from jmp_scaling._base.axes import Axes
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call
-from jmp_scaling._graph.taps import find_needed, within_reach
-from jmp_scaling._graph.two_sizes import TwoSizes
+from jmp_scaling._train.splitting.taps import find_needed, within_reach
+from jmp_scaling._train.splitting.two_sizes import TwoSizes
 
 _DRAWS = frozenset({"random_bits", "random_split", "random_fold_in"})
 

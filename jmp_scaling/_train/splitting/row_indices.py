@@ -12,16 +12,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jmp_scaling._graph import indexing, row_rules
-from jmp_scaling._graph.axis_labels import labels_of
+from jmp_scaling._graph import indexing
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._graph.row_cuts import picks_alike
-from jmp_scaling._graph.row_ids import Fact, Obstacle, Rows
-from jmp_scaling._graph.row_rules import by_labels
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Shape
+from jmp_scaling._train.splitting import row_rules
+from jmp_scaling._train.splitting.axis_labels import labels_of
+from jmp_scaling._train.splitting.row_cuts import picks_alike
+from jmp_scaling._train.splitting.row_ids import Fact, Obstacle, Rows
+from jmp_scaling._train.splitting.row_rules import by_labels
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": np.add,

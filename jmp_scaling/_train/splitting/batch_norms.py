@@ -10,10 +10,10 @@ from collections.abc import Callable
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._graph.rows import RowFlow
-from jmp_scaling._graph.two_sizes import LAYOUT
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
+from jmp_scaling._train.splitting.rows import RowFlow
+from jmp_scaling._train.splitting.two_sizes import LAYOUT
 
 ROOTS = frozenset({"rsqrt", "sqrt", Op.POWER})
 _GAIN, _LAYER = 1, 2  # What follows a value.

@@ -12,9 +12,9 @@ from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node
-from jmp_scaling._graph.two_sizes import LAYOUT, UNKNOWN, Degree, TwoSizes, join_degrees
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.names import Op
+from jmp_scaling._train.splitting.two_sizes import LAYOUT, UNKNOWN, Degree, TwoSizes, join_degrees
 
 # These are linear in all their operands together.
 _LINEAR = LAYOUT | frozenset(

@@ -29,11 +29,17 @@ from jmp_scaling._autocast.quantized import dequantized
 from jmp_scaling._base.axes import Axes, vary
 from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph import dataflow
-from jmp_scaling._graph.batch_sums import BatchSums, find_sums
-from jmp_scaling._graph.collectives import axes_with_own_collectives
-from jmp_scaling._graph.row_draws import shared_draws
-from jmp_scaling._graph.row_rules import combiner
-from jmp_scaling._graph.taps import (
+from jmp_scaling._jax import sources
+from jmp_scaling._jax.markers import typed_like
+from jmp_scaling._jax.names import op
+from jmp_scaling._jax.trace import Traced, is_input
+from jmp_scaling._train.model_state import always_advances
+from jmp_scaling._train.splitting.batch import Call, Slices
+from jmp_scaling._train.splitting.batch_sums import BatchSums, find_sums
+from jmp_scaling._train.splitting.collectives import axes_with_own_collectives
+from jmp_scaling._train.splitting.row_draws import shared_draws
+from jmp_scaling._train.splitting.row_rules import combiner
+from jmp_scaling._train.splitting.taps import (
     Operand,
     Salt,
     Tap,
@@ -42,13 +48,7 @@ from jmp_scaling._graph.taps import (
     run_tapped,
     within_reach,
 )
-from jmp_scaling._graph.two_sizes import JoinsRows, TwoSizes
-from jmp_scaling._jax import sources
-from jmp_scaling._jax.markers import typed_like
-from jmp_scaling._jax.names import op
-from jmp_scaling._jax.trace import Traced, is_input
-from jmp_scaling._train.batch import Call, Slices
-from jmp_scaling._train.model_state import always_advances
+from jmp_scaling._train.splitting.two_sizes import JoinsRows, TwoSizes
 
 
 class SliceLoss(NamedTuple):

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jmp_scaling._graph.axis_labels import IDENTITIES, labels_of
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._graph.indexing import Labels
-from jmp_scaling._graph.row_ids import (
+from jmp_scaling._jax import traits
+from jmp_scaling._jax.names import Op
+from jmp_scaling._train.splitting.axis_labels import IDENTITIES, labels_of
+from jmp_scaling._train.splitting.row_ids import (
     Fact,
     Obstacle,
     Periods,
@@ -16,8 +18,6 @@ from jmp_scaling._graph.row_ids import (
     joined,
     reshaped_periods,
 )
-from jmp_scaling._jax import traits
-from jmp_scaling._jax.names import Op
 
 _DRAWS = frozenset({"random_bits", "random_split", "random_fold_in", "random_seed"})
 _REARRANGE = frozenset({Op.SLICE, Op.CONCATENATE, "rev", "split", "stack", "tile", "unstack"})

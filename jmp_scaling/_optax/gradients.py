@@ -14,9 +14,9 @@ from jmp_scaling._base.tree import (
     widen,
 )
 from jmp_scaling._optax.order import check_order, check_scaler_is_alone
+from jmp_scaling._optax.tied import check_not_tied
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.state import LossScaleState, check_loss, scale_loss
-from jmp_scaling._train.tied import check_not_tied
 
 
 def scaled_value_and_grad(

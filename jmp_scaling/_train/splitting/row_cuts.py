@@ -13,8 +13,8 @@ import numpy as np
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
 from jmp_scaling._graph.graph import Node
-from jmp_scaling._graph.row_ids import Fact, Rows
 from jmp_scaling._jax.names import Op
+from jmp_scaling._train.splitting.row_ids import Fact, Rows
 
 
 @dataclasses.dataclass

@@ -16,15 +16,16 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jmp_scaling._graph import batch_norms, dataflow
+from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._graph.loss_tail import degree_of_loss, is_affine
-from jmp_scaling._graph.row_rules import combiner
-from jmp_scaling._graph.rows import RowFlow
-from jmp_scaling._graph.taps import Operand, Tap, call_of, within_reach
-from jmp_scaling._graph.two_sizes import TwoSizes
 from jmp_scaling._jax.names import Op
+from jmp_scaling._train.splitting import batch_norms
+from jmp_scaling._train.splitting.loss_tail import degree_of_loss, is_affine
+from jmp_scaling._train.splitting.row_rules import combiner
+from jmp_scaling._train.splitting.rows import RowFlow
+from jmp_scaling._train.splitting.taps import Operand, Tap, call_of, within_reach
+from jmp_scaling._train.splitting.two_sizes import TwoSizes
 
 
 class BatchSums(NamedTuple):

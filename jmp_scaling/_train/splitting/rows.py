@@ -10,17 +10,17 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jmp_scaling._graph import row_rules
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Value
-from jmp_scaling._graph.row_cuts import Cuts
-from jmp_scaling._graph.row_ids import Fact, Obstacle, Periods, Rows, joined
-from jmp_scaling._graph.row_indices import Indices
-from jmp_scaling._graph.row_rules import Reduced, combiner
-from jmp_scaling._graph.two_sizes import LAYOUT, PLUMBING, TwoSizes
 from jmp_scaling._jax import calls, versions
 from jmp_scaling._jax.names import Op
+from jmp_scaling._train.splitting import row_rules
+from jmp_scaling._train.splitting.row_cuts import Cuts
+from jmp_scaling._train.splitting.row_ids import Fact, Obstacle, Periods, Rows, joined
+from jmp_scaling._train.splitting.row_indices import Indices
+from jmp_scaling._train.splitting.row_rules import Reduced, combiner
+from jmp_scaling._train.splitting.two_sizes import LAYOUT, PLUMBING, TwoSizes
 
 _SIZE = "depends on the size of the batch"
 

@@ -16,10 +16,10 @@ import numpy as np
 from jmp_scaling._base.tree import is_inexact, is_key
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Value
-from jmp_scaling._graph.taps import Operand, Tap, call_of, find_needed
 from jmp_scaling._jax import calls, sources, traits, versions
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn
+from jmp_scaling._train.splitting.taps import Operand, Tap, call_of, find_needed
 
 # A value has degree `d` if it is proportional to `rows ** d`. So a sum over the batch has degree 1,
 # and a mean has degree 0. Zero fits any degree, and has None.

@@ -14,7 +14,7 @@ from jmp_scaling._base.axes import Axes, is_tracked, varying
 from jmp_scaling._base.tree import PyTree, is_array, is_key, path_name
 from jmp_scaling._graph.uses import is_read_as_data
 from jmp_scaling._jax.trace import trace
-from jmp_scaling._train.slices import stack_slices
+from jmp_scaling._train.splitting.slices import stack_slices
 
 Call: TypeAlias = tuple[tuple[PyTree, ...], dict[str, PyTree]]  # `(args, kwargs)`.
 

@@ -1,0 +1,1 @@
+"""Splitting a batch into micro-batches and over devices, with the whole batch's gradient."""
