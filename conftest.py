@@ -157,7 +157,7 @@ def twin(request, monkeypatch):
     The library tries a kernel before it relies on it. That doubles a test's time, so the trial
     runs only in tests that are marked `kernel_trial`.
     """
-    from jmp_scaling._ops import attention_kernels
+    from jmp_scaling._rewrites.attention import attention_kernels
     from tests.twin import Twin
 
     monkeypatch.setattr(attention_kernels, "KERNELS", [Twin()])

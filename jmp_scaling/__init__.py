@@ -4,7 +4,6 @@ import importlib as _importlib
 import types as _types
 
 from jmp_scaling._autocast.cast_inputs import cast_inputs
-from jmp_scaling._autocast.registry import list_rewrites
 from jmp_scaling._autocast.scopes import precision_scope
 from jmp_scaling._autocast.transform import autocast
 from jmp_scaling._base.norms import all_finite, global_norm
@@ -43,6 +42,7 @@ from jmp_scaling._quantized.unwrap import inner_state
 from jmp_scaling._reports.explain import Explanation, MatmulInfo, explain
 from jmp_scaling._reports.kernels import Fp8Kernels, fp8_kernels
 from jmp_scaling._reports.regions import AttentionInfo
+from jmp_scaling._rewrites.registry import list_rewrites
 from jmp_scaling._scale.access import get_loss_scale, set_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.saving import load_state_dict, state_dict

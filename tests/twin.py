@@ -13,7 +13,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._ops.kernels.cudnn import Cudnn
+from jmp_scaling._rewrites.attention.kernels.cudnn import Cudnn
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,12 +4,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jmp_scaling._autocast import delicate
-from jmp_scaling._autocast.matmul_rewrites import (
-    HalfMatmul,
-    LoweredMatmul,
-    ScaledMatmul,
-    in_gpu_form,
-)
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, is_wide
 from jmp_scaling._formats.recipe import Recipe, plain_recipe
@@ -17,6 +11,8 @@ from jmp_scaling._jax import matmuls, sources, traits
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._policy import recipe_of
+from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul, LoweredMatmul, ScaledMatmul
+from jmp_scaling._rewrites.matmuls.fused_quantization import in_gpu_form
 from jmp_scaling._roles.matmul import Identity, Matmul
 from jmp_scaling._roles.provenance import Kind
 from jmp_scaling._roles.role import Role

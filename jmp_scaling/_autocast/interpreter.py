@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jmp_scaling._autocast import residuals
-from jmp_scaling._autocast.residuals import SavePolicy
-from jmp_scaling._autocast.rewrites import Plan, Rewrite, Subgraph
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.remat import checkpoint
@@ -15,6 +12,9 @@ from jmp_scaling._jax import calls, evaluate, sources
 from jmp_scaling._jax.evaluate import Segment, variables
 from jmp_scaling._jax.types import Atom, Jaxpr
 from jmp_scaling._jax.versions import opened
+from jmp_scaling._rewrites.interface import Plan, Rewrite, Subgraph
+from jmp_scaling._rewrites.memory import rematerialization
+from jmp_scaling._rewrites.memory.rematerialization import SavePolicy
 
 
 class _Task(NamedTuple):
@@ -35,7 +35,7 @@ class _Task(NamedTuple):
     @property
     def can_checkpoint(self) -> bool:
         allows = self.rewrite is None or self.rewrite.can_checkpoint
-        return allows and all(map(residuals.can_checkpoint, self.subgraph.eqns))
+        return allows and all(map(rematerialization.can_checkpoint, self.subgraph.eqns))
 
     def run(self, args: Sequence[Array], with_checkpoints: bool = False) -> Sequence[Array]:
         with sources.context_of(self.subgraph.eqn), blaming(*self.names):

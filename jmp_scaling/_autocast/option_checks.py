@@ -7,13 +7,13 @@ import jax
 
 from jmp_scaling._autocast.choice import Choice, request_for
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.patterns.attention.recognition import attentions
 from jmp_scaling._autocast.plan import Planner, all_matches
-from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._formats.format import FLOAT16, is_wide
 from jmp_scaling._jax import matmuls, sources
-from jmp_scaling._ops.row_blocks import ATTENTION_BLOCK
 from jmp_scaling._policy import recipe_of
+from jmp_scaling._rewrites.attention.recognition import attentions
+from jmp_scaling._rewrites.blocks.row_blocks import ATTENTION_BLOCK
+from jmp_scaling._rewrites.interface import Plan
 from jmp_scaling._roles.analysis import Analysis
 from jmp_scaling._roles.matmul import Matmul
 

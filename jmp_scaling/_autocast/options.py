@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from jmp_scaling._autocast.registry import Rewrites, select
 from jmp_scaling._autocast.scopes import compute_policy
 from jmp_scaling._base.checks import as_choice, as_flag, as_pattern
 from jmp_scaling._policy import Policy, PolicyLike
+from jmp_scaling._rewrites.registry import Rewrites, select
 
 Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLike]
 

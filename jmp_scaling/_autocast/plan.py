@@ -8,15 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from jax import Array
 
-from jmp_scaling._autocast import interpreter, matching, residuals, scan_stacks
+from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice, choose
-from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.patterns.pattern import Context
-from jmp_scaling._autocast.residuals import SavePolicy
-from jmp_scaling._autocast.rewrites import Match, Plan, Rewrite, Subgraph
-from jmp_scaling._autocast.weight_gradients import sole_reader_of_operand
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.dataflow import Frame
@@ -27,6 +22,13 @@ from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.trace import is_input, trace
 from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._rewrites import matching
+from jmp_scaling._rewrites.interface import Context, Match, Plan, Rewrite, Subgraph
+from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
+from jmp_scaling._rewrites.memory import rematerialization
+from jmp_scaling._rewrites.memory.rematerialization import SavePolicy
+from jmp_scaling._rewrites.weights import scan_gradients, scan_weights
+from jmp_scaling._rewrites.weights.bfloat16_gradients import sole_reader_of_operand
 from jmp_scaling._roles.analysis import Analysis, CallSite, RuleContext, analyze
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.provenance import Provenance
@@ -106,14 +108,14 @@ class Planner:
         return Context(analysis, options, chosen, rewrites, saves_memory)
 
     def _call(self, call: CallSite, eqn: Eqn, saves_memory: bool) -> "RewrittenCall | None":
-        saves_memory = saves_memory and residuals.applies_inside(eqn)
+        saves_memory = saves_memory and rematerialization.applies_inside(eqn)
         plans = tuple(self.plan(body, saves_memory) for body in call.bodies)
         if call.rules is not None:
             return RewrittenCustomRule(plans, None, self, call.rules)
         saves = self.saves if saves_memory else None
         if stacks := self._narrow_stacks(call, eqn):
             is_wanted = self.options.short_of_memory and "scan_gradients" in self.options.rewrites
-            if is_wanted and scan_stacks.are_checkpointed(eqn, stacks):
+            if is_wanted and scan_gradients.are_checkpointed(eqn, stacks):
                 return ScanWithNarrowGradients(plans, saves, stacks)
             return ScanOverNarrowStacks(plans, saves, stacks)
         return RewrittenCall(plans, saves) if any(plans) else None
@@ -190,7 +192,7 @@ class ScanOverNarrowStacks(RewrittenCall):
     includes = ("scan_weights",)
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
-        return super()._bind(eqn, scan_stacks.cast_stacks(args, self.stacks), saves)
+        return super()._bind(eqn, scan_weights.cast_stacks(args, self.stacks), saves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +204,7 @@ class ScanWithNarrowGradients(RewrittenCall):
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
         body = functools.partial(interpreter.run, calls.bodies(eqn)[0].jaxpr, self.plans[0], saves)
-        return scan_stacks.scan_with_narrow_gradients(eqn, body, args, self.stacks)
+        return scan_gradients.scan_with_narrow_gradients(eqn, body, args, self.stacks)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,11 +13,11 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import PyTree, is_narrow, structure, widen
-from jmp_scaling._graph.lookups import with_casts_after_lookups
-from jmp_scaling._graph.widening import Stored, run_widened
 from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.trace import Traced, is_input, trace
 from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._rewrites.weights.cast_after_lookup import with_casts_after_lookups
+from jmp_scaling._rewrites.weights.late_upcast import Stored, run_widened
 
 ModelPath = QuantizedPath = str  # Pickled reports look for these two names in this module.
 

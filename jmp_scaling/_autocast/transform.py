@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
-from jmp_scaling._autocast import interpreter, saved_int8
-from jmp_scaling._autocast.adapters import find_adapters
+from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
@@ -21,21 +20,23 @@ from jmp_scaling._autocast.quantized import (
     with_float32_types,
     with_own_weights_expanded,
 )
-from jmp_scaling._autocast.registry import REWRITES, Rewrites
-from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.tracing import rewritten, trace_pure, trace_widened, with_wide_params
-from jmp_scaling._autocast.weight_gradients import sole_readers
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.deferred import Sites
-from jmp_scaling._graph.mask_inputs import with_masks_made_inside
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
 from jmp_scaling._jax.trace import Traced, is_input, trace
 from jmp_scaling._jax.types import Jaxpr
 from jmp_scaling._policy import PolicyLike
+from jmp_scaling._rewrites.attention.masks_inside_calls import with_masks_made_inside
+from jmp_scaling._rewrites.interface import Plan
+from jmp_scaling._rewrites.memory import int8_activations
+from jmp_scaling._rewrites.registry import REWRITES, Rewrites
+from jmp_scaling._rewrites.weights.bfloat16_gradients import sole_readers
+from jmp_scaling._rewrites.weights.separate_adapters import find_adapters
 from jmp_scaling._roles.analysis import Analysis, analyze
 from jmp_scaling._roles.logged import main_outputs
 from jmp_scaling._roles.matmul import Location, Matmul
@@ -167,7 +168,7 @@ class AnalyzedCall(NamedTuple):
             return interpreter.run(jaxpr, plan, None, *values)
         fn = functools.partial(interpreter.run, jaxpr, plan, self.planner.saves)
         if options.saves_int8:
-            return saved_int8.run(fn, self.inputs, *values)
+            return int8_activations.run(fn, self.inputs, *values)
         return fn(*values)
 
     def fired(self, plan: Plan) -> list[str]:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scaling._autocast.choice import Choice
-from jmp_scaling._autocast.matmul_rewrites import HalfMatmul
 from jmp_scaling._diagnosis.stats import share_of_zeroed_rows
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, Format
 from jmp_scaling._jax import matmuls
 from jmp_scaling._jax.names import Op, op
+from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul
 from jmp_scaling._roles.matmul import Matmul
 
 

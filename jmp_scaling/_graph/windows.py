@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jmp_scaling._base.axes import vary, varying
 from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._jax import calls, sources, traits
 from jmp_scaling._jax.names import SOFTMAX_FUNCTION, Op
-from jmp_scaling._jax.types import Eqn, Shape
+from jmp_scaling._jax.types import Shape
 
 Name = TypeVar("Name", bound=Hashable)  # Of a logical axis, such as "rows".
 # A whole array, or a function that returns the requested slice when given that slice's shape.
@@ -52,18 +51,17 @@ class BlockEvaluator(Generic[Name]):
         windows: The window of each logical axis.
         tracked: For a logical axis, where it lies in the values that must always be sliced along
             it, even if the value that is asked for has reduced that axis away.
-        matmul: If given, runs each dot on the slices of its operands.
+        override: Given a node and the slices of its operands, returns its results, or None to run
+            it as written.
         aliases: Maps an input of a body to its value in the enclosing jaxpr, which is then
             recomputed. If this is given, sharding constraints and other placements are skipped.
-        compares: Whether a gather of one element from each row runs as `pick_by_comparison`.
     """
 
     known: Mapping[Value, Known]
     windows: Mapping[Name, Window]
     tracked: Mapping[Name, Mapping[Value, SubAxis]] = dataclasses.field(default_factory=dict)
-    matmul: Callable[[Node, Sequence[Array]], Sequence[Array]] | None = None
+    override: Callable[[Node, Sequence[Array]], Sequence[Array] | None] | None = None
     aliases: Mapping[Value, Value] | None = None
-    compares: bool = False
     _results: dict[Hashable, Sequence[Array]] = dataclasses.field(default_factory=dict)
 
     def get(self, value: Value, axes: Mapping[Name, SubAxis] | None = None) -> Array:
@@ -122,10 +120,8 @@ class BlockEvaluator(Generic[Name]):
         if self.aliases is not None and node.op in traits.PLACEMENTS:
             return args
         with sources.line_of((*node.inside, node.eqn)[0]):
-            if node.op == Op.DOT and self.matmul:
-                return self.matmul(node, args)
-            if self.compares and (axis := indexing.axis_of_one_pick(node.eqn)) is not None:
-                return [pick_by_comparison(node.eqn, axis, *args)]
+            if self.override and (replaced := self.override(node, args)):
+                return replaced
             if (mask := mask_operand(node)) is not None:
                 return [jnp.where(args[mask] != 0, args[1 - mask], jnp.zeros_like(args[mask]))]
             starts = {sub.axis: self.windows[name].start + sub.shift for name, sub in axes.items()}
@@ -183,27 +179,6 @@ def _gather_in_window(
     (found,) = indexing.bind_part(node.eqn, [block, moved], (), {})
     found = indexing.with_bounds(node.eqn, indices, found)
     return jnp.where(row == inside, found, jnp.zeros_like(found))
-
-
-def pick_by_comparison(gather: Eqn, axis: int, x: Array, indices: Array) -> Array:
-    """Picks each row's label by comparison instead of a gather, in a block of logits.
-
-        jnp.take_along_axis(logits, labels[..., None], -1)
-
-    Conditions: the logits are float32, and have at most 2**22 columns.
-
-    Gain: a masked sum fuses with the other sums over the row, and its gradient with the kernel that
-    reads it. A gather's gradient is a scatter into zeros, which XLA writes out whole.
-    """
-    # Gathering the columns' numbers treats an index that is out of range as the model does. The
-    # half tells them from the gather's fill value.
-    columns = vary(lax.broadcasted_iota(x.dtype, x.shape, axis) + 0.5, varying(x))
-    (picked,) = indexing.bind_part(gather, [columns, indices], (), {})
-    is_picked = columns == picked.reshape(SubAxis(axis).resized(x.shape, 1))
-    found = jnp.where(is_picked, x, 0).sum(axis).reshape(picked.shape)
-    if gather.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
-        return indexing.with_bounds(gather, indices, found)
-    return jnp.where(picked % 1 == 0.5, found, picked)
 
 
 def slice_of(

@@ -13,10 +13,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jmp_scaling._autocast import interpreter, saved_int8
+from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import Watch
-from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.transform import AnalyzedCall, analyze_call
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import (
@@ -31,6 +30,8 @@ from jmp_scaling._jax.trace import is_input
 from jmp_scaling._jax.types import FlatFunction, Jaxpr
 from jmp_scaling._measure.probes import Exact, numbered, probed_in_float32
 from jmp_scaling._measure.stepping import Stepper
+from jmp_scaling._rewrites.interface import Plan
+from jmp_scaling._rewrites.memory import int8_activations
 from jmp_scaling._scale.state import check_loss
 from jmp_scaling._train.frozen import Filter, partition
 
@@ -95,7 +96,7 @@ class Passes:
         plan = planner.plan(self.call.analysis)
         run: FlatFunction = functools.partial(interpreter.run, traced.jaxpr, plan, None)
         if options.saves_int8:
-            run = functools.partial(saved_int8.run, run, self.call.inputs)
+            run = functools.partial(int8_activations.run, run, self.call.inputs)
         return lambda *values: traced.rebuild(run(*values))
 
     def gradient_jaxpr(self, options: Options | None, scale: float) -> Jaxpr:

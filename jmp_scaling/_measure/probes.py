@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import jax
 
-from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
 from jmp_scaling._base.tree import is_floating
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._jax import calls, matmuls
 from jmp_scaling._jax.markers import MATMUL_SCOPE, probe
+from jmp_scaling._rewrites.interface import Rewrite, Subgraph
 from jmp_scaling._roles.matmul import Matmul
 
 

@@ -24,7 +24,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_scaling._autocast.rewrites import Rewrite, Subgraph
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import is_floating, replaced, widen
 from jmp_scaling._jax import matmuls
@@ -34,6 +33,7 @@ from jmp_scaling._jax.types import Eqn, Jaxpr, Shape
 from jmp_scaling._measure.passes import AS_WRITTEN, Passes, loss_of
 from jmp_scaling._measure.probes import Exact
 from jmp_scaling._measure.stepping import Stepper
+from jmp_scaling._rewrites.interface import Rewrite, Subgraph
 from jmp_scaling._roles.matmul import Matmul
 
 _STEP = 1e-3  # The size of the random step, relative to the parameters' root mean square.

@@ -18,7 +18,7 @@ from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._quantized import blocks
 from jmp_scaling._quantized.dot_axes import DotAxes, align, contract
-from jmp_scaling._quantized.fused_quantization import in_bfloat16, laid_out
+from jmp_scaling._quantized.gpu_quantize import in_bfloat16, laid_out
 from jmp_scaling._quantized.kernels.block_scaled import BlockScaledKernel
 from jmp_scaling._quantized.kernels.int8 import Int8Kernel
 from jmp_scaling._quantized.quantize import block_axis, dequantize, split_scales

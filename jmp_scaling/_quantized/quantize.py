@@ -1,6 +1,6 @@
 """Quantizing arrays to 8 or 4 bits with scales, and back.
 
-`quantize` and `dequantize` are public. The low-precision matmuls in `_ops/` call `to_format`.
+`quantize` and `dequantize` are public. The low-precision matmuls call `to_format`.
 """
 
 from collections.abc import Mapping, Sequence

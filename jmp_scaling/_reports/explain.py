@@ -11,8 +11,6 @@ from typing import Any
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import all_matches
-from jmp_scaling._autocast.registry import list_rewrites
-from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.transform import analyze_call
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
@@ -21,6 +19,8 @@ from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.regions import AttentionInfo, attentions_in, declined_in, whole_logits_in
 from jmp_scaling._reports.saved_bytes import saved_bytes
 from jmp_scaling._reports.table import Report, Table, short_source
+from jmp_scaling._rewrites.interface import Plan
+from jmp_scaling._rewrites.registry import list_rewrites
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.role import Role
 

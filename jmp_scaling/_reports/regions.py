@@ -1,22 +1,23 @@
 """The parts of `explain` about whole subgraphs: how each attention and output layer will run.
 
-The attention and logits patterns in `_autocast` decide that. This file only words their outcomes.
+The rewrites decide that. This file only words their outcomes.
 """
 
 import dataclasses
 from collections.abc import Iterator
 
-from jmp_scaling._autocast import matching
-from jmp_scaling._autocast.patterns import attention, logits
-from jmp_scaling._autocast.patterns.attention.fused import Fused
-from jmp_scaling._autocast.patterns.pattern import Declined
 from jmp_scaling._autocast.plan import Planner
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.target import Target
-from jmp_scaling._ops import attention_kernels
-from jmp_scaling._ops.kernels.attention_kernel import AttentionKernel
 from jmp_scaling._reports.table import short_source
+from jmp_scaling._rewrites import matching
+from jmp_scaling._rewrites.attention import attention_kernels, blockwise_attention, fused_attention
+from jmp_scaling._rewrites.attention.fused_attention import Fused
+from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel
+from jmp_scaling._rewrites.attention.recognition import Outcome
+from jmp_scaling._rewrites.interface import Context, Declined
+from jmp_scaling._rewrites.logits import blockwise_logits, fused_loss
 from jmp_scaling._roles.analysis import Analysis
 
 
@@ -46,8 +47,7 @@ class AttentionInfo:
 def attentions_in(call: AnalyzedCall) -> Iterator[AttentionInfo]:
     """Yields a description of each attention in a call, at any depth."""
     for body in call.analysis.bodies():
-        outcomes = attention.outcomes(call.planner.context(body), attention_kernels.KERNELS)
-        for matmul, found, match, reason in outcomes:
+        for matmul, found, match, reason in _outcomes(call.planner.context(body)):
             names: tuple[str, ...] = ()
             way, form = "blockwise" if match else "plain", ""
             if match and isinstance(match.rewrite, Fused):
@@ -57,6 +57,16 @@ def attentions_in(call: AnalyzedCall) -> Iterator[AttentionInfo]:
                 form = str(match.rewrite.attention.spec)
             source = sources.source_line(matmul.eqn)
             yield AttentionInfo(matmul.number, source, found.lengths, way, reason, names, form)
+
+
+def _outcomes(context: Context) -> Iterator[Outcome]:
+    """Yields each attention's outcome with a kernel, or else in blocks if that is asked for."""
+    in_blocks = {x.attention.second: x for x in blockwise_attention.outcomes(context)}
+    for fused in fused_attention.outcomes(context, attention_kernels.KERNELS):
+        if fused.match or not (other := in_blocks.get(fused.attention.second)):
+            yield fused
+        else:
+            yield other._replace(reason=", and ".join(filter(None, [fused.reason, other.reason])))
 
 
 def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
@@ -78,8 +88,9 @@ def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
 
 def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:
     """Yields each output layer that was asked to run in blocks and cannot, with the reason."""
+    rewrite = blockwise_logits if call.planner.options.logits == "blockwise" else fused_loss
     for body in call.analysis.bodies():
-        for matmul, match, reason in logits.outcomes(call.planner.context(body)):
+        for matmul, match, reason in rewrite.outcomes(call.planner.context(body)):
             if not match:
                 source = short_source(sources.source_line(matmul.eqn))
                 yield f"#{matmul.number} at {source}: {reason}"

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from jmp_scaling._autocast.rewrites import Plan
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._jax.evaluate import variables
 from jmp_scaling._jax.trace import is_input
 from jmp_scaling._jax.versions import opened
+from jmp_scaling._rewrites.interface import Plan
 
 
 def saved_bytes(call: AnalyzedCall, plan: Plan, first_argument: PyTree) -> int | None:

@@ -6,7 +6,7 @@
     x + y @ wo                           # Projection.
 
 The parts may be in different calls, or in different iterations of a loop. This only names them.
-Whether a kernel can run an attention is decided in `_autocast/patterns`.
+Whether a kernel can run an attention is decided in `_rewrites/attention`.
 """
 
 import functools

@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jmp_scaling._autocast.choice import choose, request_for
-from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._formats.format import FLOAT16
 from jmp_scaling._measure.rule_patterns import patterns_for
 from jmp_scaling._policy import Policy, get_policy, recipe_of
+from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
 from jmp_scaling._roles.matmul import Matmul
 
 

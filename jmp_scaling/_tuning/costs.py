@@ -7,9 +7,9 @@ and a format with scales adds passes over each operand. Casts to 16 bits count a
 import dataclasses
 from collections.abc import Iterable
 
-from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._policy import Policy, recipe_of
+from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
 from jmp_scaling._roles.matmul import Matmul
 
 # The 16-bit FLOPs that a chip does while it moves one byte, at 78% and 92% of its published peaks.

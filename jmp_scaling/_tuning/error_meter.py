@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from jmp_scaling._autocast.matmul_rewrites import LoweredMatmul
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._measure.passes import Passes, relative_errors
 from jmp_scaling._measure.sensitivity import squared_errors
+from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
 
 # By the operands' bits, the error of a typical matmul. It stands in where none can be estimated.
 _TYPICAL_ERRORS = {16: 0.003, 8: 0.04, 4: 0.15}

@@ -13,7 +13,7 @@ from flax import nnx
 import jmp_scaling as js
 from tests import experts
 from tests.helpers import error, normal
-from tests.ops.narrow import BFLOAT16_STEP, POLICIES
+from tests.quantized.narrow import BFLOAT16_STEP, POLICIES
 
 PARAMS, X = experts.moe_args()
 FP8, E4M3 = "mixed_float8", "float8_e4m3fn"

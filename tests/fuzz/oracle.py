@@ -13,8 +13,8 @@ import numpy as np
 import jmp_scaling as js
 from jmp_scaling._autocast import transform
 from jmp_scaling._autocast.options import Options
-from jmp_scaling._autocast.patterns import logits
-from jmp_scaling._ops import attention_kernels
+from jmp_scaling._rewrites.attention import attention_kernels
+from jmp_scaling._rewrites.logits import search
 from tests import rehearsal
 from tests.fuzz import prelude
 from tests.fuzz.derivatives import DERIVATIVES, two_devices
@@ -117,7 +117,7 @@ def _environment(gpu):
         return run(call, plan, *values)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(logits, "_LEAST_LOGITS", 0))
+        stack.enter_context(mock.patch.object(search, "_LEAST_LOGITS", 0))
         stack.enter_context(mock.patch.object(transform.AnalyzedCall, "run", recording))
         stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
         stack.enter_context(mock.patch.object(attention_kernels, "KERNELS", [Twin()]))

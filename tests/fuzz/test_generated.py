@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import jmp_scaling as js
-from jmp_scaling._autocast.patterns import softmax
+from jmp_scaling._rewrites.attention import softmax_from_result
 from tests.fuzz import batches, oracle, run
 
 SOURCES = {path.stem: path.read_text("utf-8") for path in sorted(run.KEPT.glob("*.txt"))}
@@ -44,7 +44,7 @@ def test_seeded_programs(of_batches):
 
 
 def test_an_error_of_one_percent_in_a_rewrite_is_found(monkeypatch):
-    apply = softmax.NarrowSoftmax.apply
+    apply = softmax_from_result.NarrowSoftmax.apply
 
     def spoiled(self, subgraph, args):
         scores = 1.01 * args[0] - jax.lax.stop_gradient(0.01 * args[0])
@@ -57,7 +57,7 @@ def loss(p, b):
     return read(jax.nn.softmax(b["x"] @ p["k"]) @ p["v"]), []
 """
     assert "softmax_from_result" in oracle.check(source)
-    monkeypatch.setattr(softmax.NarrowSoftmax, "apply", spoiled)
+    monkeypatch.setattr(softmax_from_result.NarrowSoftmax, "apply", spoiled)
     with pytest.raises(AssertionError, match=r"\['k'\], unrounded: off by"):
         oracle.check(source)
 

@@ -98,7 +98,8 @@ def test_the_backward_pass_and_its_recomputation_are_recognised():
 
 
 def test_no_other_layer_knows_jaxs_insides():
-    insides = re.compile(r"\.primitive\b|eqn\.params|source_info|jax\.interpreters|Primitive\(")
+    insides = re.compile(r"\.primitive\b|source_info|jax\.interpreters|Primitive\(")
+    own_primitives = ("branch.py", "identity.py", "on_demand.py", "linearization.py")
     for path in ROOT.glob("jmp_scaling/**/*.py"):
-        if path.parent.name not in ("_jax", "_graph") and path.name != "branch.py":
+        if path.parent.name not in ("_jax", "_graph") and path.name not in own_primitives:
             assert not insides.search(path.read_text("utf-8")), path

@@ -16,10 +16,16 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "_base",
-    "_jax _formats",
-    "_graph _policy _fp8",
-    "_ops _roles _scale",
-    "_optax _autocast",
+    "_formats",
+    "_policy",
+    "_scale",
+    "_optax",
+    "_jax",
+    "_graph",
+    "_quantized",
+    "_roles _fp8",
+    "_rewrites",
+    "_autocast",
     "_train _reports",
     "_measure _monitor",
     "_diagnosis _tuning",
@@ -101,6 +107,14 @@ def test_imports_point_one_way_and_use_only_public_jax():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jmp_scaling."):
                 other = node.module.split(".")[1]
                 assert other == own or rank[other] < rank[own], (path, node.module)
+
+
+def test_the_core_is_small_and_has_no_jaxpr_code():
+    folders = [ROOT / "jmp_scaling" / name for name in LAYERS[: LAYERS.index("_jax")]]
+    paths = [p for x in folders for p in (x.glob("*.py") if x.is_dir() else [x.with_suffix(".py")])]
+    source = "".join(path.read_text("utf-8") for path in paths)
+    assert 2000 < source.count("\n") < 4000
+    assert not re.search(r"\.eqns\b|\.invars\b|Jaxpr", source)
 
 
 def test_the_optional_modules_are_imported_on_first_use():

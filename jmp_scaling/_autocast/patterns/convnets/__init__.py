@@ -1,1 +1,0 @@
-"""Patterns that save passes over memory between 16-bit convolutions."""

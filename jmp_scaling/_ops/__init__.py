@@ -1,1 +1,0 @@
-"""Differentiable operations in narrow formats, as plain functions of arrays."""

@@ -1,0 +1,1 @@
+"""What `autocast` does to a program besides casting it. `registry.py` lists the rewrites."""

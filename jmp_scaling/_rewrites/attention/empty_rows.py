@@ -1,0 +1,167 @@
+"""Recomputing the "empty" rows of an attention, whose query sees no key, as the model would.
+
+Left padding under a causal mask has such rows. The model's result in them depends on the values of
+its masks and on rounding, and the loss may even read it. So after the kernel, a loop applies the
+model's score modifications to each block of rows that has an empty one. Usually no block has.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from jmp_scaling._base.axes import varying, varying_alike
+from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.tree import replaced
+from jmp_scaling._jax import calls
+from jmp_scaling._jax.evaluate import evaluate
+from jmp_scaling._jax.linear import linear
+from jmp_scaling._rewrites.attention.attention_spec import scores_of, weighted_values
+from jmp_scaling._rewrites.blocks.row_blocks import ATTENTION_BLOCK
+
+SCOPE = "empty_rows"  # Names the loops in a profile.
+_MAX_SCORES = 2**22  # In a block.
+
+
+def block_size(queries: Sequence[int], keys: int) -> int:
+    """Returns the number of rows in a block, given the shape of `q` and the number of keys."""
+    batch, rows, heads, _ = queries
+    return min(rows, ATTENTION_BLOCK, max(_MAX_SCORES // (batch * heads * keys), 16))
+
+
+def with_empty_rows(
+    modify_scores: core.ClosedJaxpr, out: Array, is_empty: Array, *arrays: Array
+) -> Array:
+    """Returns `out` with the model's result in each empty row.
+
+    Args:
+        modify_scores: Maps the index of a block's first row, the block's `q @ k.T` and the masks'
+            sources to the input of the softmax. Scores have axes batch, heads, queries and keys.
+        out: The kernel's result.
+        is_empty: Booleans with the axes batch, heads and queries, and a last axis of size 1.
+        *arrays: `q`, `k`, `v`, and the arrays that the masks are made from.
+    """
+    is_empty = jnp.broadcast_to(is_empty.swapaxes(1, 2), (*out.shape[:3], 1))
+    return _with_empty_rows(_EmptyRows(modify_scores), out, is_empty, *arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class _EmptyRows:
+    """The loops over blocks. `index` numbers a block, and `arrays` are as in `with_empty_rows`."""
+
+    modify_scores: core.ClosedJaxpr
+
+    @property
+    def size(self) -> int:
+        return self.modify_scores.in_avals[1].shape[2]
+
+    def _start(self, index: Array, x: Array) -> Array:
+        """Returns a block's first row. The last block may overlap the one before it."""
+        return jnp.minimum(index * self.size, x.shape[1] - self.size)
+
+    def _slice(self, index: Array, x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, self._start(index, x), self.size, 1)
+
+    def _attend_block(self, index: Array, q: Array, k: Array, v: Array, *given: Array) -> Array:
+        """Returns the model's attention for one block of queries."""
+        index, q, k, v, *sources = varying_alike(index, q, k, v, *given)
+        products = scores_of(self._slice(index, q), k, q.dtype)
+        batch, groups, rows, _, keys = products.shape
+        by_head = products.swapaxes(2, 3).reshape(batch, -1, rows, keys)
+        # In `shard_map` each device picks different blocks, so more varies than in the model.
+        args = [self._start(index, q), by_head, *sources]
+        (scores,) = evaluate(self.modify_scores, args, calls.bind_varying_alike)
+        weights = jax.nn.softmax(scores).reshape(batch, groups, -1, rows, keys)
+        return weighted_values(weights.swapaxes(2, 3), v, v.dtype)
+
+    def _replace_block(self, index: Array, out: Array, is_empty: Array, *arrays: Array) -> Array:
+        """Returns `out` with the empty rows of one block replaced."""
+        recomputed, old = self._attend_block(index, *arrays), self._slice(index, out)
+        block = jnp.where(self._slice(index, is_empty), recomputed, old)
+        return lax.dynamic_update_slice_in_dim(out, block, self._start(index, out), 1)
+
+    def _for_marked_blocks(
+        self, marks: Array, body: Callable[[Array, list[Array]], list[Array]], carry: list[Array]
+    ) -> list[Array]:
+        """Runs `body` on each block with a marked row."""
+        rows = marks.any((0, 2, 3))
+        blocks = jnp.pad(rows, (0, -len(rows) % self.size)).reshape(-1, self.size).any(1)
+        # A replicated array's gradient is summed over devices, so all must run the same blocks.
+        if axes := tuple(frozenset().union(*(varying(marks) - varying(x) for x in carry))):
+            blocks = lax.pmax(blocks, axes)
+        (indices,) = jnp.nonzero(blocks, size=len(blocks))
+        indices = indices.astype(jnp.int32)
+        with jax.named_scope(SCOPE):
+            return lax.fori_loop(0, blocks.sum(), lambda i, carry: body(indices[i], carry), carry)
+
+    def forward(self, out: Array, is_empty: Array, *arrays: Array) -> Array:
+        def body(index: Array, carry: list[Array]) -> list[Array]:
+            return [self._replace_block(index, carry[0], is_empty, *arrays)]
+
+        return self._for_marked_blocks(is_empty, body, [out])[0]
+
+    def in_every_block(self, out: Array, is_empty: Array, *arrays: Array) -> Array:
+        """Computes `forward` in a loop of fixed length, which JAX can differentiate freely."""
+        step = jax.checkpoint(
+            lambda out, index: (self._replace_block(index, out, is_empty, *arrays), None)
+        )
+        return lax.scan(step, out, jnp.arange(-(-out.shape[1] // self.size), dtype=jnp.int32))[0]
+
+    def backward(
+        self, argnums: Sequence[int], cotangent: Array, is_empty: Array, *arrays: Array
+    ) -> list[Array]:
+        """Returns the gradient of `out`, then the gradients of the arrays at `argnums`."""
+        zeros = jnp.zeros_like(cotangent)
+
+        def body(index: Array, totals: list[Array]) -> list[Array]:
+            # Rows that the previous block also covers must not count twice.
+            position = self._start(index, cotangent) + jnp.arange(self.size, dtype=jnp.int32)
+            is_new = (position >= index * self.size)[None, :, None, None]
+            part = jnp.where(
+                self._slice(index, is_empty) & is_new, self._slice(index, cotangent), 0
+            )
+            block = lambda *xs: self._attend_block(index, *replaced(arrays, argnums, xs))
+            _, pullback = jax.vjp(block, *(arrays[i] for i in argnums))
+            return list(map(jnp.add, totals, pullback(part)))
+
+        # Most losses ignore padding, and then this loop does nothing.
+        marks = is_empty & (cotangent != 0).any(3, keepdims=True)
+        grads = self._for_marked_blocks(marks, body, [jnp.zeros_like(arrays[i]) for i in argnums])
+        return [jnp.where(is_empty, zeros, cotangent), *grads]
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that equal layers are traced once.
+def _with_empty_rows(rows: _EmptyRows, out: Array, is_empty: Array, *arrays: Array) -> Array:
+    with_rule = jax.custom_jvp(rows.forward)
+
+    def derivative(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        (out, *fixed), (out_tangent, _, *others) = args, tangents
+        argnums = [i for i, t in enumerate(others) if not isinstance(t, SymbolicZero)]
+
+        def of_differentiated(fixed: Sequence[Array], out: Array, *xs: Array) -> Array:
+            return rows.in_every_block(out, fixed[0], *replaced(fixed[1:], argnums, xs))
+
+        def forward_mode(active: list[Array], *fixed: Array) -> Array:
+            primals = [active[0], *(fixed[1 + i] for i in argnums)]  # It is linear in `out`.
+            return jax.jvp(functools.partial(of_differentiated, fixed), primals, active)[1]
+
+        def backward_by_autodiff(cotangent: Array, *fixed: Array) -> list[Array]:
+            primals = [cotangent, *(fixed[1 + i] for i in argnums)]
+            return list(
+                jax.vjp(functools.partial(of_differentiated, fixed), *primals)[1](cotangent)
+            )
+
+        # The loop in `backward` has a dynamic length, so second derivatives use the fixed one.
+        backward = jax.custom_jvp(functools.partial(rows.backward, argnums))
+        backward.defjvp(lambda xs, ts: (backward(*xs), jax.jvp(backward_by_autodiff, xs, ts)[1]))
+        out_tangent = jnp.zeros_like(out) if isinstance(out_tangent, SymbolicZero) else out_tangent
+        active = [out_tangent, *(others[i] for i in argnums)]
+        return with_rule(*args), linear(forward_mode, backward, active, fixed, like=out)
+
+    with_rule.defjvp(blaming(*blamed())(derivative), symbolic_zeros=True)
+    return with_rule(out, is_empty, *arrays)

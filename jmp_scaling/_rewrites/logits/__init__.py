@@ -1,0 +1,1 @@
+"""Rewrites of an output layer and its loss."""

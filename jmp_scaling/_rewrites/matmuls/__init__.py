@@ -1,0 +1,1 @@
+"""The downcast matmul, and rewrites of dense layers."""

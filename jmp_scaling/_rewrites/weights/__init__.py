@@ -1,0 +1,1 @@
+"""Rewrites of how weights and their gradients are stored and cast."""
