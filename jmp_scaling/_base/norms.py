@@ -4,6 +4,7 @@ A plain sum of squares overflows float32 once values pass about 1e19, and loses 
 1e-19. In those cases the values are divided by a `unit` before they are squared.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -82,9 +83,28 @@ def global_norm(tree: PyTree, *, axis_name: AxisName = None, specs: PyTree = Non
     return measure(tree, as_axes(axis_name), specs).value
 
 
+_known = contextvars.ContextVar[tuple[list[jax.Array], Norm] | None]("known_norm", default=None)
+
+
+def with_known_norm(update: Callable[[PyTree], PyTree], grads: PyTree, norm: Norm) -> PyTree:
+    """Returns `update(grads)`, in which `measure` of these very arrays returns `norm`.
+
+    So one pass serves both the finiteness check and clipping. XLA would merge the two, but on a CPU
+    the optimizer runs inside a `cond`, and XLA merges nothing across that boundary.
+    """
+    token = _known.set((list(filter(is_inexact, jax.tree.leaves(grads))), norm))
+    try:
+        return update(grads)
+    finally:
+        _known.reset(token)
+
+
 def measure(tree: PyTree, axes: Axes = (), specs: PyTree = None) -> Norm:
     """Returns the global norm of a tree whose leaves may be sharded over `axes` in `shard_map`."""
     if not axes:
+        leaves = filter(is_inexact, jax.tree.leaves(tree))
+        if (known := _known.get()) and list(map(id, leaves)) == list(map(id, known[0])):
+            return known[1]
         return measure_scaled(tree, None)
     tracked = is_tracked(axes)
     if specs is None and not tracked:
@@ -120,10 +140,7 @@ def measure_scaled(tree: PyTree, factor: jax.Array | None) -> Norm:
 
 @jax.jit
 def norm_of_parts(parts: list[jax.Array], scale: jax.Array | None) -> Norm:
-    """Returns the norm of real arrays, times `scale`.
-
-    It is jitted so that `_optax/shared_norm.py` can find the call in a jaxpr by name.
-    """
+    """Returns the norm of real arrays, times `scale`."""
     dtype = norm_dtype(parts)
     factor = jnp.ones((), dtype) if scale is None else scale.astype(dtype)
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jmp_scaling._base.identity import identity_primitive
 from jmp_scaling._jax.types import Eqn
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
@@ -18,7 +19,6 @@ MATMUL_SCOPE = "matmul["  # Followed by a matmul's number and "]", in `diagnose`
 QUANTIZED_SCOPE = "fp8_matmul"  # Tells `fp8_kernels` which matmuls were meant to be narrow.
 
 # Labels for `mark`.
-ROUNDED_BY_WRAPPER = "rounded by a wrapper"  # On a 16-bit parameter, in an optimizer's `init`.
 SAVED = "saved"  # Our checkpoint policy always saves marked values for the backward pass.
 UNROUNDED = "unrounded"  # `saved_activations` must not round it.
 ON_DEMAND = "on demand"  # The backward pass must not read this saved value early.
@@ -38,16 +38,6 @@ def recomputed_cast(x: Array, dtype: np.dtype) -> Array:
     return _cast_p.bind(x, call=cast)[0]
 
 
-def _identity(name: str) -> core.Primitive:
-    """Makes a primitive that returns its first operand."""
-    primitive = core.Primitive(name)
-    primitive.def_impl(lambda x, *others, **_: x)
-    primitive.def_abstract_eval(lambda x, *others, **_: x)
-    mlir.register_lowering(primitive, lambda _, x, *others, **params: [x])
-    batching.defvectorized(primitive)
-    return primitive
-
-
 _retyped_p = core.Primitive("retyped")
 _retyped_p.def_impl(lambda x, like: x)
 _retyped_p.def_abstract_eval(lambda x, like: like)
@@ -60,9 +50,7 @@ def typed_like(x: Array, like: Array) -> Array:
     return _retyped_p.bind(x, like)
 
 
-_mark_p = _identity("mark")
-ad.defjvp(_mark_p, lambda tangent, x, label: tangent)
-ad.primitive_transposes[_mark_p] = lambda cotangent, x, label: [cotangent]
+_mark_p = identity_primitive("mark")
 
 
 def mark(x: Array, label: Hashable) -> Array:
@@ -74,7 +62,7 @@ def label_of(eqn: Eqn) -> Hashable:
     return eqn.params["label"] if eqn.primitive is _mark_p else None
 
 
-_probe_p = _identity("probe")
+_probe_p = identity_primitive("probe")
 
 
 def probe(x: Array, number: int, tensor: str) -> Array:
@@ -97,7 +85,7 @@ ad.primitive_transposes[_probe_p] = lambda ct, x, number, tensor: [
 ]
 
 
-_tap_p = _identity("tap")
+_tap_p = identity_primitive("tap")
 
 
 def tap(cotangent: Array, *operands: Array, number: int) -> Array:

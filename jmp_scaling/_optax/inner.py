@@ -4,12 +4,15 @@ A 16-bit parameter is "handled" if a wrapper from `weights.py` takes care of rou
 Wrappers further out must pass such a parameter in as it is stored, and widen all others to float32.
 """
 
+import contextvars
+from collections.abc import Callable
+
 import jax
 import optax
 
 from jmp_scaling._base.tree import PyTree, is_narrow, split, widen
-from jmp_scaling._graph.graph import Graph
-from jmp_scaling._jax.markers import ROUNDED_BY_WRAPPER, label_of, mark
+
+_announced = contextvars.ContextVar[list[object] | None]("announced", default=None)
 
 
 def as_transformation(
@@ -53,33 +56,49 @@ def update_with_optional_args(
     return update_with_optional_args(optimizer, rest, *args, **required)
 
 
-def mark_handled(leaves: list[jax.Array]) -> None:
-    """Marks 16-bit parameters as handled, in the jaxpr of a wrapper's `init`."""
-    for leaf in leaves:
-        if isinstance(leaf, jax.core.Tracer):
-            mark(leaf, ROUNDED_BY_WRAPPER)
+def announce(*things: object) -> None:
+    """Called by a wrapper's `init`, to tell the wrappers around it what its state does not show."""
+    if (found := _announced.get()) is not None:
+        found.extend(things)
+
+
+def announced_by_init(
+    optimizer: optax.GradientTransformation, params: PyTree, traces: Callable[[object], bool]
+) -> list[object]:
+    """Traces `optimizer.init`, and returns what it announces.
+
+    `traces` picks the leaves to trace. One of those that is announced is given by its index.
+    """
+    arrays, rebuild = split(params, traces)
+    found: list[object] = []
+
+    def init(tracers: list[jax.Array]) -> None:
+        traced = rebuild(tracers)
+        token = _announced.set(found)
+        try:
+            optimizer.init(traced)
+        finally:
+            _announced.reset(token)
+        indices = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(traced))}
+        found[:] = [indices.get(id(x)) if isinstance(x, jax.core.Tracer) else x for x in found]
+
+    jax.eval_shape(init, arrays)
+    return found
 
 
 def unhandled_narrow(inner: optax.GradientTransformation, params: PyTree) -> list[bool]:
     """Returns, for each leaf, whether it is a 16-bit parameter that no wrapper in `inner` handles.
 
-    It looks for the marks of `mark_handled` in the jaxpr of `inner.init`, and so follows masks and
-    partitions. The state would not tell, because stochastic rounding stores nothing per parameter.
+    Each wrapper's `init` announces its parameters, so this follows masks and partitions. The state
+    would not tell, because stochastic rounding stores nothing per parameter.
     """
-    narrow, rebuild = split(params, is_narrow)
-    if not narrow:
-        return [False] * len(jax.tree.leaves(params))
-
-    def init(*leaves: jax.Array) -> None:
-        inner.init(rebuild(leaves))
-
-    inputs = Graph(jax.make_jaxpr(init)(*narrow)).inputs[-len(narrow) :]
-    # A mark inside a jitted `init` does not count. Such optimizers have master weights in the
-    # states that users have stored, and that structure must not change.
-    unmarked = (
-        all(label_of(u.eqn) != ROUNDED_BY_WRAPPER or u.inside for u in x.users) for x in inputs
-    )
-    return [is_narrow(p) and next(unmarked) for p in jax.tree.leaves(params)]
+    narrow = [is_narrow(p) for p in jax.tree.leaves(params)]
+    if not any(narrow):
+        return narrow
+    # A jitted `init` has other tracers, so its wrappers do not count. Such optimizers have master
+    # weights in the states that users have stored, and that structure must not change.
+    handled = {x for x in announced_by_init(inner, params, is_narrow) if isinstance(x, int)}
+    return [flag and index not in handled for index, flag in enumerate(narrow)]
 
 
 def params_for(inner: optax.GradientTransformation, params: PyTree) -> PyTree:

@@ -10,13 +10,16 @@ from jax import lax
 
 from jmp_scaling._base.axes import Axes, AxisName, as_axes, is_tracked, vary
 from jmp_scaling._base.branch import run_if
-from jmp_scaling._base.norms import measure_scaled
-from jmp_scaling._base.tree import PyTree, find_nodes, split, strongly_typed, widen
-from jmp_scaling._graph.dataflow import Frame
-from jmp_scaling._jax.markers import label_of, mark
-from jmp_scaling._jax.target import by_target
-from jmp_scaling._optax.inner import as_transformation, check_state, params_for
-from jmp_scaling._optax.shared_norm import with_known_norm
+from jmp_scaling._base.identity import with_lowering_hook
+from jmp_scaling._base.norms import measure_scaled, with_known_norm
+from jmp_scaling._base.tree import PyTree, find_nodes, is_shaped, split, strongly_typed, widen
+from jmp_scaling._optax.inner import (
+    announce,
+    announced_by_init,
+    as_transformation,
+    check_state,
+    params_for,
+)
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale import reads
@@ -134,9 +137,10 @@ class Scaler:
                 "This optimizer has 2 loss scalers, one inside the other, so gradients would be "
                 "unscaled twice. Keep only the outer with_loss_scaling or mixed_precision."
             )
-        scale = init_loss_scale(self.config)
-        mark(scale.scale, self)  # For `find_scaler`.
-        return LossScalingState(scale, jax.tree.map(strongly_typed, inner_state))
+        announce(self)  # For `find_scaler`.
+        return LossScalingState(
+            init_loss_scale(self.config), jax.tree.map(strongly_typed, inner_state)
+        )
 
     def __call__(
         self, updates: PyTree, state: LossScalingState, params: PyTree = None, **extra_args: object
@@ -159,7 +163,7 @@ class Scaler:
         if not is_unknown or reads.may_have_scaled(self._reads_at_start):
             return updates
 
-        def check(_: object = None) -> None:
+        def check() -> None:
             if not reads.may_have_scaled(self._reads_at_start):
                 raise ValueError(
                     "This optimizer divides gradients by its loss scale, but nothing has read that "
@@ -173,7 +177,7 @@ class Scaler:
             check()
             return updates
         # Under `jit` it waits for the lowering, so that `jax.eval_shape` is no error.
-        return rebuild([*by_target(lambda x: [x], check, tracers[0]), *tracers[1:]])
+        return rebuild([with_lowering_hook(tracers[0], check), *tracers[1:]])
 
     def _update(
         self, updates: PyTree, state: LossScalingState, params: PyTree, /, **extra_args: object
@@ -221,8 +225,6 @@ def find_scaler(optimizer: optax.GradientTransformation, params: PyTree) -> Scal
     if isinstance(optimizer.update, Scaler):
         return optimizer.update
 
-    def init(params: PyTree) -> None:
-        optimizer.init(params)
-
-    calls = Frame(jax.make_jaxpr(init)(params)).primitives()
-    return next((x for call in calls if isinstance(x := label_of(call.node.eqn), Scaler)), None)
+    with jax.disable_jit():  # A cached trace of a jitted `init` would announce nothing.
+        announced = announced_by_init(optimizer, params, is_shaped)
+    return next((x for x in announced if isinstance(x, Scaler)), None)

@@ -23,7 +23,7 @@ from jmp_scaling._base.tree import (
     widen,
 )
 from jmp_scaling._formats.rounding import round_nearest, round_stochastic
-from jmp_scaling._optax.inner import as_transformation, mark_handled, unhandled_narrow
+from jmp_scaling._optax.inner import announce, as_transformation, unhandled_narrow
 from jmp_scaling._policy import Policy
 
 
@@ -222,7 +222,7 @@ def with_stochastic_rounding(
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
 
     def init(params: PyTree) -> StochasticRoundingState:
-        mark_handled([p for p in jax.tree.leaves(params) if is_narrow(p)])
+        announce(*(p for p in jax.tree.leaves(params) if is_narrow(p)))
         return StochasticRoundingState(jnp.copy(jax.random.key_data(key)), _init_wide(tx, params))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
@@ -265,13 +265,13 @@ def _run_inner(
 def _init_per_parameter(
     make: Callable[[jax.Array], jax.Array], params: PyTree, chosen: list[bool]
 ) -> PyTree:
-    """Returns a tree of `make(p)` for the chosen parameters, and marks them as handled.
+    """Returns a tree of `make(p)` for the chosen parameters, and announces them as handled.
 
     The other leaves are None.
     """
     leaves, treedef = jax.tree.flatten(params)
     pairs = list(zip(leaves, chosen, strict=True))
-    mark_handled([p for p, take in pairs if take])
+    announce(*(p for p, take in pairs if take))
     return jax.tree.unflatten(treedef, [make(p) if take else None for p, take in pairs])
 
 

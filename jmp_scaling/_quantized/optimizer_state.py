@@ -31,9 +31,9 @@ from jmp_scaling._jax.names import op
 from jmp_scaling._jax.trace import is_input, trace
 from jmp_scaling._jax.types import Eqn
 from jmp_scaling._optax.inner import (
+    announce,
     as_transformation,
     check_state,
-    mark_handled,
     params_for,
     unhandled_narrow,
 )
@@ -86,9 +86,9 @@ def with_quantized_state(
         if not leaves and not isinstance(params, dict | list | tuple):
             # `optax.tree.map_params` passes a placeholder. One leaf takes the place of all scales.
             return QuantizedState(zero, zero, tx.init(params))  # type: ignore[arg-type]
-        # `_packed_init` is jitted, which hides the marks of the wrappers inside. So repeat them.
+        # `_packed_init` is jitted, which hides what the wrappers inside announce. So repeat it.
         pairs = zip(leaves, unhandled_narrow(tx, params), strict=True)
-        mark_handled([p for p, is_unhandled in pairs if is_narrow(p) and not is_unhandled])
+        announce(*(p for p, is_unhandled in pairs if is_narrow(p) and not is_unhandled))
         return QuantizedState(zero, *_packed_init(wide_init, params, min_values))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jmp_scaling._jax.markers import mark
+from jmp_scaling._base.identity import with_lowering_hook
 
 
 class _TracedRead:
@@ -21,6 +21,9 @@ class _TracedRead:
 
     def __init__(self, scale: jax.Array) -> None:
         self.scale = weakref.ref(scale)
+
+    def __call__(self) -> None:
+        """Does nothing. It is a hook only so that the trace holds on to it."""
 
 
 _count = 0
@@ -40,7 +43,7 @@ def note(scale: jax.Array) -> None:
     _count += 1
     if isinstance(scale, jax.core.Tracer) and not _reads_of(scale):
         _traced.add(read := _TracedRead(scale))
-        mark(scale, read)
+        with_lowering_hook(scale, read)
 
 
 def _reads_of(scale: jax.Array) -> list[_TracedRead]:

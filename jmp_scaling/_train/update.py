@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jmp_scaling._base.branch import run_if
-from jmp_scaling._base.norms import measure_scaled
+from jmp_scaling._base.norms import measure_scaled, with_known_norm
 from jmp_scaling._base.tree import (
     PyTree,
     find_nodes,
@@ -23,7 +23,6 @@ from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
 from jmp_scaling._optax.fit import check_fit
 from jmp_scaling._optax.inner import update_with_optional_args
 from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, find_scaler, mixed_precision
-from jmp_scaling._optax.shared_norm import with_known_norm
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import Policy
 from jmp_scaling._scale.access import get_loss_scale
