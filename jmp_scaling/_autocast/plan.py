@@ -169,19 +169,18 @@ class RewrittenCall(Rewrite):
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
         dtypes = _narrowed_weights(eqn, args)
 
-        def rewritten(jaxpr: Jaxpr, plan: Plan) -> Jaxpr:
-            body = functools.partial(interpreter.run, jaxpr, plan, saves)
+        def rewritten(number: int, body: calls.Body) -> Jaxpr:
+            jaxpr, plan = body.jaxpr, self.plans[number]
+            run = functools.partial(interpreter.run, jaxpr, plan, saves)
             how = plan, saves, dtypes
-            return cache.rewritten(jaxpr, how, lambda: calls.retrace(body, jaxpr, dtypes))
+            return cache.rewritten(jaxpr, how, lambda: calls.retrace(run, jaxpr, dtypes))
 
-        bodies = [body.jaxpr for body in calls.bodies(eqn)]
         if versions.is_hijax_call(eqn):
-            body = functools.partial(interpreter.run, bodies[0], self.plans[0], None)
-            return versions.bind_hijax_checkpoint(eqn, args, body)
-        if op(eqn) == Op.SHARD_MAP:
-            return calls.bind_shard_map(eqn, args, lambda: rewritten(bodies[0], self.plans[0]))
-        new_bodies = list(map(rewritten, bodies, self.plans))
-        return calls.bind(eqn, args, calls.with_bodies(eqn, new_bodies))
+            run = functools.partial(
+                interpreter.run, calls.bodies(eqn)[0].jaxpr, self.plans[0], None
+            )
+            return versions.bind_hijax_checkpoint(eqn, args, run)
+        return calls.bind_with_bodies(eqn, args, rewritten)
 
 
 @dataclasses.dataclass(frozen=True)

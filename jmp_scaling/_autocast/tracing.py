@@ -13,11 +13,12 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.quantized import is_quantized
 from jmp_scaling._base.tree import PyTree, is_narrow, structure, widen
+from jmp_scaling._graph.deferred import run_deferred
 from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.trace import Traced, is_input, trace
 from jmp_scaling._jax.types import Jaxpr
 from jmp_scaling._rewrites.weights.cast_after_lookup import with_casts_after_lookups
-from jmp_scaling._rewrites.weights.late_upcast import Stored, run_widened
+from jmp_scaling._rewrites.weights.late_upcast import Upcast
 
 ModelPath = QuantizedPath = str  # Pickled reports look for these two names in this module.
 
@@ -95,8 +96,8 @@ def trace_widened(
 
     @blaming("late_upcast")
     def upcast_late(*xs: Array) -> list[Array]:
-        stored = [Stored(x, is_frozen[n]) if n in is_frozen else x for n, x in enumerate(xs)]
-        return run_widened(traced.jaxpr, stored)
+        stored = [Upcast(x, is_frozen[n]) if n in is_frozen else x for n, x in enumerate(xs)]
+        return run_deferred(traced.jaxpr, stored)
 
     def upcast_first(*xs: Array) -> list[Array]:
         return evaluate(traced.jaxpr, [widen(x) if n in is_frozen else x for n, x in enumerate(xs)])

@@ -179,20 +179,6 @@ def checkpoint_policy(eqn: Eqn) -> object:
     return eqn.params.get("policy")
 
 
-def checkpoint_like(eqn: Eqn, body: Callable[[], PyTree]) -> PyTree:
-    """Calls `body` under a checkpoint with the same policy as a checkpoint equation."""
-    if is_hijax_call(eqn):
-        return versions.bind_hijax_checkpoint(eqn, (), body)
-    prevent_cse = eqn.params["prevent_cse"] is not False  # It may be a flag for each operand.
-    return jax.checkpoint(body, policy=eqn.params["policy"], prevent_cse=prevent_cse)()
-
-
-def scan_like(eqn: Eqn, body: Callable[..., PyTree], carry: PyTree, xs: PyTree) -> PyTree:
-    """Runs `lax.scan` with the length, direction and unrolling of a scan equation."""
-    settings = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    return jax.lax.scan(body, carry, xs, **settings)
-
-
 def bind_varying_alike(eqn: Eqn, args: Sequence[Array]) -> list[Array]:
     """Like `bind`, for operands that vary along more `shard_map` axes than when it was traced."""
     if op(eqn) == Op.VARY:
@@ -200,14 +186,22 @@ def bind_varying_alike(eqn: Eqn, args: Sequence[Array]) -> list[Array]:
     return bind(eqn, varying_alike(*args))
 
 
-def bind_shard_map(eqn: Eqn, args: Sequence[Array], make_body: Callable[[], Jaxpr]) -> list[Array]:
-    """Applies a `shard_map` with a new body, which is traced inside it, where its axes exist."""
+def bind_with_bodies(
+    eqn: Eqn, args: Sequence[Array], make_body: Callable[[int, Body], Jaxpr]
+) -> list[Array]:
+    """Applies a call, a loop or a branch, with `make_body(number, body)` in place of each body."""
 
-    def body(*shards: Array) -> Sequence[Array]:
-        (inner,) = eqn.primitive.get_bind_params(with_bodies(eqn, [make_body()]))["subfuns"]
+    def new_params() -> Params:
+        return with_bodies(eqn, [make_body(*pair) for pair in enumerate(bodies(eqn))])
+
+    if op(eqn) != Op.SHARD_MAP:
+        return bind(eqn, args, new_params())
+
+    def on_shards(*shards: Array) -> Sequence[Array]:  # Its body is traced where its axes exist.
+        (inner,) = eqn.primitive.get_bind_params(new_params())["subfuns"]
         return inner(*shards)
 
-    params = {**eqn.primitive.get_bind_params(eqn.params), "subfuns": (body,)}
+    params = {**eqn.primitive.get_bind_params(eqn.params), "subfuns": (on_shards,)}
     return list(eqn.primitive.bind(*args, **params))
 
 

@@ -4,8 +4,8 @@
 several arrays, because the call goes through JAX's public function for it.
 """
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -31,14 +31,14 @@ def can_call_again(eqn: Eqn) -> bool:
     return op(eqn) in (Op.SCAN, Op.SHARD_MAP)
 
 
-def takes_pytree(eqn: Eqn, position: int) -> bool:
-    """Whether an operand may be a pytree. A carry may not, nor what a `shard_map` splits."""
-    if op(eqn) == Op.SCAN:
-        consts, carry = versions.scan_layout(eqn)
-        return not consts <= position < consts + carry
-    if op(eqn) == Op.WHILE:
-        return position < calls.while_layout(eqn)[1]
-    return op(eqn) != Op.SHARD_MAP or not any(eqn.params["in_specs"][position])
+def is_carried(eqn: Eqn, position: int) -> bool:
+    """Whether an operand is the first value of a loop's carry, which must stay an array."""
+    return position >= calls.fixed_operands(eqn) and not is_scanned(eqn, position)
+
+
+def is_split(eqn: Eqn, position: int) -> bool:
+    """Whether an operand is one that a `shard_map` splits over devices."""
+    return op(eqn) == Op.SHARD_MAP and any(eqn.params["in_specs"][position])
 
 
 def is_scanned(eqn: Eqn, position: int) -> bool:
@@ -47,24 +47,26 @@ def is_scanned(eqn: Eqn, position: int) -> bool:
 
 
 def call_again(
-    eqn: Eqn, operands: Sequence[PyTree], run_body: Callable[[int, Sequence[PyTree]], list[Array]]
-) -> Sequence[Array]:
-    """Applies an equation with `run_body(number, inputs)` in place of each of its bodies."""
-    params, bodies = eqn.params, calls.bodies(eqn)
+    eqn: Eqn, operands: Sequence[PyTree], bodies: Sequence[Callable[..., PyTree]]
+) -> Any:
+    """Applies an equation with these functions in place of its bodies.
 
-    def closure(number: int = 0) -> list[Array]:
-        return run_body(number, [operands[i] for i in bodies[number].positions])
-
+    JAX traces the body of a `jit` or a checkpoint once for each function object.
+    """
+    params, first = eqn.params, bodies[0]
     if op(eqn) == Op.JIT:
-        closure.__name__ = params["name"]
-        return jax.jit(closure)()
+        first.__name__ = params["name"]
+        return jax.jit(first)(*operands)
     if op(eqn) == Op.CHECKPOINT:
-        return calls.checkpoint_like(eqn, closure)
+        if versions.is_hijax_call(eqn):
+            return versions.bind_hijax_checkpoint(eqn, operands, first)
+        prevent_cse = params["prevent_cse"] is not False  # It may be a flag for each operand.
+        return jax.checkpoint(first, policy=params["policy"], prevent_cse=prevent_cse)(*operands)
     if op(eqn) == Op.COND:
-        return lax.switch(operands[0], [functools.partial(closure, n) for n in range(len(bodies))])
+        return lax.switch(operands[0], bodies, *operands[1:])
     if op(eqn) == Op.SHARD_MAP:
         return jax.shard_map(
-            lambda *shards: tuple(run_body(0, shards)),
+            lambda *shards: tuple(first(*shards)),
             mesh=params["mesh"],
             in_specs=tuple(params["in_specs"]),
             out_specs=tuple(params["out_specs"]),
@@ -72,18 +74,19 @@ def call_again(
             check_vma=params["check_vma"],
         )(*operands)
     if op(eqn) == Op.WHILE:
-        first, last = calls.while_layout(eqn)
+        start, end = calls.while_layout(eqn)
         return lax.while_loop(
-            lambda carry: run_body(0, [*operands[:first], *carry])[0],
-            lambda carry: run_body(1, [*operands[first:last], *carry]),
-            list(operands[last:]),
+            lambda carry: first(*operands[:start], *carry)[0],
+            lambda carry: bodies[1](*operands[start:end], *carry),
+            list(operands[end:]),
         )
     start, count = versions.scan_layout(eqn)
 
-    def step(carry: list[Array], xs: list[PyTree]) -> tuple[list[Array], list[Array]]:
-        results = run_body(0, [*operands[:start], *carry, *xs])
+    def step(carry: list[Array], xs: list[PyTree]) -> tuple[list[Array], list[PyTree]]:
+        results = list(first(*operands[:start], *carry, *xs))
         return results[:count], results[count:]
 
+    settings = {name: params[name] for name in ("length", "reverse", "unroll")}
     carry, xs = list(operands[start : start + count]), list(operands[start + count :])
-    carry, ys = calls.scan_like(eqn, step, carry, xs)
+    carry, ys = lax.scan(step, carry, xs, **settings)
     return [*carry, *ys]

@@ -12,18 +12,17 @@ Gain: the attention pattern, which works on one jaxpr at a time, can split the m
 and the whole mask is never in memory.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 from jax import Array
-from jax.extend import core
 
+from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._graph.uses import Use, uses_of_inputs
-from jmp_scaling._jax import calls, closures, matmuls, traits, versions
-from jmp_scaling._jax.evaluate import evaluate, run_equations, variables
+from jmp_scaling._jax import calls, closures, matmuls, traits
+from jmp_scaling._jax.evaluate import evaluate, inputs_of, run, run_equations, variables
 from jmp_scaling._jax.names import CUSTOM_RULES, Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
 from jmp_scaling._jax.versions import is_hijax_call, opened
@@ -53,9 +52,8 @@ def with_masks_made_inside(jaxpr: Jaxpr) -> Jaxpr:
     body, masks = opened(jaxpr), _masks_by_call(jaxpr)
     new_bodies: dict[object, FlatFunction] = {}  # Shared, so that equal layers are traced once.
 
-    def run(*args: Array) -> list[Array]:
-        inputs = [*versions.consts_of(jaxpr), *args]
-        known = dict(zip([*body.constvars, *body.invars], inputs, strict=True))
+    def with_new_calls(*args: Array) -> list[Array]:
+        known = inputs_of(jaxpr, args)
 
         def apply(eqn: Eqn, operands: Sequence[Array]) -> Sequence[Array]:
             if found := masks.get(id(eqn)):
@@ -63,17 +61,22 @@ def with_masks_made_inside(jaxpr: Jaxpr) -> Jaxpr:
                 key = op(eqn), opened(calls.bodies(eqn)[0].jaxpr), found, *mask_vars
                 if key not in new_bodies:
                     new_bodies[key] = _new_body(jaxpr, eqn, found)
-                others = [x for i, x in enumerate(operands) if i not in found.positions]
-                sources = [known[v] for v in found.sources]
-                results = _call(eqn, new_bodies[key], [*sources, *others])
+                # The first mask's place takes the sources of all, and the other places are empty.
+                sources: list[PyTree] = [None] * len(found.positions)
+                sources[0] = [known[v] for v in found.sources]
+                inputs = replaced(operands, found.positions, sources)
+                results = closures.call_again(eqn, inputs, [new_bodies[key]])
+            elif any(map(_has_masks, _matmul_bodies(eqn))):
+                inside = lambda _, body: with_masks_made_inside(body.jaxpr)
+                results = calls.bind_with_bodies(eqn, operands, inside)
             else:
-                results = _with_new_bodies(eqn, operands)
+                results = calls.bind(eqn, operands)
             known.update(zip(eqn.outvars, results, strict=True))
             return results
 
         return run_equations(graph_of(jaxpr).eqns, known, body.outvars, apply)
 
-    return calls.retrace(run, jaxpr)
+    return calls.retrace(with_new_calls, jaxpr)
 
 
 def _matmul_bodies(eqn: Eqn) -> list[Jaxpr]:
@@ -99,17 +102,15 @@ def _masks_by_call(jaxpr: Jaxpr) -> dict[int, _Masks]:
 
 
 def _can_be_rebuilt(eqn: Eqn) -> bool:
-    """Whether `_call` can reproduce all the settings of this call."""
-    if op(eqn) not in (Op.JIT, Op.CHECKPOINT, Op.SCAN) or not _matmul_bodies(eqn):
-        return False
-    return closures.can_call_again(eqn) and not isinstance(eqn.params.get("prevent_cse"), tuple)
+    is_call = op(eqn) in (Op.JIT, Op.CHECKPOINT, Op.SCAN)
+    return is_call and bool(_matmul_bodies(eqn)) and closures.can_call_again(eqn)
 
 
 def _masks_of(call: Eqn, jaxpr: Jaxpr) -> _Masks:
     """Returns the operands that reach an `exp` and a matmul, and are built from small arrays."""
     (inner,) = _matmul_bodies(call)
     uses = uses_of_inputs(inner)
-    count = versions.scan_layout(call)[0] if op(call) == Op.SCAN else len(call.invars)
+    count = calls.fixed_operands(call)
     inputs = graph_of(inner).values(opened(inner).invars[:count])
     positions, eqns, sources = [], set[int](), dict[Atom, None]()
     for position, (atom, value) in enumerate(zip(call.invars, inputs, strict=False)):
@@ -147,52 +148,16 @@ def _equations_for(mask: Atom, jaxpr: Jaxpr) -> tuple[set[int], list[Atom]]:
 
 
 def _new_body(jaxpr: Jaxpr, call: Eqn, masks: _Masks) -> FlatFunction:
-    """Returns the call's body as a function of the masks' sources and then its other inputs."""
-    inner, outer = calls.bodies(call)[0].jaxpr, graph_of(jaxpr)
+    """Returns the call's body, which takes the masks' sources in place of the first mask."""
+    eqns = [graph_of(jaxpr).eqns[index] for index in masks.eqns]
 
-    def body(*args: Array) -> list[Array]:
-        known, rest = dict(zip(masks.sources, args, strict=False)), iter(args[len(masks.sources) :])
-        for eqn in (outer.eqns[index] for index in masks.eqns):
-            operands = [v.val if isinstance(v, core.Literal) else known[v] for v in eqn.invars]
-            known.update(zip(eqn.outvars, calls.bind(eqn, operands), strict=True))
-        inputs = [
-            known[v] if i in masks.positions else next(rest) for i, v in enumerate(call.invars)
-        ]
-        return evaluate(inner, inputs)
+    def body(*inputs: PyTree) -> list[Array]:
+        sources = dict(zip(masks.sources, inputs[masks.positions[0]], strict=True))
+        made = run(eqns, sources, [call.invars[i] for i in masks.positions], calls.bind)
+        return evaluate(calls.bodies(call)[0].jaxpr, replaced(inputs, masks.positions, made))
 
-    def with_nested_calls(*args: Array) -> list[Array]:
-        return evaluate(with_masks_made_inside(jax.make_jaxpr(body)(*args)), args)
+    def with_nested_calls(*inputs: PyTree) -> list[Array]:
+        traced = jax.make_jaxpr(body)(*inputs)
+        return evaluate(with_masks_made_inside(traced), jax.tree.leaves(inputs))
 
-    with_nested_calls.__name__ = calls.function_name(call) or "body"
     return with_nested_calls
-
-
-def _call(eqn: Eqn, body: FlatFunction, args: Sequence[Array]) -> Sequence[Array]:
-    """Calls `body` as `eqn` calls its body. Only the number of leading constants may differ."""
-    params = eqn.params
-    if op(eqn) == Op.JIT:
-        return jax.jit(body)(*args)
-    if op(eqn) == Op.CHECKPOINT:
-        remat = jax.checkpoint(body, policy=params["policy"], prevent_cse=params["prevent_cse"])
-        return remat(*args)
-    consts, count = versions.scan_layout(eqn)
-    start = consts + len(args) - len(eqn.invars)
-    with_consts = functools.partial(body, *args[:start])
-
-    def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = list(with_consts(*carry, *xs))
-        return results[:count], results[count:]
-
-    carry, xs = list(args[start : start + count]), list(args[start + count :])
-    carry, ys = calls.scan_like(eqn, step, carry, xs)
-    return [*carry, *ys]
-
-
-def _with_new_bodies(eqn: Eqn, operands: Sequence[Array]) -> list[Array]:
-    """Binds an equation that is passed no mask, after moving any masks within its bodies."""
-    if not any(map(_has_masks, bodies := _matmul_bodies(eqn))):
-        return calls.bind(eqn, operands)
-    if op(eqn) == Op.SHARD_MAP:
-        return calls.bind_shard_map(eqn, operands, lambda: with_masks_made_inside(bodies[0]))
-    new = list(map(with_masks_made_inside, bodies))
-    return calls.bind(eqn, operands, calls.with_bodies(eqn, new))

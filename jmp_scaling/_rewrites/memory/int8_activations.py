@@ -93,12 +93,9 @@ def _enter(
         for i, result in enumerate(results[:count], start):
             operands[i] = int8_choice.Operand(operands[i].origin.join(result.origin), False)
 
-    def rewritten(body: calls.Body) -> Jaxpr:
+    def rewritten(_: int, body: calls.Body) -> Jaxpr:
         inputs = tuple(operands[i] for i in body.positions)
         new = functools.partial(_run, body.jaxpr, inputs)
         return cache.rewritten(body.jaxpr, (run, inputs), lambda: calls.retrace(new, body.jaxpr))
 
-    bodies = calls.bodies(eqn)
-    if op(eqn) == Op.SHARD_MAP:
-        return calls.bind_shard_map(eqn, args, lambda: rewritten(bodies[0]))
-    return calls.bind(eqn, args, calls.with_bodies(eqn, list(map(rewritten, bodies))))
+    return calls.bind_with_bodies(eqn, args, rewritten)

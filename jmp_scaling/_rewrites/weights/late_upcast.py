@@ -13,110 +13,62 @@ Gain: if the parameters were cast at the start, all of a scan's stacked weights 
 in float32, and so would their gradients.
 """
 
-import collections
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
-from jmp_scaling._jax import cache, calls, matmuls, traits, versions
-from jmp_scaling._jax.evaluate import evaluate, variables
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._graph.deferred import Deferred, Value, as_array
+from jmp_scaling._jax import calls, closures, matmuls, traits
 from jmp_scaling._jax.names import Op, op
-from jmp_scaling._jax.types import Atom, Eqn, Jaxpr
-from jmp_scaling._jax.versions import is_hijax_call, opened
+from jmp_scaling._jax.types import Eqn
 
 
-class Stored(NamedTuple):
-    """A narrow array in place of a float32 value, and whether it is frozen (has no gradient)."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Upcast(Deferred):
+    """Stands for `array.astype(float32)`. It is `frozen` if it gets no gradient."""
 
-    array: jax.Array
-    frozen: bool
+    array: Array
+    frozen: bool = dataclasses.field(metadata={"static": True})
 
+    def compute(self) -> Array:
+        return lax.convert_element_type(self.array, FLOAT32)
 
-Value: TypeAlias = jax.Array | Stored
+    def astype(self, dtype: np.dtype) -> Value:
+        return self if dtype == FLOAT32 else lax.convert_element_type(self.array, dtype)
 
+    def apply_to_first(
+        self, eqn: Eqn, others: Sequence[Array], reaches_call: bool
+    ) -> list["Upcast"] | None:
+        is_move = op(eqn) in traits.REARRANGEMENTS or traits.only_adds_or_drops_unit_axes(eqn)
+        if not is_move and not (op(eqn) == Op.GATHER and self.frozen):
+            return None
+        frozen = self.frozen or op(eqn) == Op.STOP_GRADIENT
+        return [Upcast(x, frozen) for x in calls.bind_varying_alike(eqn, [self.array, *others])]
 
-def run_widened(jaxpr: Jaxpr, args: Sequence[Value]) -> list[jax.Array]:
-    """Returns the results of a jaxpr, some of whose float32 inputs are given as `Stored`."""
-    body = opened(jaxpr)
-    uses = collections.Counter(variables(v for eqn in body.eqns for v in eqn.invars))
-    uses.update(variables(body.outvars))
+    def apply(self, eqn: Eqn, operands: Sequence[Value]) -> Array | None:
+        """Gives a dot the 16-bit array. Its other operand stays float32, so the result does too."""
+        if op(eqn) not in (Op.DOT, Op.RAGGED_DOT) or matmuls.requested_precision(eqn):
+            return None
+        position = 1 if operands[1] is self else 0
+        if eqn.invars[1 - position].aval.dtype != FLOAT32 or self.array.dtype.itemsize != 2:
+            return None
+        if position == 0 and isinstance(operands[1], Deferred):
+            return None  # The right operand is more likely to be the weight.
+        pairs = enumerate(zip(operands, eqn.invars, strict=True))
+        args = [self.array if i == position else as_array(x, v.aval) for i, (x, v) in pairs]
+        return matmuls.Product.of(eqn)(*args, dtype=eqn.outvars[0].aval.dtype)
 
-    def widen_if_reused(values: Sequence[Value], atoms: Sequence[Atom]) -> list[Value]:
-        pairs = zip(values, atoms, strict=True)
-        return [_widened(x) if uses[v] > 1 and not _is_frozen(x) else x for x, v in pairs]
+    def passed_to(self, call: Eqn, position: int) -> "Upcast | None":
+        # The iterations of a loop, or the devices of a `shard_map`, add up its gradient.
+        is_summed = op(call) in (Op.SCAN, Op.WHILE, Op.SHARD_MAP)
+        is_safe = self.frozen or not is_summed or closures.is_scanned(call, position)
+        return self if is_safe and not closures.is_carried(call, position) else None
 
-    def apply(eqn: Eqn, operands: list[Value]) -> Sequence[Value]:
-        if any(isinstance(x, Stored) for x in operands):
-            return widen_if_reused(_bind(eqn, operands), eqn.outvars)
-        return calls.bind(eqn, list(map(_unwrapped, operands)))
-
-    return list(map(_widened, evaluate(jaxpr, widen_if_reused(args, body.invars), apply)))
-
-
-def _widened(x: Value) -> jax.Array:
-    return lax.convert_element_type(x.array, jnp.float32) if isinstance(x, Stored) else x
-
-
-def _unwrapped(x: Value) -> jax.Array:
-    return x.array if isinstance(x, Stored) else x
-
-
-def _is_frozen(x: Value) -> bool:
-    return isinstance(x, Stored) and x.frozen
-
-
-def _bind(eqn: Eqn, operands: list[Value]) -> Sequence[Value]:
-    """Runs an equation that has a `Stored` operand, and casts only the operands that need it."""
-    kind, is_frozen = op(eqn), _is_frozen(operands[0])
-    if kind in traits.REARRANGEMENTS or (kind == Op.GATHER and is_frozen):
-        results = calls.bind(eqn, list(map(_unwrapped, operands)))
-        return [Stored(x, is_frozen or kind == Op.STOP_GRADIENT) for x in results]
-    if kind in (Op.DOT, Op.RAGGED_DOT) and (narrow := _narrow_operand(eqn, operands)) is not None:
-        args = [_unwrapped(x) if i == narrow else _widened(x) for i, x in enumerate(operands)]
-        return [matmuls.Product.of(eqn)(*args, dtype=eqn.outvars[0].aval.dtype)]
-    if kind in (Op.JIT, Op.CHECKPOINT, Op.SCAN, Op.COND, Op.SHARD_MAP) and not is_hijax_call(eqn):
-        inputs = [x if _can_pass_narrow(eqn, i, x) else _widened(x) for i, x in enumerate(operands)]
-        return _bind_call(eqn, inputs)
-    return calls.bind(eqn, list(map(_widened, operands)))
-
-
-def _narrow_operand(eqn: Eqn, operands: list[Value]) -> int | None:
-    """Returns the position of the operand that a dot can take in 16 bits, if there is one.
-
-    The other operand stays float32, so the result does too.
-    """
-    if matmuls.requested_precision(eqn) or any(v.aval.dtype != jnp.float32 for v in eqn.invars[:2]):
-        return None
-    stored = (i for i in (1, 0) if isinstance(operands[i], Stored))
-    return next((i for i in stored if _unwrapped(operands[i]).dtype.itemsize == 2), None)
-
-
-def _can_pass_narrow(eqn: Eqn, position: int, x: Value) -> bool:
-    """Whether a call's operand can stay narrow inside the call."""
-    if op(eqn) == Op.SCAN:
-        consts, carry = versions.scan_layout(eqn)
-        return position >= consts + carry or (position < consts and _is_frozen(x))
-    return op(eqn) != Op.SHARD_MAP or _is_frozen(x)  # Its devices would add up narrow gradients.
-
-
-def _bind_call(eqn: Eqn, operands: list[Value]) -> list[jax.Array]:
-    """Runs a call, a scan or a branch, with its bodies traced again for the narrow operands."""
-
-    def retraced(body: calls.Body) -> Jaxpr:
-        given = [operands[i] for i in body.positions]
-        kinds = tuple((x.array.dtype, x.frozen) if isinstance(x, Stored) else None for x in given)
-
-        def run(*xs: jax.Array) -> list[jax.Array]:
-            pairs = zip(xs, kinds, strict=True)
-            return run_widened(body.jaxpr, [Stored(x, k[1]) if k else x for x, k in pairs])
-
-        dtypes = [k and k[0] for k in kinds]
-        return cache.rewritten(body.jaxpr, kinds, lambda: calls.retrace(run, body.jaxpr, dtypes))
-
-    args, bodies = list(map(_unwrapped, operands)), calls.bodies(eqn)
-    if op(eqn) == Op.SHARD_MAP:
-        return calls.bind_shard_map(eqn, args, lambda: retraced(bodies[0]))
-    return calls.bind(eqn, args, calls.with_bodies(eqn, list(map(retraced, bodies))))
+    @property
+    def can_be_shared(self) -> bool:
+        return self.frozen

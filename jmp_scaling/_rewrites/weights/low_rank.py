@@ -18,6 +18,7 @@ from jmp_scaling._graph.deferred import Deferred, Value, as_array, like, move
 from jmp_scaling._jax import calls, matmuls, traits
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn
+from jmp_scaling._rewrites.weights.late_upcast import Upcast
 
 _RANK = -1  # The label of the axis that the two factors share.
 SCALINGS = frozenset({Op.MULTIPLY, Op.DIVIDE, "neg"})
@@ -209,24 +210,6 @@ class Sum(_Update):
         return Sum(term(self.left), term(self.right))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Widened(Deferred):
-    """A frozen 16-bit weight that was cast to float32 only so that an update could be added."""
-
-    array: Array
-
-    @classmethod
-    def of_cast(cls, eqn: Eqn, operands: Sequence[Array]) -> "Widened":
-        return cls(operands[0])
-
-    def compute(self) -> Array:
-        return self.array.astype(jnp.float32)
-
-    def astype(self, dtype: np.dtype) -> Value:
-        return self if dtype == jnp.float32 else self.array.astype(dtype)
-
-
 def _computed(x: Value) -> Array:
     return x.compute() if isinstance(x, Deferred) else x
 
@@ -238,9 +221,10 @@ def _product(eqn: Eqn, weight: Value, position: int, others: Sequence[Array]) ->
         return left + right
     if isinstance(weight, LowRank) and (found := weight.product(eqn, position, others)) is not None:
         return found
-    if isinstance(weight, Widened) and op(eqn) == Op.DOT and not matmuls.requested_precision(eqn):
-        operands = [*others[:position], weight.array, *others[position:]]
-        return matmuls.Product.of(eqn)(*operands, dtype=eqn.outvars[0].aval.dtype)
+    if isinstance(weight, Upcast):
+        product = weight.apply(eqn, [*others[:position], weight, *others[position:]])
+        if product is not None:
+            return product
     whole = like(_computed(weight), eqn.invars[position].aval)
     return calls.bind(eqn, [*others[:position], whole, *others[position:]])[0]
 

@@ -16,9 +16,10 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
+from jmp_scaling._base.tree import PyTree
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.graph import graph_of
-from jmp_scaling._jax import calls, versions
+from jmp_scaling._jax import calls, closures, versions
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn, FlatFunction
 
@@ -34,19 +35,12 @@ def scan_with_narrow_gradients(
     scan: Eqn, body: FlatFunction, args: Sequence[Array], stacks: Sequence[int]
 ) -> list[Array]:
     """Runs a scan with a new body, and with bfloat16 gradients for the operands at `stacks`."""
-    consts, carried = versions.scan_layout(scan)
 
-    def step(
-        carry: list[Array], slices: tuple[list[Array], dict[int, Array]]
-    ) -> tuple[list[Array], list[Array]]:
-        xs, narrow = slices
-        operands = enumerate([*args[:consts], *carry, *xs])
-        results = body(*(_derived_via(x, narrow[i]) if i in narrow else x for i, x in operands))
-        return list(results[:carried]), list(results[carried:])
+    def step(*inputs: PyTree) -> Sequence[Array]:
+        return body(*(_derived_via(*x) if i in stacks else x for i, x in enumerate(inputs)))
 
-    slices = list(args[consts + carried :]), {i: args[i].astype(BFLOAT16) for i in stacks}
-    carry, ys = calls.scan_like(scan, step, list(args[consts : consts + carried]), slices)
-    return [*carry, *ys]
+    operands = [(x, x.astype(BFLOAT16)) if i in stacks else x for i, x in enumerate(args)]
+    return closures.call_again(scan, operands, [step])
 
 
 @jax.custom_jvp

@@ -14,6 +14,8 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
+from jax import Array
+
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32
 from jmp_scaling._graph import dataflow, parts
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
@@ -21,9 +23,10 @@ from jmp_scaling._graph.deferred import FLOATS, Sites
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._rewrites.weights import low_rank
-from jmp_scaling._rewrites.weights.low_rank import LowRank, Widened
+from jmp_scaling._rewrites.weights.late_upcast import Upcast
+from jmp_scaling._rewrites.weights.low_rank import LowRank
 from jmp_scaling._roles.provenance import Input, Kind, Provenance, find_provenance
 
 # The dots that a value is a linear function of, each with whether a weight has been added to it.
@@ -73,6 +76,11 @@ def _widens(cast: Node) -> bool:
     return not cast.inside and before in (BFLOAT16, FLOAT16) and after == FLOAT32
 
 
+def _frozen_upcast(cast: Eqn, operands: Sequence[Array]) -> Upcast:
+    """Defers the cast of a 16-bit weight that is made only so that an update can be added."""
+    return Upcast(operands[0], frozen=True)
+
+
 def _are_parameters(factors: Sequence[Provenance]) -> bool:
     return all(f.copy_of and all(x.is_parameter for x in f.copy_of) for f in factors)
 
@@ -112,7 +120,7 @@ def _is_thin(dot: Call, multiplier: Provenance, sources: Facts[Provenance]) -> b
 
 def _sites(frame: Frame, found: Collection[Call]) -> Sites:
     nodes = (node for owner, node in found if owner is frame)
-    own = {id(x.eqn): LowRank.of_dot if x.op == Op.DOT else Widened.of_cast for x in nodes}
+    own = {id(x.eqn): LowRank.of_dot if x.op == Op.DOT else _frozen_upcast for x in nodes}
     inside = {
         id(node.eqn): [_sites(body, found) for body in bodies]
         for node, bodies in frame.bodies.items()

@@ -19,7 +19,7 @@ from jmp_scaling._base.axes import vary
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
-from jmp_scaling._jax import calls, sources, versions
+from jmp_scaling._jax import calls, closures, sources, versions
 from jmp_scaling._jax.evaluate import inputs_of, run_equations
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn
@@ -161,7 +161,7 @@ class _Evaluation:
             return self._scan(node.eqn, body, args, given)
         if node.op == Op.JIT:
             return self.run(body, args, given)
-        return calls.checkpoint_like(node.eqn, lambda: self.run(body, args, given))
+        return closures.call_again(node.eqn, [], [lambda: self.run(body, args, given)])
 
     def _scan(
         self, eqn: Eqn, body: Frame, args: _Arrays, given: _Results
@@ -172,13 +172,14 @@ class _Evaluation:
         def live(arrays: _Arrays) -> _Arrays:
             return [x if keep else None for x, keep in zip(arrays, is_live, strict=False)]
 
-        def step(carry: _Arrays, xs: tuple[_Arrays, _Results]) -> tuple[_Arrays, Any]:
-            results, tapped = self.run(body, [*args[:start], *carry, *xs[0]], xs[1])
-            return live(results)[:count], (live(results)[count:], tapped)
+        def step(*inputs: Any) -> list[Any]:
+            results, tapped = self.run(body, inputs[:-1], inputs[-1])
+            return [*live(results), tapped]
 
         first = live(_filled(args[start:end], body.inputs[start:end]))
-        last, (stacked, tapped) = calls.scan_like(eqn, step, first, (args[end:], given))
-        return [*last, *stacked], tapped
+        operands = [*args[:start], *first, *args[end:], given]
+        *results, tapped = closures.call_again(eqn, operands, [step])
+        return results, tapped
 
     def _marks(self, frame: Frame, node: Node) -> list[int]:
         """Returns the numbers of the tapped and given nodes among a node and its bodies."""
