@@ -11,7 +11,7 @@ from jmp_scaling._jax import matmuls, sources, traits
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._policy import recipe_of
-from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul, LoweredMatmul, ScaledMatmul
+from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul, HalfMatmul, ScaledMatmul
 from jmp_scaling._rewrites.matmuls.fused_quantization import in_gpu_form
 from jmp_scaling._roles.matmul import Identity, Matmul
 from jmp_scaling._roles.provenance import Kind
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
         cautious: Whether only an accuracy heuristic kept it out of the policy's format.
     """
 
-    rewrite: LoweredMatmul | None
+    rewrite: DowncastMatmul | None
     reason: str
     impossible: bool = False
     why_wide: str | None = None

@@ -24,7 +24,7 @@ from jmp_scaling._jax.trace import is_input, trace
 from jmp_scaling._jax.types import Eqn, Jaxpr
 from jmp_scaling._rewrites import matching
 from jmp_scaling._rewrites.interface import Context, Match, Plan, Rewrite, Subgraph
-from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
+from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul
 from jmp_scaling._rewrites.memory import rematerialization
 from jmp_scaling._rewrites.memory.rematerialization import SavePolicy
 from jmp_scaling._rewrites.weights import scan_gradients, scan_weights
@@ -61,7 +61,7 @@ class Planner:
 
     def choose(self, matmul: Matmul) -> Choice:
         choice = choose(matmul, self.options, self.small)
-        if isinstance(choice.rewrite, LoweredMatmul):
+        if isinstance(choice.rewrite, DowncastMatmul):
             rounded = self._rounded_gradients(matmul, choice.rewrite)
             # In a scan, the gradient is written into a stack, so the stack's dtype decides.
             if matmul.location.repeats != 1:
@@ -73,7 +73,7 @@ class Planner:
 
     def _rounded_gradients(self, matmul: Matmul, rewrite: Rewrite | None) -> tuple[int, ...]:
         """Returns the weights of a matmul whose gradients a GPU may keep in bfloat16."""
-        if not isinstance(rewrite, LoweredMatmul) or rewrite.recipe.result != BFLOAT16:
+        if not isinstance(rewrite, DowncastMatmul) or rewrite.recipe.result != BFLOAT16:
             return ()
         if "bfloat16_gradients" not in self.options.rewrites or not is_probably_on_gpu(matmul.mesh):
             return ()

@@ -6,7 +6,10 @@ returned. So code that hands JAX such a function also records `blamed()`, and re
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
 
 _OPENING = "This happened in jmp_scaling's rewrite"
 _blamed = contextvars.ContextVar[tuple[str, ...]]("blamed", default=())
@@ -35,3 +38,12 @@ def blaming(*names: str) -> Iterator[None]:
 def blamed() -> tuple[str, ...]:
     """Returns the names of the rewrites that are being planned or applied."""
     return _blamed.get()
+
+
+def with_derivative(
+    fn: Callable[..., Any], rule: Callable[..., Any], symbolic_zeros: bool = True
+) -> Callable[..., Any]:
+    """Returns `fn` with a `custom_jvp` rule, whose errors name the rewrites being applied now."""
+    with_rule = jax.custom_jvp(fn)
+    with_rule.defjvp(blaming(*blamed())(rule), symbolic_zeros=symbolic_zeros)
+    return with_rule

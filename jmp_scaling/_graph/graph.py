@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
 from jmp_scaling._jax import calls, matmuls, traits
-from jmp_scaling._jax.evaluate import variables
+from jmp_scaling._jax.evaluate import reached_from, variables
 from jmp_scaling._jax.names import LOGSUMEXP_FUNCTION, SOFTMAX_FUNCTION, Op, op
 from jmp_scaling._jax.types import Atom, Eqn, Jaxpr, OpenJaxpr, Shape
 from jmp_scaling._jax.versions import opened
@@ -66,6 +66,13 @@ class Value:
     def made_by(self, *ops: str) -> "Node | None":
         """Returns its maker, if that is one of these operations."""
         return self.maker if self.maker and self.maker.op in ops else None
+
+    def before(self, *ops: str) -> "Value":
+        """Walks back along first operands for as long as it meets these operations."""
+        value = self
+        while node := value.made_by(*ops):
+            value = node.inputs[0]
+        return value
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -218,8 +225,5 @@ def depend_on_inputs(jaxpr: Jaxpr) -> list[bool]:
     optimizer states follows from this answer, so it must not become more precise.
     """
     body = opened(jaxpr)
-    reached = set(body.invars)
-    for eqn in body.eqns:
-        if not reached.isdisjoint(variables(eqn.invars)):
-            reached.update(eqn.outvars)
+    reached = reached_from(body.eqns, body.invars)
     return [not reached.isdisjoint(variables([v])) for v in body.outvars]

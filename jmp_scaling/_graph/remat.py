@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import PyTree, replaced, split
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._jax import calls, versions
@@ -49,15 +49,12 @@ def checkpoint(
         linearize = jax.linearize
     else:
         linearize = functools.partial(_linearize, saves)
-    with_rule = jax.custom_jvp(fn)
 
     def needs_barrier(x: object) -> bool:
         if not isinstance(x, jax.core.Tracer):
             return False
         return x.dtype.itemsize >= 4 or x.shape not in outside_barrier
 
-    @functools.partial(with_rule.defjvp, symbolic_zeros=True)
-    @blaming(*blamed())
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         active = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
         results, linear = linearize(
@@ -79,7 +76,7 @@ def checkpoint(
             for result, tangent, nonzero in zip(results, out_tangents, is_nonzero, strict=True)
         ]
 
-    return with_rule(*args)
+    return with_derivative(fn, derivative)(*args)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -151,9 +151,8 @@ def mask_operand(node: Node) -> int | None:
     """
     if node.op == Op.MULTIPLY and node.outputs[0].is_float and not node.eqn.params.get("out_dtype"):
         for position, x in enumerate(node.inputs):
-            while placed := x.made_by(*traits.PLACEMENTS):
-                x = placed.inputs[0]
-            if (convert := x.made_by(Op.CONVERT)) and convert.inputs[0].aval.dtype == bool:
+            convert = x.before(*traits.PLACEMENTS).made_by(Op.CONVERT)
+            if convert and convert.inputs[0].aval.dtype == bool:
                 return position
     return None
 

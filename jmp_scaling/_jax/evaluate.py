@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from jax.extend import core
@@ -117,12 +117,30 @@ def variables(atoms: Iterable[Atom]) -> list[Atom]:
     return [v for v in atoms if not isinstance(v, core.Literal)]
 
 
+def needed_for(
+    eqns: Sequence[Eqn], outputs: Sequence[Atom], known: Container[Atom] = ()
+) -> list[Eqn]:
+    """Returns the equations that lead from the inputs and the `known` variables to `outputs`."""
+    wanted, needed = set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        if any(v in wanted and v not in known for v in eqn.outvars):
+            needed.append(eqn)
+            wanted.update(variables(eqn.invars))
+    return needed[::-1]
+
+
+def reached_from(eqns: Sequence[Eqn], sources: Iterable[Atom]) -> set[Atom]:
+    """Returns `sources` and what is computed from them. A call's results depend on all operands."""
+    reached = set(sources)
+    for eqn in eqns:
+        if not reached.isdisjoint(variables(eqn.invars)):
+            reached.update(eqn.outvars)
+    return reached
+
+
 def only_for_outputs(jaxpr: Jaxpr) -> core.ClosedJaxpr:
     """Removes the equations that no output needs, including those with effects."""
     body = opened(jaxpr)
-    needed, kept = set(variables(body.outvars)), []
-    for eqn in reversed(body.eqns):
-        if not needed.isdisjoint(eqn.outvars):
-            kept.append(eqn)
-            needed.update(variables(eqn.invars))
-    return core.ClosedJaxpr(body.replace(eqns=kept[::-1]), consts_of(jaxpr))
+    return core.ClosedJaxpr(
+        body.replace(eqns=needed_for(body.eqns, body.outvars)), consts_of(jaxpr)
+    )

@@ -1,7 +1,7 @@
 """Groups of primitives that behave alike, and small questions about one equation."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import jax.numpy as jnp
 
@@ -17,6 +17,31 @@ REARRANGEMENTS = PLACEMENTS | frozenset(
     all_gather dynamic_slice reshape rev slice split squeeze stop_gradient transpose unstack
     """.split()
 )
+
+# These reorder the axes of their operand, or repeat it along new ones.
+LAYOUT = PLACEMENTS | {Op.BROADCAST, Op.RESHAPE, Op.SQUEEZE, Op.TRANSPOSE}
+LAYOUT_OR_CAST = LAYOUT | {Op.CONVERT}
+SUMS = frozenset({Op.ADD, Op.SUBTRACT, "add_any"})
+# These are linear in all their operands together.
+ADDITIVE = (
+    REARRANGEMENTS
+    | LAYOUT_OR_CAST
+    | SUMS
+    | frozenset("concatenate cumsum name neg pad psum psum_invariant reduce_sum stack".split())
+)
+# These are linear in the operands given here. Their other operands are indices or predicates.
+SELECTIONS: dict[str, slice] = {
+    Op.SELECT: slice(1, None),
+    Op.GATHER: slice(1),
+    Op.DYNAMIC_SLICE: slice(1),
+    Op.DYNAMIC_UPDATE_SLICE: slice(2),
+    Op.SCATTER: slice(0, 3, 2),
+    "scatter-add": slice(0, 3, 2),
+}
+COLLECTIVES = frozenset({"all_gather", "psum", "psum_invariant"})
+INEQUALITIES = frozenset({"lt", "le", "gt", "ge"})
+COMPARISONS = INEQUALITIES | {Op.EQUAL, Op.NOT_EQUAL}
+RANDOM_DRAWS = frozenset({"random_bits", "random_split", "random_fold_in"})
 ELEMENTWISE = PLACEMENTS | frozenset(
     """
     abs add add_any and atan clamp convert_element_type cos div eq erf erfc exp exp2 expm1 floor ge
@@ -36,6 +61,17 @@ MAKE_RANDOM_BITS = frozenset({"random_wrap", "random_seed", "random_fold_in", "t
 RESCALINGS = frozenset({Op.MULTIPLY, Op.DIVIDE, Op.SELECT, Op.CONVERT, Op.BROADCAST})
 # What may stand between a softmax and the matmul that reads its weights: layout and dropout.
 WEIGHT_PRESERVING = RESCALINGS | {Op.TRANSPOSE, Op.RESHAPE, Op.SQUEEZE}
+
+
+def is_linear(eqn: Eqn, operands: Collection[int]) -> bool:
+    """Whether a primitive is linear in these operands together, apart from a term without them."""
+    if op(eqn) in (Op.CONVERT, Op.DIVIDE):
+        return set(operands) <= {0} and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)
+    if op(eqn) in (Op.MULTIPLY, Op.DOT):
+        return len(operands) <= 1
+    if op(eqn) in SELECTIONS:
+        return set(operands) <= set(range(len(eqn.invars))[SELECTIONS[op(eqn)]])
+    return op(eqn) in ADDITIVE
 
 
 def has_partial_sums(eqn: Eqn) -> bool:

@@ -29,7 +29,8 @@ def saved_bytes(call: AnalyzedCall, plan: Plan, first_argument: PyTree) -> int |
 
     try:
         body = opened(jax.make_jaxpr(residuals)(*consts, *inputs))
-    except Exception:  # A function for inference, such as one with a callback, needs no derivative.
+    except (ValueError, TypeError, NotImplementedError):
+        # JAX has no derivative of a callback or a while loop, and inference needs none.
         return None
     kept = set(variables(body.outvars)).difference(body.invars, body.constvars)
     total = sum(v.aval.size * v.aval.dtype.itemsize for v in kept)

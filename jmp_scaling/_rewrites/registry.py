@@ -36,7 +36,6 @@ _MODULES = [
     "matmuls.stream_sums",
     "matmuls.biases",
     "memory.gated_products",
-    "memory.saved_sums",
     "weights.recomputed_weights",
     # Inside the loops over blocks.
     "logits.online_softmax",

@@ -16,8 +16,6 @@ from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
 
-_ORDER_TESTS = frozenset({"lt", "le", "gt", "ge"})
-
 
 def find_loop_controls(frame: Frame) -> Facts[bool]:
     """Marks the values from which floating arithmetic leads to a loop's comparison."""
@@ -42,6 +40,6 @@ def _transfer(_: Frame, node: Node, results: list[bool]) -> list[bool]:
     decides = [x for x, flag in zip(node.outputs, results, strict=True) if flag]
     if not decides or node.op in traits.ORDERINGS:  # A beam search ranks its scores.
         return [False] * len(node.inputs)
-    if node.op in _ORDER_TESTS or any(x.is_inexact for x in decides):
+    if node.op in traits.INEQUALITIES or any(x.is_inexact for x in decides):
         return [x.is_inexact for x in node.inputs]
     return [getattr(x.aval, "dtype", None) == jnp.bool_ for x in node.inputs]

@@ -20,11 +20,6 @@ from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 
 MOST_HARMLESS_STEPS = 4  # So few roundings cost no more than those of an ordinary layer.
-_ADDITIVE = traits.REARRANGEMENTS | {
-    *(Op.ADD, Op.SUBTRACT, Op.SELECT, Op.CONVERT, Op.BROADCAST, Op.REDUCE_SUM, Op.CONCATENATE),
-    *(Op.PAD, Op.DYNAMIC_UPDATE_SLICE, Op.SCATTER, Op.GATHER, Op.CHECKPOINT_NAME),
-    *("neg", "add_any", "psum", "psum_invariant", "stack", "scatter-add"),
-}
 
 
 class Recurrences(NamedTuple):
@@ -56,7 +51,8 @@ def find_recurrences(frame: Frame, weight_of: Mapping[Call, Hashable]) -> Recurr
 
     def linear_in(frame: Frame, node: Node, operands: list[int]) -> list[int]:
         """Transfers the matmuls whose results reach a value through linear operations alone."""
-        found = _union(operands) if node.op in _ADDITIVE else 0
+        is_additive = node.op in traits.ADDITIVE or node.op in traits.SELECTIONS
+        found = _union(operands) if is_additive else 0
         if node.op in (Op.MULTIPLY, Op.DIVIDE) or matmuls.is_matmul(node.eqn):
             # A product is linear in one factor unless the other depends on the same state, as a
             # norm's scale or an LSTM's gate does.

@@ -35,8 +35,7 @@ _NONLINEAR = -math.inf
 _FACTOR_ONLY = 1e9  # It has degree 0 in a product, and is no term of a sum, as an epsilon is not.
 _UNSCALED = _Degrees({0, _FACTOR_ONLY})
 _HIGHEST_DEGREE = 4  # So that a loop's facts stop growing.
-_COMPARISONS = {Op.MINIMUM, Op.MAXIMUM, "clamp", "gt", "ge", "lt", "le"}
-_SUMS = {Op.ADD, Op.SUBTRACT, "add_any"}
+_COMPARISONS = traits.INEQUALITIES | {Op.MINIMUM, Op.MAXIMUM, "clamp"}
 _JOINS = {Op.CONCATENATE, "stack", Op.DYNAMIC_UPDATE_SLICE, Op.SCATTER}
 _CURVED = frozenset("atan cos erf exp expm1 floor log log1p logistic round sin tanh".split())
 # Smaller constants guard a division, and larger ones saturate a cast. Neither is a clip limit.
@@ -123,7 +122,7 @@ def _degrees_of_result(node: Node, operands: list[_Degrees]) -> _Degrees:
         return _Degrees({0 if node.op == "sign" else _FACTOR_ONLY})
     if _UNKNOWN in every:
         return _Degrees({_UNKNOWN})
-    if node.op in _SUMS or node.op == Op.SELECT:
+    if node.op in traits.SUMS or node.op == Op.SELECT:
         return every
     if node.op in _CURVED:
         return _Degrees({_NONLINEAR if scaled else 0})

@@ -15,14 +15,14 @@ from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._formats.format import FLOAT16
 from jmp_scaling._measure.rule_patterns import patterns_for
 from jmp_scaling._policy import Policy, get_policy, recipe_of
-from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
+from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul
 from jmp_scaling._roles.matmul import Matmul
 
 
 class Alternative(NamedTuple):
     """How a matmul could run (None is as written), and the policy that a rule names to get that."""
 
-    rewrite: LoweredMatmul | None
+    rewrite: DowncastMatmul | None
     policy: str
 
     @property
@@ -58,7 +58,7 @@ class Alternatives:
 
         A matmul that a user's rule or scope covers has only one alternative.
         """
-        found: dict[LoweredMatmul | None, str] = {}
+        found: dict[DowncastMatmul | None, str] = {}
         small = self.call.planner.small
         for name, policy in self.candidates.items():
             options = dataclasses.replace(self.call.planner.options, policy=policy)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._policy import Policy, recipe_of
-from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
+from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul
 from jmp_scaling._roles.matmul import Matmul
 
 # The 16-bit FLOPs that a chip does while it moves one byte, at 78% and 92% of its published peaks.
@@ -44,7 +44,7 @@ class Costs:
         rate = A100_FLOPS_PER_BYTE if scaled == {"int8"} else H100_FLOPS_PER_BYTE
         return cls(rate, sum(1 << number for number in trained), batch_factor)
 
-    def of(self, matmul: Matmul, rewrite: LoweredMatmul | None) -> float:
+    def of(self, matmul: Matmul, rewrite: DowncastMatmul | None) -> float:
         """Returns the time of a matmul and of the backward products that it needs."""
         # Each product reads two of `(lhs, rhs, result)`, listed by position, and writes the third.
         products = [(0, 1)]

@@ -14,7 +14,7 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._measure.passes import Passes, relative_errors
 from jmp_scaling._measure.sensitivity import squared_errors
-from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
+from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul
 
 # By the operands' bits, the error of a typical matmul. It stands in where none can be estimated.
 _TYPICAL_ERRORS = {16: 0.003, 8: 0.04, 4: 0.15}
@@ -46,7 +46,7 @@ class ErrorMeter:
         self._advance, self._done = advance, 0
         self._reference: tuple[int, list[jax.Array]] = -1, []  # Of one batch, by its index.
 
-    def estimates(self, rewrites: Sequence[Sequence[LoweredMatmul | None]]) -> list[np.ndarray]:
+    def estimates(self, rewrites: Sequence[Sequence[DowncastMatmul | None]]) -> list[np.ndarray]:
         """Returns, for each matmul, the squared relative error that each rewrite alone would cause.
 
         That is a mean over the batches. A rewrite of None leaves the matmul as written.
@@ -60,7 +60,7 @@ class ErrorMeter:
             found.append({number: x / size**2 for number, x in errors.items()})
             self._count_pass()
 
-        def estimate(number: int, rewrite: LoweredMatmul | None) -> float:
+        def estimate(number: int, rewrite: DowncastMatmul | None) -> float:
             if rewrite is None:
                 return 0.0
             if number not in found[0]:

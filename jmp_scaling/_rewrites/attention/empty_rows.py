@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jmp_scaling._base.axes import varying, varying_alike
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.evaluate import evaluate
@@ -137,8 +137,6 @@ class _EmptyRows:
 
 @functools.partial(jax.jit, static_argnums=0)  # So that equal layers are traced once.
 def _with_empty_rows(rows: _EmptyRows, out: Array, is_empty: Array, *arrays: Array) -> Array:
-    with_rule = jax.custom_jvp(rows.forward)
-
     def derivative(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         (out, *fixed), (out_tangent, _, *others) = args, tangents
         argnums = [i for i, t in enumerate(others) if not isinstance(t, SymbolicZero)]
@@ -163,5 +161,5 @@ def _with_empty_rows(rows: _EmptyRows, out: Array, is_empty: Array, *arrays: Arr
         active = [out_tangent, *(others[i] for i in argnums)]
         return with_rule(*args), linear(forward_mode, backward, active, fixed, like=out)
 
-    with_rule.defjvp(blaming(*blamed())(derivative), symbolic_zeros=True)
+    with_rule = with_derivative(rows.forward, derivative)
     return with_rule(out, is_empty, *arrays)

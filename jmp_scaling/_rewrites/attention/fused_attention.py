@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jmp_scaling._base.axes import varying_alike
 from jmp_scaling._graph.windows import BlockEvaluator, without_explicit_axes
-from jmp_scaling._jax import sources
+from jmp_scaling._jax import sources, traits
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._rewrites.attention import attention_kernels
 from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec
@@ -26,7 +26,7 @@ from jmp_scaling._rewrites.attention.layout import Layout, repeats_along
 from jmp_scaling._rewrites.attention.masking import Masking, MaskSource, choose_masking
 from jmp_scaling._rewrites.attention.operation import FusedAttention, cannot_fuse
 from jmp_scaling._rewrites.attention.recognition import Attention, Outcome, try_each
-from jmp_scaling._rewrites.attention.score_mods import LAYOUT, ScoreMods, Splitter
+from jmp_scaling._rewrites.attention.score_mods import ScoreMods, Splitter
 from jmp_scaling._rewrites.blocks.row_blocks import ATTENTION_BLOCK
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph, Unsupported
 from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul
@@ -100,7 +100,7 @@ def _check_nothing_else_happens(attention: Attention) -> None:
     chain = {attention.second, *softmax.nodes}
     value = attention.second.inputs[attention.weights_operand]
     while value is not softmax.result and (node := value.maker):
-        if node.op not in LAYOUT or node.inputs[0].size != value.size:
+        if node.op not in traits.LAYOUT_OR_CAST or node.inputs[0].size != value.size:
             raise Unsupported(f"its weights go through {node.op}, as with dropout")
         chain.add(node)
         value = node.inputs[0]

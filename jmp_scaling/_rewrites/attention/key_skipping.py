@@ -16,7 +16,7 @@ from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._rewrites.attention.fixed_masks import fixed_mask, is_fixed_matrix
 from jmp_scaling._rewrites.attention.recognition import Attention
-from jmp_scaling._rewrites.attention.score_mods import LAYOUT, ScoreMods, Splitter, Term
+from jmp_scaling._rewrites.attention.score_mods import ScoreMods, Splitter, Term
 from jmp_scaling._rewrites.blocks.row_blocks import ATTENTION_BLOCK
 from jmp_scaling._rewrites.blocks.row_loop import KeySkipping
 
@@ -87,7 +87,7 @@ def _preserves_zero(node: Node, attention: Attention, constants: Constants) -> b
     if node.op == Op.SELECT:
         branches = (x for x in node.inputs[1:] if x not in attention.dependents)
         return not is_weights[0] and all(constants.number(x) == 0 for x in branches)
-    return node.op in LAYOUT or (
+    return node.op in traits.LAYOUT_OR_CAST or (
         node.op in traits.WEIGHT_PRESERVING
         and is_weights.count(True) == 1
         and (is_weights[0] or node.op == Op.MULTIPLY)

@@ -19,10 +19,11 @@ from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Value
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import varying_axes
+from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._rewrites.attention.recognition import Attention
-from jmp_scaling._rewrites.attention.score_mods import LAYOUT, AxisMap
+from jmp_scaling._rewrites.attention.score_mods import AxisMap
 from jmp_scaling._rewrites.interface import Unsupported
 
 Groups: TypeAlias = Sequence[Sequence[SubAxis]]  # The logical axes merged into each kernel axis.
@@ -190,7 +191,7 @@ def _in_order(axis_map: AxisMap) -> list[SubAxis]:
 
 def repeats_along(value: Value, sub: SubAxis | None) -> int:
     """Returns how often `jnp.repeat` has repeated each element along a sub-axis of a value."""
-    while sub and (node := value.maker) and node.op in LAYOUT:
+    while sub and (node := value.maker) and node.op in traits.LAYOUT_OR_CAST:
         source = node.inputs[0]
         if (found := indexing.backward(node.eqn, sub)) is not None:
             value, sub = source, found[0]

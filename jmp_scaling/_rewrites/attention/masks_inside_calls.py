@@ -27,7 +27,7 @@ from jmp_scaling._jax.names import CUSTOM_RULES, Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
 from jmp_scaling._jax.versions import is_hijax_call, opened
 
-_CHEAP = traits.ELEMENTWISE | {Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.SQUEEZE, Op.IOTA}
+_CHEAP = traits.ELEMENTWISE | traits.LAYOUT | {Op.IOTA}
 _LEAST_GROWTH = 16  # An array is small if the mask is at least this many times its size.
 
 

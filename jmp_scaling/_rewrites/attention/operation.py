@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax import shards
 from jmp_scaling._jax.kernel import NoKernel, select_kernel
@@ -185,6 +185,4 @@ def _attend(attention: FusedAttention, *arrays: Array) -> Array:
     def primal(*arrays: Array) -> Array:
         return attention._forward((), *arrays)[0]
 
-    with_rule = jax.custom_jvp(primal)
-    with_rule.defjvp(blaming(*blamed())(attention._derivative), symbolic_zeros=True)
-    return with_rule(*arrays)
+    return with_derivative(primal, attention._derivative)(*arrays)

@@ -25,8 +25,6 @@ from jmp_scaling._rewrites.attention.attention_spec import MASKED
 from jmp_scaling._rewrites.attention.recognition import Attention
 from jmp_scaling._rewrites.blocks.downstream import MOST_DEPTH
 
-# Operations that only rearrange, repeat, cast or place the elements of their operand.
-LAYOUT = (Op.TRANSPOSE, Op.RESHAPE, Op.SQUEEZE, Op.BROADCAST, Op.CONVERT, *traits.PLACEMENTS)
 AxisMap: TypeAlias = Mapping[SubAxis, SubAxis]  # From axes of the scores to those of another array.
 
 
@@ -112,7 +110,7 @@ class ScoreMods(NamedTuple):
                 terms.append(_term(attention, node, 0, operand == 2, number * scale))
             elif node.op == Op.MAXIMUM and number is not None and number * scale <= MASKED:
                 is_clamped = True
-            elif node.op not in LAYOUT or node.inputs[0].size != value.size:
+            elif node.op not in traits.LAYOUT_OR_CAST or node.inputs[0].size != value.size:
                 break
             value = node.inputs[operand]
         return cls(terms, scale, None if node is attention.first else node, is_clamped)
@@ -179,7 +177,7 @@ class Splitter(NamedTuple):
                     condition = term._replace(visible=i == 1).from_operand(node, 0)
                     return [condition, term.from_operand(node, 3 - i)]
         is_test = node.op in (Op.EQUAL, Op.NOT_EQUAL) and self.constants.number(node.inputs[1]) == 0
-        if is_test or (node.op in LAYOUT and _preserves_nonzero(node)):
+        if is_test or (node.op in traits.LAYOUT_OR_CAST and _preserves_nonzero(node)):
             visible = term.visible != (node.op == Op.EQUAL)
             return [term._replace(visible=visible).from_operand(node, 0)]
         found = self._as_function_of_booleans(term)
@@ -211,7 +209,7 @@ class Splitter(NamedTuple):
                 if (number := numbers[i]) is not None and number * term.amount <= MASKED:
                     mask = term._replace(visible=i == 1, amount=number * term.amount)
                     return [mask.from_operand(node, 0), term.from_operand(node, 3 - i)]
-        if node.op in LAYOUT and _preserves_nonzero(node):
+        if node.op in traits.LAYOUT_OR_CAST and _preserves_nonzero(node):
             return [term.from_operand(node, 0)]
         return None
 
@@ -224,7 +222,15 @@ class Splitter(NamedTuple):
         if node.op == Op.SUBTRACT:
             is_negation = self.constants.number(node.inputs[0]) == 1
             return is_negation and self._is_binary(node.inputs[1], depth - 1)
-        preserving = *LAYOUT, Op.MULTIPLY, Op.MINIMUM, Op.MAXIMUM, Op.AND, Op.OR, Op.SELECT
+        preserving = (
+            *traits.LAYOUT_OR_CAST,
+            Op.MULTIPLY,
+            Op.MINIMUM,
+            Op.MAXIMUM,
+            Op.AND,
+            Op.OR,
+            Op.SELECT,
+        )
         return node.op in preserving and all(self._is_binary(x, depth - 1) for x in node.inputs)
 
     def _as_function_of_booleans(self, term: Term) -> tuple[Term, float, float] | None:
@@ -235,7 +241,9 @@ class Splitter(NamedTuple):
         chain: list[Term] = []
         while not chain or not self._is_binary(term.value):
             node = self._maker(term.value)
-            if node is None or not (node.op in traits.ELEMENTWISE or node.op in LAYOUT):
+            if node is None or not (
+                node.op in traits.ELEMENTWISE or node.op in traits.LAYOUT_OR_CAST
+            ):
                 return None
             unknown = [i for i, x in enumerate(node.inputs) if self.constants.number(x) is None]
             if len(unknown) != 1 or (moved := term.from_operand(node, unknown[0])) is None:
@@ -248,7 +256,7 @@ class Splitter(NamedTuple):
         """Applies the nodes of `chain`, which are listed last first, to `[0, 1]`."""
         x = jnp.array([0, 1], chain[-1].value.aval.dtype)
         for node, operand, *_ in reversed(chain):
-            if node.op == Op.CONVERT or node.op not in LAYOUT:
+            if node.op == Op.CONVERT or node.op not in traits.LAYOUT_OR_CAST:
                 args = [
                     x if i == operand else jnp.array([self.constants.number(y)] * 2, y.aval.dtype)
                     for i, y in enumerate(node.inputs)
@@ -258,7 +266,7 @@ class Splitter(NamedTuple):
 
 
 def _preserves_nonzero(layout: Node) -> bool:
-    """Whether a `LAYOUT` node keeps nonzero values nonzero. A cast of 0.5 to int does not."""
+    """Whether a reshape or a cast keeps nonzero values nonzero. A cast of 0.5 to int does not."""
     before, after = (x.aval.dtype for x in (layout.inputs[0], layout.outputs[0]))
     is_widening = jnp.issubdtype(after, jnp.floating) and after.itemsize >= before.itemsize
     return before == after or np.bool_ in (before, after) or is_widening

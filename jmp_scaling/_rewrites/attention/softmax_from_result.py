@@ -12,11 +12,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array, lax
 
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.markers import SAVED, mark
@@ -159,9 +158,7 @@ class NarrowSoftmax(Rewrite):
             mean = (y * tangents[0]).sum(self.axes, keepdims=True)
             return narrow, (y * (tangents[0] - mean)).astype(self.dtype)
 
-        with_rule = jax.custom_jvp(softmax)
-        with_rule.defjvp(blaming(*blamed())(derivative))
-        result = with_rule(*args)
+        result = with_derivative(softmax, derivative, symbolic_zeros=False)(*args)
         return [result if self.only_matmuls_read else result.astype(subgraph.outvars[0].aval.dtype)]
 
     def describe(self) -> str:

@@ -52,7 +52,7 @@ class Downstream:
                     heapq.heappush(pending, user.position)
                     end = max(end, user.index) if value in large else end
         if len(nodes) == _MOST_NODES:
-            raise Unsupported("too many operations depend on it")
+            raise Unsupported("over 400 operations follow this matmul")
         return cls(tuple(nodes), row_size, frozenset(large))
 
     @property

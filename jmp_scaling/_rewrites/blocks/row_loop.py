@@ -55,7 +55,7 @@ class RowLoop(NamedTuple):
             elif large.isdisjoint([*node.inputs, *node.outputs]) and node.op not in MATMULS:
                 after_loop.update(node.outputs)
             elif is_understood:
-                raise Unsupported(f"{node.op} mixes its rows")
+                raise Unsupported(f"{node.op} reduces across tokens")
             else:
                 raise Unsupported(f"it goes through {node.op}")
         in_loop = {*row_axes, *summed}

@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._jax.linear import linear
 from jmp_scaling._jax.pooling import Window, max_pool_window
@@ -68,9 +68,7 @@ class MaxPool:
         return [math.ceil(size / stride) for size, stride in zip(sizes, strides, strict=True)]
 
     def __call__(self, x: Array) -> Array:
-        with_rule = jax.custom_jvp(self._plain)
-        with_rule.defjvp(blaming(*blamed())(self._derivative))
-        return with_rule(x)
+        return with_derivative(self._plain, self._derivative, symbolic_zeros=False)(x)
 
     def _plain(self, x: Array) -> Array:
         return lax.reduce_window(x, -np.inf, lax.max, *self.window)

@@ -26,7 +26,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jmp_scaling._base.axes import vary
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import PyTree, is_floating, replaced, widen
 from jmp_scaling._graph.graph import Value, upstream
 from jmp_scaling._graph.windows import (
@@ -126,9 +126,8 @@ class FusedLoss(Blockwise):
             results = self._for_target(lambda rewrite, *xs: rewrite.run_loop(named(xs)), args)
             return results, self._total(named(args), results)
 
-        with_rule = jax.custom_jvp(results_and_total)
-        with_rule.defjvp(
-            blaming(*blamed())(functools.partial(self._derivative, subgraph)), symbolic_zeros=True
+        with_rule = with_derivative(
+            results_and_total, functools.partial(self._derivative, subgraph)
         )
 
         def run(*args: Array) -> list[Array]:

@@ -20,10 +20,6 @@ from jmp_scaling._rewrites.blocks.downstream import Downstream
 from jmp_scaling._rewrites.blocks.row_loop import RowLoop
 from jmp_scaling._rewrites.interface import Context, Unsupported
 
-_ADDITIVE = traits.REARRANGEMENTS | {
-    *(Op.ADD, Op.SUBTRACT, Op.REDUCE_SUM, Op.CONVERT, Op.BROADCAST, Op.CONCATENATE, "neg", "stack")
-}
-
 
 class WeightedSum(NamedTuple):
     """A loop over rows, and the scalar through which all its gradient flows.
@@ -144,10 +140,5 @@ def _carries_gradient(value: Value) -> bool:
 
 def _is_linear(node: Node, dependents: set[Value]) -> bool:
     """Whether a node is linear in the loop's results, with factors that do not depend on them."""
-    if node.op in (Op.MULTIPLY, Op.DIVIDE):
-        left, right = node.inputs
-        return right not in dependents or (node.op == Op.MULTIPLY and left not in dependents)
-    if node.op == Op.SELECT:
-        return node.inputs[0] not in dependents
-    indices = node.inputs[1:] if node.op == Op.DYNAMIC_SLICE else ()
-    return node.op in _ADDITIVE and dependents.isdisjoint(indices)
+    operands = [i for i, x in enumerate(node.inputs) if x in dependents]
+    return node.op not in traits.COLLECTIVES and traits.is_linear(node.eqn, operands)

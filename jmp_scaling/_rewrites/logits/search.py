@@ -77,7 +77,7 @@ def _blocks(context: Context, matmul: Matmul, dot: Node) -> Blocks:
     size = min(most, max(least, math.ceil(len(loop.rows) / _LEAST_BLOCKS)))
     size = next((n for n in range(size, size * 3 // 4, -1) if len(loop.rows) % n == 0), size)
     if not insists and (columns < 4 * width or size >= len(loop.rows)):
-        raise Unsupported("they are small beside the layer's input or its weight")
+        raise Unsupported("blocks would save little memory")
     return Blocks(matmul, loop, axis, size)
 
 

@@ -28,7 +28,7 @@ from jmp_scaling._jax import traits
 from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
-from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul, ScaledMatmul
+from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul, ScaledMatmul
 
 
 def find(context: Context) -> Iterator[Match]:
@@ -62,11 +62,11 @@ def _additions(context: Context) -> Iterator[tuple[Node, int]]:
                 yield node, operand
 
 
-def _lowered_dot(value: Value, context: Context) -> tuple[int, LoweredMatmul] | None:
+def _lowered_dot(value: Value, context: Context) -> tuple[int, DowncastMatmul] | None:
     """Returns the index and rewrite of the dot whose rounded result is `value`, and only that."""
     while value.only_user and (node := value.maker):
         dot = context.rewrites.get(node.index)
-        if node.op == Op.DOT and isinstance(dot, LoweredMatmul) and not dot.wide_result:
+        if node.op == Op.DOT and isinstance(dot, DowncastMatmul) and not dot.wide_result:
             return node.index, dot
         if node.op not in (Op.RESHAPE, Op.TRANSPOSE):
             break

@@ -18,7 +18,7 @@ from jmp_scaling._rewrites.matmuls.half_dot import HalfDot
 
 
 @dataclasses.dataclass(frozen=True)
-class LoweredMatmul(Rewrite):
+class DowncastMatmul(Rewrite):
     """A matmul that runs in a recipe.
 
     Attributes:
@@ -69,7 +69,7 @@ class LoweredMatmul(Rewrite):
 
 
 @dataclasses.dataclass(frozen=True)
-class HalfMatmul(LoweredMatmul):
+class HalfMatmul(DowncastMatmul):
     """Casts the operands to 16 bits, and the result back to the dtype that the model expects.
 
     Attributes:
@@ -108,7 +108,7 @@ class HalfMatmul(LoweredMatmul):
 
 
 @dataclasses.dataclass(frozen=True)
-class ScaledMatmul(LoweredMatmul):
+class ScaledMatmul(DowncastMatmul):
     """Quantizes the operands to FP8, MXFP8, NVFP4 or int8, and scales the result back.
 
     Attributes:

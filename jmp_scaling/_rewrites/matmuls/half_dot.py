@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 
 from jmp_scaling._base.axes import may_be_split
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax import old_cpu
 from jmp_scaling._jax.linear import bilinear, linear
@@ -49,9 +49,7 @@ class HalfDot:
     def __call__(self, *args: Array) -> Array:
         if not (self.wide_result or self.wide_gradients):
             return self.plain(*args)
-        with_rule = jax.custom_jvp(self.plain)
-        with_rule.defjvp(blaming(*blamed())(self._derivative), symbolic_zeros=True)
-        return with_rule(*args)
+        return with_derivative(self.plain, self._derivative)(*args)
 
     def _narrow(self, x: Array) -> Array:
         return lax.convert_element_type(x, self.dtype)

@@ -25,7 +25,7 @@ from jmp_scaling._jax.linear import linear
 from jmp_scaling._jax.markers import SAVED, mark
 from jmp_scaling._jax.names import Op
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
-from jmp_scaling._rewrites.matmuls.downcast import LoweredMatmul
+from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul
 
 
 def find(context: Context) -> Iterator[Match]:
@@ -39,7 +39,7 @@ def find(context: Context) -> Iterator[Match]:
         for operand in (1, 0):
             dot = _dense_layer(node.inputs[operand])
             rewrite = context.rewrites.get(dot.index) if dot else None
-            if dot and isinstance(rewrite, LoweredMatmul) and rewrite.can_add_to_stream:
+            if dot and isinstance(rewrite, DowncastMatmul) and rewrite.can_add_to_stream:
                 yield Match((dot.index,), dataclasses.replace(rewrite, adds_to_stream=True))
                 yield Match((node.index,), StreamSum(operand, rewrite.recipe.result))
                 break

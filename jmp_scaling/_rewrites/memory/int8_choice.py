@@ -19,7 +19,7 @@ from jmp_scaling._rewrites.memory.linearization import Form, Kept, Linearization
 from jmp_scaling._rewrites.memory.min_cut import cheapest_cut
 from jmp_scaling._rewrites.memory.rematerialization import CHEAP
 from jmp_scaling._rewrites.memory.storage import Bits, Int8Blocks
-from jmp_scaling._rewrites.memory.tolerance import COMPARISONS, Need, Origin, Origins, find_needs
+from jmp_scaling._rewrites.memory.tolerance import Need, Origin, Origins, find_needs
 
 # Below this many elements, a value is not worth the kernels that pack it.
 _FEWEST_TO_PACK = 1024
@@ -82,7 +82,7 @@ def _may_recompute(eqn: Eqn, of_weights: bool) -> bool:
         return calls.plain_rule_name(eqn) is not None
     if op(eqn) == "reduce_precision":  # JAX puts one on each value that a checkpoint saves.
         return not of_weights
-    if op(eqn) in COMPARISONS and not of_weights:  # Rounding would flip a ReLU's mask.
+    if op(eqn) in traits.COMPARISONS and not of_weights:  # Rounding would flip a ReLU's mask.
         return False
     if op(eqn) == Op.CONVERT and eqn.outvars[0].aval.dtype.itemsize == 1:
         return False

@@ -16,14 +16,16 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import core
 
-from jmp_scaling._base.blame import blamed, blaming
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._graph import remat
 from jmp_scaling._jax import calls, linear, matmuls
 from jmp_scaling._jax.evaluate import (
     evaluate,
     inputs_of,
+    needed_for,
     only_for_outputs,
+    reached_from,
     run_equations,
     variables,
 )
@@ -83,11 +85,8 @@ class Linearization:
         nested = jax.make_jaxpr(both)(args, list(tangents.values()))
         flatten = jax.make_jaxpr(lambda *xs: evaluate(nested, xs, _Flattener().apply))
         jaxpr = only_for_outputs(flatten(*args, *tangents.values()))
-        reached = set(opened(jaxpr).invars[len(args) :])
-        for eqn in opened(jaxpr).eqns:
-            if not reached.isdisjoint(variables(eqn.invars)):
-                reached.update(eqn.outvars)
-        return cls(jaxpr, frozenset(reached))
+        body = opened(jaxpr)
+        return cls(jaxpr, frozenset(reached_from(body.eqns, body.invars[len(args) :])))
 
     def is_linear(self, eqn: Eqn) -> bool:
         return not self.tangents.isdisjoint(eqn.outvars)
@@ -103,10 +102,7 @@ def keeping(
     fn: FlatFunction, args: Sequence[Array], choose: Callable[[Linearization], Mapping[Atom, Kept]]
 ) -> Sequence[Array]:
     """Returns `fn(*args)`. Its backward pass recomputes all but the values that `choose` keeps."""
-    with_rule = jax.custom_jvp(fn)
 
-    @functools.partial(with_rule.defjvp, symbolic_zeros=True)
-    @blaming(*blamed())
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         active = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
         whole = Linearization.of(fn, primals, active)
@@ -125,7 +121,7 @@ def keeping(
         zeros = [zero_from_primal(x, symbolic_zeros=True) for x in results]
         return results, replaced(zeros, nonzero, found)
 
-    return with_rule(*args)
+    return with_derivative(fn, derivative)(*args)
 
 
 def _tangents(
@@ -183,12 +179,7 @@ def _compute(
     eqns: Sequence[Eqn], known: Mapping[Atom, Array], outputs: Sequence[Atom]
 ) -> list[Array]:
     """Runs only the equations that lead from the known variables to `outputs`."""
-    wanted, needed = set(variables(outputs)), []
-    for eqn in reversed(eqns):
-        if any(v in wanted and v not in known for v in eqn.outvars):
-            needed.append(eqn)
-            wanted.update(variables(eqn.invars))
-    return run_equations(needed[::-1], known, outputs)
+    return run_equations(needed_for(eqns, outputs, known), known, outputs)
 
 
 class _Flattener:

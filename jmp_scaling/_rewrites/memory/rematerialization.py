@@ -25,7 +25,6 @@ from jmp_scaling._jax.markers import RECOMPUTED_CAST, keep_nothing
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn, Params
 from jmp_scaling._jax.versions import opened
-from jmp_scaling._rewrites.memory.tolerance import COMPARISONS
 
 # `lt` is missing on purpose: it ends a Bernoulli draw, and a dropout mask is smaller than the
 # random bits that it is made from.
@@ -60,7 +59,7 @@ class SavePolicy:
         if name == Op.CONVERT:
             is_narrowing = params["new_dtype"].itemsize < min(operands[0].dtype.itemsize, 4)
             return is_narrowing and not self.recompute
-        if name in COMPARISONS and _compares_with_a_statistic(*operands):
+        if name in traits.COMPARISONS and _compares_with_a_statistic(*operands):
             return True
         return name not in CHEAP and name not in (RECOMPUTED_CAST, GRADIENT_HINT)
 

@@ -23,7 +23,6 @@ from jmp_scaling._jax.versions import opened
 from jmp_scaling._rewrites.memory.linearization import Linearization, is_matmul
 from jmp_scaling._roles.provenance import Kind, Provenance, find_provenance
 
-COMPARISONS = frozenset("eq ne ge gt le lt".split())
 _TOLERANT = (
     traits.REARRANGEMENTS
     | {GRADIENT_HINT, RECOMPUTED_CAST, remat.BARRIER, Op.CHECKPOINT_NAME}
@@ -103,10 +102,7 @@ def find_needs(
         origins: Those of the frame's values.
         recomputable: The variables that the backward pass could recompute.
     """
-    flow = Flow(False, operator.or_, lambda _, node, xs: [any(xs)] * len(node.outputs))
-    tangents = dataflow.forward(
-        flow, frame, [v in whole.tangents for v in opened(whole.jaxpr).invars]
-    )
+    tangents = dataflow.reached(frame, [v in whole.tangents for v in opened(whole.jaxpr).invars])
     in_backward = {
         index
         for index, eqn in enumerate(frame.graph.eqns)
@@ -144,7 +140,7 @@ def _of_operands(node: Node, need: Need, origins: Sequence[Origin]) -> list[Need
         need = choice | (Need.EXACT if Need.EXPONENT in need else Need.NONE)
         # A product of two inputs may be a weight, as LoRA's is.
         return [need if x.provenance.kind == Kind.ACTIVATION else Need.EXACT for x in origins]
-    if node.op in COMPARISONS or node.op in traits.ORDERINGS:
+    if node.op in traits.COMPARISONS or node.op in traits.ORDERINGS:
         return [Need.CHOICE] * count
     if node.op in (Op.REDUCE_SUM, Op.REDUCE_MAX):  # A statistic is as accurate as the large values.
         return [Need.NONE]

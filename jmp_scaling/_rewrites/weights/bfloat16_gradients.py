@@ -17,7 +17,7 @@ from jmp_scaling._jax.names import Op
 from jmp_scaling._roles.analysis import Analysis, CallSite
 from jmp_scaling._roles.matmul import Matmul
 
-_LAYOUT = (Op.RESHAPE, Op.TRANSPOSE, Op.SQUEEZE, "sharding_constraint", "reshard")
+_KEEP_GRADIENT = (Op.RESHAPE, Op.TRANSPOSE, Op.SQUEEZE, "sharding_constraint", "reshard")
 
 
 class Reader(NamedTuple):
@@ -43,7 +43,7 @@ def sole_reader(analysis: Analysis, value: Value) -> Reader | None:
     if not node or node.inputs.count(value) != 1 or traits.has_partial_sums(node.eqn):
         return None
     position, found = node.inputs.index(value), analysis.found.get(node.index)
-    if node.op in _LAYOUT and not node.inside:
+    if node.op in _KEEP_GRADIENT and not node.inside:
         return sole_reader(analysis, node.outputs[0])
     if node.op == Op.DOT and isinstance(found, Matmul):
         return Reader(found, position) if position in found.weights else None

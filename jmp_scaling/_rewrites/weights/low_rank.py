@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jmp_scaling._graph import indexing
 from jmp_scaling._graph.deferred import Deferred, Value, as_array, like, move
 from jmp_scaling._jax import calls, matmuls, traits
 from jmp_scaling._jax.names import Op, op
@@ -22,7 +23,6 @@ from jmp_scaling._rewrites.weights.late_upcast import Upcast
 
 _RANK = -1  # The label of the axis that the two factors share.
 SCALINGS = frozenset({Op.MULTIPLY, Op.DIVIDE, "neg"})
-SUMS = frozenset({Op.ADD, Op.SUBTRACT})
 
 
 class _Update(Deferred):
@@ -39,9 +39,9 @@ class _Update(Deferred):
             return _product(eqn, self, position, others)
         if shapes[position] != shapes[-1] or eqn.invars[0].aval.dtype != eqn.outvars[0].aval.dtype:
             return None
-        if op(eqn) in SUMS and shapes[0] == shapes[1]:
+        if op(eqn) in traits.SUMS and shapes[0] == shapes[1]:
             left, right = operands
-            if op(eqn) == Op.ADD:
+            if op(eqn) != Op.SUBTRACT:
                 return Sum(left, right)
             negated = right.times(-1) if isinstance(right, _Update) else -_computed(right)
             return None if negated is None else Sum(left, negated)
@@ -240,17 +240,11 @@ class _Labelled(NamedTuple):
 
 
 def _labels(dot: Eqn) -> tuple[list[list[int]], range]:
-    """Labels the axes of a dot's operands and of its result. Contracted axes get the highest."""
-    contracted, batch = matmuls.dimension_numbers(dot)
-    result, labels, free = range(dot.outvars[0].aval.ndim), [], len(batch[0])
-    for v, summed, batched in zip(dot.invars, contracted, batch, strict=True):
-        known = {axis: n for n, axis in enumerate(batched)}
-        known |= {axis: n for n, axis in enumerate(summed, len(result))}
-        others = [axis for axis in range(v.aval.ndim) if axis not in known]
-        known |= {axis: n for n, axis in enumerate(others, free)}
-        free += len(others)
-        labels.append([known[axis] for axis in range(v.aval.ndim)])
-    return labels, result
+    """Labels the axes of a dot's operands by their places in its result. Contracted axes follow."""
+    lhs, rhs = (v.aval.ndim for v in dot.invars)
+    operands, result = indexing.dot_labels(lhs, rhs, matmuls.dimension_numbers(dot))
+    order = [*result, *(label for label in operands[0] if label not in result)]
+    return [list(map(order.index, each)) for each in operands], range(len(result))
 
 
 def _contract(

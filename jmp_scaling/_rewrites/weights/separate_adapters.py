@@ -31,7 +31,7 @@ from jmp_scaling._roles.provenance import Input, Kind, Provenance, find_provenan
 
 # The dots that a value is a linear function of, each with whether a weight has been added to it.
 _Terms: TypeAlias = frozenset[tuple[Call, bool]]
-_LINEAR = low_rank.SUMS | low_rank.SCALINGS | traits.PLACEMENTS | {Op.CONVERT}
+_LINEAR = traits.SUMS | low_rank.SCALINGS | traits.PLACEMENTS | {Op.CONVERT}
 
 
 def find_adapters(jaxpr: Jaxpr, inputs: Sequence[Input]) -> Sites:
@@ -48,7 +48,7 @@ def find_adapters(jaxpr: Jaxpr, inputs: Sequence[Input]) -> Sites:
         terms = _Terms().union(*operands)
         if not terms or not (node.op in _LINEAR or parts.is_move(node.eqn)):
             return [_Terms()] * len(node.outputs)
-        if node.op in low_rank.SUMS and node.inputs[0].shape == node.inputs[1].shape:
+        if node.op in traits.SUMS and node.inputs[0].shape == node.inputs[1].shape:
             for base, update in zip(sources.of(frame, node.inputs), operands[::-1], strict=True):
                 terms |= {(dot, True) for dot, _ in update if _is_base(base, dot, sources)}
         return [terms] * len(node.outputs)
@@ -64,7 +64,7 @@ def find_adapters(jaxpr: Jaxpr, inputs: Sequence[Input]) -> Sites:
     # Only with known parameters is it certain that a base has no gradient to sum in float32.
     known = {(d, True) for d in found if _are_parameters(sources.of(d.frame, d.node.inputs))}
     for owner, node in frame.primitives() if known else ():
-        if node.op in low_rank.SUMS and not known.isdisjoint(facts.of(owner, node.outputs)[0]):
+        if node.op in traits.SUMS and not known.isdisjoint(facts.of(owner, node.outputs)[0]):
             pairs = zip(node.inputs, sources.of(owner, node.inputs), strict=True)
             casts = (x.made_by(Op.CONVERT) for x, source in pairs if not source.parameters)
             found |= {Call(owner, cast) for cast in casts if cast and _widens(cast)}

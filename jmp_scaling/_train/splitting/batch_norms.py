@@ -13,7 +13,7 @@ from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._train.splitting.rows import RowFlow
-from jmp_scaling._train.splitting.two_sizes import LAYOUT
+from jmp_scaling._train.splitting.two_sizes import MAY_VANISH
 
 ROOTS = frozenset({"rsqrt", "sqrt", Op.POWER})
 _GAIN, _LAYER = 1, 2  # What follows a value.
@@ -54,9 +54,7 @@ def find_statistics(
 
 
 def _is_one_number(value: Value) -> bool:
-    while node := value.made_by(Op.BROADCAST, *traits.PLACEMENTS):
-        value = node.inputs[0]
-    return value.size == 1
+    return value.before(Op.BROADCAST, *traits.PLACEMENTS).size == 1
 
 
 def _summands(call: Call, flow: RowFlow) -> set[tuple[Frame, Value]]:
@@ -66,6 +64,6 @@ def _summands(call: Call, flow: RowFlow) -> set[tuple[Frame, Value]]:
         value = pending.pop()
         if value.is_float and (slot := (call.frame, value)) in flow.rows and slot not in found:
             found.add(slot)
-            if node := value.made_by(*traits.ELEMENTWISE, *LAYOUT, Op.REDUCE_SUM):
+            if node := value.made_by(*traits.ELEMENTWISE, *MAY_VANISH, Op.REDUCE_SUM):
                 pending += node.inputs
     return found

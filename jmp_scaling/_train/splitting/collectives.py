@@ -41,7 +41,5 @@ def axes_with_own_collectives(frame: Frame, is_batch: Sequence[bool]) -> set[Has
 
 def _is_statistic(value: Value) -> bool:
     """Whether a value is a sum or a mean over the rows, with an element for each channel."""
-    while node := value.made_by(*PLUMBING, Op.DIVIDE, Op.CONVERT):
-        value = node.inputs[0]
-    node = value.made_by(Op.REDUCE_SUM)
+    node = value.before(*PLUMBING, Op.DIVIDE, Op.CONVERT).made_by(Op.REDUCE_SUM)
     return bool(node and 0 in traits.reduced_axes(node.eqn)) or bool(value.made_by("psum"))

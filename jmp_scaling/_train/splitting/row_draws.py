@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from jmp_scaling._base.axes import Axes
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call
+from jmp_scaling._jax import traits
 from jmp_scaling._train.splitting.taps import find_needed, within_reach
 from jmp_scaling._train.splitting.two_sizes import TwoSizes
-
-_DRAWS = frozenset({"random_bits", "random_split", "random_fold_in"})
 
 
 def shared_draws(traces: TwoSizes, is_fresh: Sequence[bool] | None, axes: Axes) -> list[Call]:
@@ -27,7 +26,8 @@ def shared_draws(traces: TwoSizes, is_fresh: Sequence[bool] | None, axes: Axes) 
     draws = [
         (call, twin)
         for call, twin in traces.in_part.items()
-        if call.node.op in _DRAWS and call.node.outputs[0].shape != twin.node.outputs[0].shape
+        if call.node.op in traits.RANDOM_DRAWS
+        and call.node.outputs[0].shape != twin.node.outputs[0].shape
         if call.node.inputs[0].shape == twin.node.inputs[0].shape
     ]
     if not draws:

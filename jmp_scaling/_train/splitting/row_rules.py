@@ -19,7 +19,7 @@ from jmp_scaling._train.splitting.row_ids import (
     reshaped_periods,
 )
 
-_DRAWS = frozenset({"random_bits", "random_split", "random_fold_in", "random_seed"})
+_DRAWS = traits.RANDOM_DRAWS | {"random_seed"}
 _REARRANGE = frozenset({Op.SLICE, Op.CONCATENATE, "rev", "split", "stack", "tile", "unstack"})
 
 

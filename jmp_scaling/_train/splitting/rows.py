@@ -20,7 +20,7 @@ from jmp_scaling._train.splitting.row_cuts import Cuts
 from jmp_scaling._train.splitting.row_ids import Fact, Obstacle, Periods, Rows, joined
 from jmp_scaling._train.splitting.row_indices import Indices
 from jmp_scaling._train.splitting.row_rules import Reduced, combiner
-from jmp_scaling._train.splitting.two_sizes import LAYOUT, PLUMBING, TwoSizes
+from jmp_scaling._train.splitting.two_sizes import MAY_VANISH, PLUMBING, TwoSizes
 
 _SIZE = "depends on the size of the batch"
 
@@ -117,7 +117,7 @@ class RowFlow:
     def _check_sizes_without_rows(self, call: Call, operands: Sequence[Fact]) -> None:
         """Notes a sum over an array that has the batch's size, such as a random mask or ones."""
         node, twin = call.node, self._traces.in_part.get(call)
-        if not twin or node.op in LAYOUT or _shapes(node.inputs) == _shapes(twin.node.inputs):
+        if not twin or node.op in MAY_VANISH or _shapes(node.inputs) == _shapes(twin.node.inputs):
             return
         if _shapes(node.outputs) != _shapes(twin.node.outputs):
             return

@@ -27,9 +27,9 @@ Degree: TypeAlias = float | None
 UNKNOWN = math.inf
 
 # JAX leaves these out where they would do nothing, as on a slice of one row.
-LAYOUT = traits.PLACEMENTS | {Op.BROADCAST, Op.RESHAPE, Op.SQUEEZE, Op.TRANSPOSE, Op.SLICE, "rev"}
+MAY_VANISH = traits.LAYOUT | {Op.SLICE, "rev"}
 # A line that makes only these may be missing from one trace, as a call of `lax.map` may.
-PLUMBING = LAYOUT | {Op.CONCATENATE, Op.SCAN, Op.JIT, "split", "stack", "unstack", "tile"}
+PLUMBING = MAY_VANISH | {Op.CONCATENATE, Op.SCAN, Op.JIT, "split", "stack", "unstack", "tile"}
 _Groups: TypeAlias = dict[tuple[Hashable, ...], list[Call]]
 _OTHER_CODE = "runs only at some sizes of the batch"
 
@@ -205,6 +205,4 @@ def join_degrees(a: Degree, b: Degree) -> Degree:
 
 
 def before_layout(value: Value) -> Value:
-    while node := value.made_by(*LAYOUT):
-        value = node.inputs[0]
-    return value
+    return value.before(*MAY_VANISH)

@@ -92,7 +92,7 @@ def test_the_weights_gradient_is_summed_in_float32(run):
     "loss, reason",
     [
         (lambda z, y: (cross_entropy(z, y).mean(), z), "returned"),
-        (lambda z, y: cross_entropy(z - z.mean((0, 1)), y).mean(), "mixes its rows"),
+        (lambda z, y: cross_entropy(z - z.mean((0, 1)), y).mean(), "reduces across tokens"),
     ],
 )
 def test_logits_that_must_stay_whole_are_right_and_explained(loss, reason):

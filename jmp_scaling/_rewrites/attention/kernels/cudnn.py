@@ -155,6 +155,6 @@ def _can_trace() -> bool:
     x = jax.ShapeDtypeStruct((1, 16, 1, 8), BFLOAT16)
     try:
         jax.eval_shape(Cudnn().dot_product_attention, x, x, x)
-    except Exception:  # JAX's CUDA plugin or cuDNN is missing.
+    except (RuntimeError, AttributeError, ImportError):  # JAX's CUDA plugin or cuDNN is missing.
         return False
     return True
