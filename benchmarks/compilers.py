@@ -106,6 +106,21 @@ class Plan(NamedTuple):
         run = hlo_parser.executed(hlo_parser.parse(self.hlo), received)
         return sum(repeats * received(instruction) for instruction, repeats in run) / MIB
 
+    @property
+    def exchanged_mib(self) -> float:
+        """The size of each collective's whole array. An all-reduce sends it twice."""
+
+        def sent(instruction: hlo_parser.Instruction) -> float:
+            kind = instruction.opcode.removesuffix("-done")
+            if kind in ("all-gather", "all-reduce", "all-to-all", "collective-permute"):
+                return instruction.result_bytes * (2 if kind == "all-reduce" else 1)
+            if instruction.opcode in ("reduce-scatter", "reduce-scatter-start"):
+                return sum(x.result_bytes for x in instruction.operands)
+            return sum(map(sent, instruction.called[0])) if instruction.opcode == "fusion" else 0
+
+        run = hlo_parser.executed(hlo_parser.parse(self.hlo), sent)
+        return sum(repeats * sent(instruction) for instruction, repeats in run) / MIB
+
 
 def missing(chip: str) -> str | None:
     """What has to be installed before a chip's programs can be compiled, if anything."""

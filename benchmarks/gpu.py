@@ -20,7 +20,12 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 SECONDS = 470
 # Named here because `workloads.py` imports the package, which only the parts have on their path.
-WORKLOADS = ("gpt2", "llama_1b", "llama_8b_layers", "vit_b", "resnet_50")
+WORKLOADS = tuple(
+    """
+    gpt2 llama_1b llama_8b_layers vit_b resnet_50 gpt2_data gpt2_shard_map llama_fsdp llama_tensor
+    in_bfloat16 behind_jit logits_in_aux dpo soft_cap dropout experts maml
+    """.split()
+)
 _DESCRIBE = """
 import jax
 first = jax.devices()[0]
@@ -51,10 +56,14 @@ def parts(toy: bool, card: str = "") -> dict[str, Part]:
     job = ["--steps", "3"] if toy else ["--size", size, "--steps", "40"]
     job += ["--policy", "float32", "mixed_bfloat16", "mixed_float16", "mixed_float8"]
     return {
-        "tests-autocast": tests("tests/autocast"),
+        "tests-autocast": tests("tests/autocast", "tests/roles"),
+        "tests-rewrites": tests("tests/rewrites"),
         "tests-training": tests("tests/train", "tests/nnx"),
         "tests-other": tests(
-            *(f"--ignore=tests/{name}" for name in ("autocast", "train", "nnx", "project", "plans"))
+            *(
+                f"--ignore=tests/{name}"
+                for name in "autocast roles rewrites train nnx project plans".split()
+            )
         ),
         **{name: benchmark("time_workloads", name) for name in WORKLOADS},
         "updates": benchmark("run", "--work", "small batch", "update"),

@@ -63,6 +63,8 @@ def parse(text: str) -> Computation:
             current = computations[line.split()[0]] = []
         elif match := _INSTRUCTION.match(line):
             name, result_type, opcode, operand_text = match.groups()
+            if opcode == "fusion-start":  # It runs on another stream, but moves as many bytes.
+                opcode = "fusion"
             operands = [named[x] for x in re.findall(_NAME, operand_text) if opcode != "constant"]
             called = [computations[x] for x in _called_names(opcode, line)]
             results = _results(opcode, result_type)

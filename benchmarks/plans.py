@@ -46,12 +46,14 @@ def _row(
     by_kind = dict.fromkeys(("matmul ms", "attention ms", "other ms"), 0.0)
     for kernel in plan.kernels:
         by_kind[f"{kernel.kind} ms"] += kernel.ms
+    exchanged = [own[x].exchanged_mib / mib for x in own if (mib := expert[x].exchanged_mib)]
     return {
         "pipeline": worse,
         "estimate ms": plan.ms,
         "plan temp MiB": plan.temp_mib,
         "time ratio": times[worse],
         "temp ratio": max(own[x].temp_mib / expert[x].temp_mib for x in own),
+        "exchange ratio": max(exchanged, default=""),
     } | by_kind
 
 
@@ -70,7 +72,7 @@ def workloads(
         chosen = {**(FUSED if workload.has_attention else {}), **options}
         steps = {"expert": expert_step(workload)}
         steps |= {policy: our_step(workload, policy, **chosen) for policy in policies}
-        plans = {way: plans_in_each_pipeline(x, workload.args, chip) for way, x in steps.items()}
+        plans = {way: plans_in_each_pipeline(x, workload, chip) for way, x in steps.items()}
         for way, own in plans.items():
             rows.append({"chip": chip, "workload": name, "way": way} | _row(own, plans["expert"]))
             for pipeline, plan in own.items() if kernels else ():

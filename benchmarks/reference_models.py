@@ -68,20 +68,27 @@ def fused_attention(
 
 
 # Norms and losses compute in float32, so that casting a model by hand is a fair baseline.
-def _layer_norm(p: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+def layer_norm(p: dict[str, jax.Array], x: jax.Array) -> jax.Array:
     return (jax.nn.standardize(x.astype(jnp.float32)) * p["g"] + p["b"]).astype(x.dtype)
 
 
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    logits = logits.astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return token_losses(logits, labels).mean()
+
+
+def token_losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
+
+
+def token_losses_by_comparison(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The expert's losses. XLA fuses a comparison into the softmax, but not a gather's gradient."""
+    z = logits.astype(jnp.float32)
+    is_label = jnp.arange(z.shape[-1]) == labels[..., None]
+    return jax.nn.logsumexp(z, -1) - jnp.where(is_label, z, 0).sum(-1)
 
 
 def cross_entropy_by_comparison(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The expert's loss. XLA fuses a comparison into the softmax, but not a gather's gradient."""
-    z = logits.astype(jnp.float32)
-    is_label = jnp.arange(z.shape[-1]) == labels[..., None]
-    return (jax.nn.logsumexp(z, -1) - jnp.where(is_label, z, 0).sum(-1)).mean()
+    return token_losses_by_comparison(logits, labels).mean()
 
 
 def _cross_entropy_by_gather(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -97,11 +104,11 @@ def transformer(params: Any, x: jax.Array, attention: Attention) -> jax.Array:
 
     x += params["wpe"]
     for p in params["h"]:
-        qkv = jnp.split(dense(p["qkv"], _layer_norm(p["ln1"], x)), 3, -1)
+        qkv = jnp.split(dense(p["qkv"], layer_norm(p["ln1"], x)), 3, -1)
         q, k, v = (z.reshape(*x.shape[:2], -1, 64) for z in qkv)
         x += dense(p["out"], attention(q, k, v).reshape(x.shape))
-        x += dense(p["down"], jax.nn.gelu(dense(p["up"], _layer_norm(p["ln2"], x))))
-    return _layer_norm(params["lnf"], x)
+        x += dense(p["down"], jax.nn.gelu(dense(p["up"], layer_norm(p["ln2"], x))))
+    return layer_norm(params["lnf"], x)
 
 
 def gpt_loss(

@@ -15,6 +15,7 @@ import warnings
 from pathlib import Path
 
 import jax
+import layouts
 import reference_models as models
 import roofline
 import workloads
@@ -42,13 +43,17 @@ def time_jax(contender: str, workload: Workload, rounds: int) -> Row:
     else:
         init, step = workloads.our_step(workload, contender)
     params, *batch = models.materialise(workload.args)
-    state = jax.block_until_ready(init(params))
+    state, mesh = init(params), layouts.mesh_of(workload.layout, jax.devices())
     del params
+    placement = layouts.shardings(workload.layout, mesh, state, batch)
+    state, batch = jax.block_until_ready(jax.device_put((state, batch), placement, donate=True))
     start = time.perf_counter()
-    executable = step.lower(state, *batch).compile()
+    with jax.set_mesh(mesh):
+        step = jax.jit(step, donate_argnums=0, out_shardings=(placement[0], None))
+        executable = step.lower(state, *batch).compile()
     call = repeatable(executable, state, *batch)
-    result = call()[1]
-    loss = float(result if contender == EXPERT else result.loss)
+    _, (loss, _) = call()
+    loss = float(loss)
     first_seconds = time.perf_counter() - start
     ms, spread = interleaved({contender: call}, rounds)[contender]
     hlo = executable.as_text()
@@ -114,7 +119,8 @@ def time_apart(contender: str, flags: argparse.Namespace, seconds: float) -> Row
 
 
 def compare(flags: argparse.Namespace) -> list[Row]:
-    contenders, deadline = [*flags.policy, EXPERT, PYTORCH], time.monotonic() + flags.seconds
+    peers = [EXPERT, PYTORCH] if flags.workload in workloads.IN_PYTORCH else [EXPERT]
+    contenders, deadline = [*flags.policy, *peers], time.monotonic() + flags.seconds
     rows: dict[str, Row] = {}
     for index, contender in enumerate(contenders):
         # A slow contender leaves each later one half of an even share of the time.

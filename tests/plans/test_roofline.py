@@ -169,7 +169,7 @@ def test_the_table_of_workloads(monkeypatch, tmp_path, capsys):
 
 def test_a_row_has_the_worse_of_the_two_pipelines():
     def plan(ms, temp_mib):
-        return types.SimpleNamespace(ms=ms, temp_mib=temp_mib, kernels=[])
+        return types.SimpleNamespace(ms=ms, temp_mib=temp_mib, kernels=[], exchanged_mib=temp_mib)
 
     expert = {"Triton": plan(10, 100), "cuBLASLt": plan(20, 200)}
     row = plans._row({"Triton": plan(12, 50), "cuBLASLt": plan(18, 180)}, expert)

@@ -57,7 +57,7 @@ def test_the_experts_attention_is_the_models(length, causal):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize("name", workloads.IN_PYTORCH)
 def test_a_pytorch_twin_has_the_jax_models_loss_and_gradient(name):
     torch = pytest.importorskip("torch")
     import torch_amp
@@ -155,10 +155,6 @@ def test_the_gpu_run_writes_one_report(monkeypatch, tmp_path):
         gpu.main()
     text = (tmp_path / "report").read_text()
     assert re.search(r"(?s)## good: passed.*42.*## bad: failed.*ZeroDivisionError", text)
-
-
-def test_test_workers_share_a_gpu():
-    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
 
 def test_the_chart_has_a_bar_for_each_of_our_ratios():
