@@ -71,6 +71,8 @@ def chip_of(device_kind: str) -> str | None:
 
 
 def _is_kernel(instruction: Instruction) -> bool:
+    if instruction.target == "AllocateBuffer":  # It reserves memory, and writes nothing.
+        return False
     return instruction.opcode in ("fusion", "custom-call", "copy", "sort")
 
 

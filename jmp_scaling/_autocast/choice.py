@@ -26,6 +26,7 @@ class Choice(NamedTuple):
         reason: Why, for `explain`.
         impossible: Whether the policy asked for fewer bits than the matmul can have.
         why_wide: Why its result stays in float32 although its operands are narrower.
+        already_cast: If the model casts it to 16 bits itself, the rewrite that is equal to it.
         cautious: Whether only an accuracy heuristic kept it out of the policy's format.
     """
 
@@ -33,6 +34,7 @@ class Choice(NamedTuple):
     reason: str
     impossible: bool = False
     why_wide: str | None = None
+    already_cast: HalfMatmul | None = None
     cautious: bool = False
 
 
@@ -82,7 +84,13 @@ def _in_16_bits(matmul: Matmul, recipe: Recipe, reason: str, cautious: bool = Fa
     dtypes = [aval.dtype for aval in matmul.operands]
     if FLOAT32 not in dtypes:
         reason = reason if cautious else "already 16-bit"
-        return Choice(None, reason, impossible=recipe.result not in dtypes, cautious=cautious)
+        own = None
+        if dtypes[0] == dtypes[1]:
+            is_wide_result = matmul.eqn.outvars[0].aval.dtype == FLOAT32
+            known = plain_recipe(dtypes[0]), matmul.weights, (), matmul.location.in_jvp_rule, ()
+            own = HalfMatmul(*known, wide_result=is_wide_result)
+        impossible = recipe.result not in dtypes
+        return Choice(None, reason, impossible, already_cast=own, cautious=cautious)
     why_wide = delicate.why_wide_result(matmul, recipe.result)
     rewrite = HalfMatmul(
         recipe,

@@ -79,11 +79,16 @@ def small_matmuls(matmuls: Sequence[Matmul]) -> frozenset[int]:
 
     Matmuls of one shape decide together, so that a deep stack of layers is never split. Only costs
     that are proportional to the number of rows count, so that the batch size does not matter.
-    Attention is lowered at any size, because a fused kernel needs that.
+    Attention is downcast at any size, because a fused kernel needs that. So are its projections,
+    whose results it rounds anyway.
     """
     by_shape = collections.defaultdict(list)
     for matmul in matmuls:
-        if matmul.uses and not matmul.role.is_attention and matmul.role != Role.WEIGHT_FACTORS:
+        is_exempt = matmul.role.is_attention or matmul.role in (
+            Role.WEIGHT_FACTORS,
+            Role.PROJECTION,
+        )
+        if matmul.uses and not is_exempt:
             by_shape[matmul.sizes].append(matmul)
     costs = {shape: sum(cost(x, x.weights) for x in group) for shape, group in by_shape.items()}
     budget, small = _SMALL_SHARE * sum(costs.values()), []

@@ -90,13 +90,15 @@ class Planner:
 
     def context(self, analysis: Analysis, saves_memory: bool = True) -> Context:
         """Chooses a rewrite for each matmul and call of a jaxpr, for the patterns to build on."""
-        chosen, rewrites = {}, {}
+        chosen: dict[int, Rewrite | None] = {}
+        rewrites = {}
         saves_memory = saves_memory and self.saves is not None
         for index, item in analysis.found.items():
             rewrite: Rewrite | None = None
             if isinstance(item, Matmul):
-                rewrite = chosen[index] = self.choose(item).rewrite
-                rewrite = self.watch(item, rewrite) if self.watch else rewrite
+                choice = self.choose(item)
+                chosen[index] = choice.rewrite or choice.already_cast
+                rewrite = self.watch(item, choice.rewrite) if self.watch else choice.rewrite
             elif isinstance(item, CallSite):
                 eqn = graph_of(analysis.jaxpr).eqns[index]
                 rewrite = self._call(item, eqn, saves_memory)

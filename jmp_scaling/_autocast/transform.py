@@ -24,17 +24,18 @@ from jmp_scaling._autocast.tracing import rewritten, trace_pure, trace_widened, 
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.tree import PyTree
+from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.deferred import Sites
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
-from jmp_scaling._jax.trace import Traced, is_input, trace
-from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._jax.trace import Traced, is_input, is_staging, trace
 from jmp_scaling._policy import PolicyLike
-from jmp_scaling._rewrites.attention.masks_inside_calls import with_masks_made_inside
+from jmp_scaling._rewrites.calls.inline_calls import with_calls_inlined
+from jmp_scaling._rewrites.calls.masks_inside_calls import with_masks_made_inside
 from jmp_scaling._rewrites.interface import Plan
 from jmp_scaling._rewrites.memory import int8_activations
-from jmp_scaling._rewrites.registry import REWRITES, Rewrites
+from jmp_scaling._rewrites.registry import REWRITES, Rewrites, requested_by
 from jmp_scaling._rewrites.weights.bfloat16_gradients import sole_readers
 from jmp_scaling._rewrites.weights.separate_adapters import find_adapters
 from jmp_scaling._roles.analysis import Analysis, analyze
@@ -121,7 +122,7 @@ def autocast(
 
 
 def autocast_with(
-    fn: Callable[P, R], options: Options, inspect: Callable[[Jaxpr], None] = lambda _: None
+    fn: Callable[P, R], options: Options, inspect: Callable[["AnalyzedCall"], None] = lambda _: None
 ) -> Callable[P, R]:
     """`autocast`, for options that are already checked. `inspect` is given each trace of `fn`."""
     check_callable(fn)
@@ -132,8 +133,10 @@ def autocast_with(
             with jax.named_scope(AUTOCAST_SCOPE), computing_in(options.policy, enabled=False):
                 given: PyTree = with_wide_params(args) if options.widen_params else args
                 return with_own_weights_expanded(fn)(*given, **kwargs)
-        call = analyze_call(options, fn, args, kwargs, pure=True)
-        inspect(call.traced.jaxpr)
+        is_eager = not is_staging() and "inline_calls" not in requested_by(vars(options))
+        chosen = options.without(["inline_calls"]) if is_eager else options
+        call = analyze_call(chosen, fn, args, kwargs, pure=True)
+        inspect(call)
         plan = call.planner.plan(call.analysis)
         warn_of_idle_options(call.analysis, call.planner, plan)
         values = [*call.traced.jaxpr.consts, *call.traced.inputs]
@@ -160,6 +163,17 @@ class AnalyzedCall(NamedTuple):
     @property
     def choices(self) -> list[tuple[Matmul, Choice]]:
         return [(matmul, self.planner.choose(matmul)) for matmul in self.analysis.matmuls]
+
+    def bfloat16_weights(self) -> set[str]:
+        """Returns the paths of the parameters that only bfloat16 matmuls multiply by."""
+        is_rounded: dict[str, bool] = {}
+        for matmul, choice in self.choices:
+            rewrite = choice.rewrite or choice.already_cast
+            rounds = rewrite is not None and rewrite.recipe.result == BFLOAT16
+            for x in (x for operand in matmul.provenance for x in operand.copy_of):
+                if x.is_parameter and x.is_matrix:
+                    is_rounded[x.leaf_path] = rounds and is_rounded.get(x.leaf_path, True)
+        return {path for path, flag in is_rounded.items() if flag}
 
     def run(self, plan: Plan, *values: jax.Array) -> list[jax.Array]:
         """Runs a plan on the jaxpr's constants and inputs, and returns its flat results."""
@@ -199,6 +213,8 @@ def analyze_call(
         model, (shown, named) = with_own_weights_expanded(fn), with_float32_types((args, kwargs))
         with computing_in(options.policy, options.enabled):
             traced = trace_pure(model, shown, named) if pure else trace(model, *shown, **named)
+        if options.enabled:
+            traced = rewritten(traced, "inline_calls", with_calls_inlined, options, fired)
         if options.enabled and "separate_adapters" in options.rewrites:
             inputs = describe_inputs(fn, shown, named, traced, options.widen_params)
             with blaming("separate_adapters"):

@@ -113,9 +113,11 @@ def by_layer(part: Array, count: int) -> Array:
     return part if part.shape[0] == count else jnp.broadcast_to(part, (count, *part.shape[1:]))
 
 
-def is_lookup(eqn: Eqn) -> bool:
-    """Whether an equation is `table[ids]`, on arrays with no explicit sharding."""
-    if op(eqn) != Op.GATHER or any(any(v.aval.sharding.spec) for v in eqn.invars):
+def is_lookup(eqn: Eqn, may_be_sharded: bool = False) -> bool:
+    """Whether an equation is `table[ids]`. By default, neither may have an explicit sharding."""
+    if op(eqn) != Op.GATHER:
+        return False
+    if not may_be_sharded and any(any(v.aval.sharding.spec) for v in eqn.invars):
         return False
     table, ids = (v.aval for v in eqn.invars)
     rows = lax.GatherDimensionNumbers(

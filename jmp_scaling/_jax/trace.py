@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jax import Array
 from jax.extend import core
 
 from jmp_scaling._base.tree import PyTree, is_array, split
+from jmp_scaling._jax.markers import mark
 
 
 class Traced(NamedTuple):
@@ -48,3 +49,8 @@ def trace(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Trac
     vars(flat).update(__signature__=inspect.signature(flat), __wrapped__=fn)
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
     return Traced(jax.make_jaxpr(flat)(*inputs), inputs, rebuilds[0])
+
+
+def is_staging() -> bool:
+    """Whether operations are being traced into a jaxpr, as under `jit`, and not run at once."""
+    return isinstance(mark(cast(Array, np.float32(0)), None), jax.core.Tracer)

@@ -12,9 +12,10 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jmp_scaling._base.tree import PyTree, replaced
+from jmp_scaling._jax.types import FlatFunction
 
 
 def wrapper_primitive(name: str) -> core.Primitive:
@@ -58,3 +59,24 @@ def batch_as_call(
 ) -> tuple[list[Array], list[int]]:
     results = jax.vmap(functools.partial(call, **params), tuple(axes))(*args)
     return results, [0] * len(results)
+
+
+_unless_read_p = wrapper_primitive("unless_read")
+
+
+def unless_read(
+    fn: FlatFunction, cheaper: FlatFunction, results: Sequence[int], *args: Array
+) -> list[Array]:
+    """Returns `fn(*args)`. If JAX finds that none of these `results` is read, `cheaper` runs."""
+    call, other = (jax.make_jaxpr(f)(*args) for f in (fn, cheaper))
+    return _unless_read_p.bind(*args, call=call, cheaper=other, results=tuple(results))
+
+
+def _when_pruned(is_read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    eqn = rest[-1]  # jax 0.12 passes a further argument before it.
+    if not any(is_read[i] for i in eqn.params["results"]):
+        eqn = eqn.replace(params=eqn.params | {"call": eqn.params["cheaper"]})
+    return [any(is_read)] * len(eqn.invars), eqn if any(is_read) else None
+
+
+partial_eval.dce_rules[_unless_read_p] = _when_pruned

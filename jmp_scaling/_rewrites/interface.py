@@ -12,6 +12,7 @@ from jmp_scaling._jax import calls
 from jmp_scaling._jax.evaluate import run, variables
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.types import Atom, Eqn, Shape
+from jmp_scaling._policy import Policy
 from jmp_scaling._roles.analysis import Analysis
 from jmp_scaling._roles.matmul import Matmul
 
@@ -130,6 +131,8 @@ class Settings(Protocol):
     """The options of `autocast` that rewrites read."""
 
     @property
+    def policy(self) -> Policy: ...
+    @property
     def rewrites(self) -> frozenset[str]: ...
     @property
     def attention(self) -> str: ...
@@ -146,7 +149,8 @@ class Context:
     Attributes:
         analysis: Its matmuls with their roles, and its calls.
         options: The options of `autocast`.
-        chosen: The rewrite that was chosen for each matmul, or None, by its equation's index.
+        chosen: The rewrite that was chosen for each matmul, or None, by its equation's index. For a
+            matmul that the model casts itself, it is one that changes nothing.
         rewrites: What will run for the matmuls and the calls, likewise. For a matmul it differs
             from the chosen rewrite only under `diagnose`.
         saves_memory: Whether we decide what the jaxpr's backward pass keeps.

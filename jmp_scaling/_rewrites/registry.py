@@ -18,10 +18,11 @@ Rewrites: TypeAlias = bool | Mapping[str, bool]
 
 _MODULES = [
     # While the function is traced.
+    "calls.inline_calls",
     "weights.separate_adapters",
     "weights.cast_after_lookup",
     "weights.late_upcast",
-    "attention.masks_inside_calls",
+    "calls.masks_inside_calls",
     # Patterns. If two match the same equation, the earlier one gets it.
     "attention.fused_attention",
     "attention.blockwise_attention",
@@ -33,10 +34,12 @@ _MODULES = [
     "convnets.max_pool",
     "convnets.recomputed_norm",
     "matmuls.joint_projection",
+    "matmuls.shared_casts",
     "matmuls.stream_sums",
     "matmuls.biases",
     "memory.gated_products",
     "weights.recomputed_weights",
+    "weights.bfloat16_exchange",
     # Inside the loops over blocks.
     "logits.online_softmax",
     "blocks.label_comparison",
@@ -56,9 +59,9 @@ REWRITES = {
 
 # The rewrites that an option asks for, even under `rewrites=False`. It cannot do without the first.
 _REQUESTS: dict[tuple[str, object], list[str]] = {
-    ("attention", "fused"): ["fused_attention"],
-    ("attention", "blockwise"): ["blockwise_attention", "fused_attention"],
-    ("logits", "blockwise"): ["blockwise_logits", "fused_loss"],
+    ("attention", "fused"): ["fused_attention", "inline_calls"],
+    ("attention", "blockwise"): ["blockwise_attention", "fused_attention", "inline_calls"],
+    ("logits", "blockwise"): ["blockwise_logits", "fused_loss", "inline_calls"],
     ("recompute", True): ["rematerialization"],
     ("saved_activations", "int8"): ["int8_activations"],
 }

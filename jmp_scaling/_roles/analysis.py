@@ -24,7 +24,7 @@ from jmp_scaling._roles.experts import has_experts
 from jmp_scaling._roles.loop_control import find_loop_controls
 from jmp_scaling._roles.matmul import Location, Matmul
 from jmp_scaling._roles.operators import is_operator
-from jmp_scaling._roles.provenance import Provenance, find_provenance, weight_operands
+from jmp_scaling._roles.provenance import Kind, Provenance, find_provenance, weight_operands
 from jmp_scaling._roles.recurrence import MOST_HARMLESS_STEPS, find_recurrences
 from jmp_scaling._roles.role import Role, role_of
 from jmp_scaling._roles.softmax_attention import find_attention
@@ -65,12 +65,14 @@ class Analysis:
     Attributes:
         constants: Which of its inputs have values that are known while tracing.
         is_logged: Whether a value reaches none of the function's main results.
+        is_parameter: Whether a value is a copy of inputs, as a parameter is.
         found: The matmuls and calls, by the index of their equations.
     """
 
     jaxpr: Jaxpr
     constants: Constants
     is_logged: Callable[[Value], bool]
+    is_parameter: Callable[[Value], bool]
     found: dict[int, Matmul | CallSite | Opaque] = dataclasses.field(default_factory=dict)
 
     def bodies(self) -> Iterator["Analysis"]:
@@ -139,6 +141,7 @@ class _Analyzer:
             frame.jaxpr,
             constants.with_closure_of(frame.jaxpr),
             lambda value: not self.uses[0].of(frame, [value])[0],
+            lambda value: self.provenance.of(frame, [value])[0].kind == Kind.COPY,
         )
         for node in frame.graph.nodes:
             call, eqn = Call(frame, node), node.eqn

@@ -1,9 +1,13 @@
 """The collectives of a train step that runs inside `shard_map`, with `axis_name` given."""
 
+from collections.abc import Container, Hashable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import KeyPath
 
+from jmp_scaling._autocast.inputs import leaf_name
 from jmp_scaling._base.axes import Axes, is_tracked, sharded_axes, spec_axes, vary, varying
 from jmp_scaling._base.branch import select
 from jmp_scaling._base.norms import Norm, measure
@@ -81,15 +85,20 @@ class DataParallel:
             return measure(tree, self.axes if any(axes for _, axes in split) else ())
         return measure(tree, self.axes, jax.tree.map_with_path(lambda path, _: specs[path], tree))
 
-    def total(self, grads: PyTree) -> PyTree:
+    def total(self, grads: PyTree, in_bfloat16: Container[str] = ()) -> PyTree:
         """Sums the gradients over devices, on each axis that their parameter is not sharded over.
 
-        On the other axes, the backward pass of the parameter's gather has already summed them.
+        On the other axes, the backward pass of the parameter's gather has already summed them. The
+        leaves at the paths `in_bfloat16` are exchanged in that dtype.
         """
+
+        def total(path: KeyPath, g: jax.Array, split: Container[Hashable]) -> jax.Array:
+            axes = tuple(a for a in self.axes if a not in split)
+            is_rounded = axes and lax.axis_size(axes) > 1 and leaf_name(path) in in_bfloat16
+            return lax.psum(g.astype(jnp.bfloat16) if is_rounded else g, axes).astype(g.dtype)
+
         if not self.axes:
             return grads
-        return jax.tree.map(
-            lambda g, split: lax.psum(g, tuple(a for a in self.axes if a not in split)),
-            grads,
-            sharded_axes(self.params, self.axes, self.specs),
+        return jax.tree.map_with_path(
+            total, grads, sharded_axes(self.params, self.axes, self.specs)
         )

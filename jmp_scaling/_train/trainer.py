@@ -19,11 +19,10 @@ from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.quantized import dequantized, dequantizing, keeping_quantized_state
 from jmp_scaling._autocast.tracing import trace_pure, with_wide_params
-from jmp_scaling._autocast.transform import autocast_with
+from jmp_scaling._autocast.transform import AnalyzedCall, autocast_with
 from jmp_scaling._base.axes import Axes, AxisName, as_axes
 from jmp_scaling._base.checks import as_pair
 from jmp_scaling._base.tree import PyTree, find_nodes, is_inexact_array, is_narrow, split, widen
-from jmp_scaling._jax.types import Jaxpr
 from jmp_scaling._optax.gradients import scaled_gradients
 from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._policy import PolicyLike
@@ -156,7 +155,7 @@ class Trainer:
 
         slices = self.slicing.slices((args, kwargs), self.axes, forward)
         sliced = self._slice_loss(loss_fn, state, frozen, devices, slices)
-        traces: list[Jaxpr] = []
+        traces: list[AnalyzedCall] = []
 
         def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree, PyTree]:
             """Returns the whole batch's loss, model state, aux and scaled gradients."""
@@ -181,7 +180,9 @@ class Trainer:
             loss, model_state, aux, grads = self.slicing.accumulate(
                 gradient, params, state.model_state, slices, sliced, devices
             )
-            return devices.mean(loss), model_state, aux, devices.total(grads)
+            is_on = traces and devices.axes and "bfloat16_exchange" in options.rewrites
+            rounded = traces[0].bfloat16_weights() if is_on else set()
+            return devices.mean(loss), model_state, aux, devices.total(grads, rounded)
 
         def on_first_slice(params: PyTree, model_state: PyTree) -> tuple[jax.Array, PyTree]:
             (wide,) = with_wide_params([frozen.merged(params)])
@@ -191,7 +192,9 @@ class Trainer:
 
         check_no_narrow_sums(lambda old: on_first_slice(state.params, old)[1][0], state.model_state)
         loss, model_state, aux, grads = evaluate(state.params)
-        if not traces or has_backward_rule(traces[0]):  # With autocast disabled there is no trace.
+        if not traces or has_backward_rule(
+            traces[0].traced.jaxpr
+        ):  # With autocast disabled there is no trace.
             self._check_rules(
                 lambda p: on_first_slice(p, state.model_state)[0], state.params, config
             )

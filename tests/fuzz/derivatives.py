@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from tests.fuzz.prelude import read
@@ -9,6 +10,26 @@ from tests.fuzz.prelude import read
 
 def two_devices():
     return jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
+
+
+def placed(derivative, params, batch):
+    """Splits the arguments over an Auto mesh, if the derivative has the name of a layout."""
+    if derivative not in ("mesh", "fsdp", "tensor"):
+        return params, batch
+    devices = np.reshape(jax.devices("cpu")[: 4 if derivative == "tensor" else 2], (2, -1))
+    mesh = jax.sharding.Mesh(devices, ("data", "model"))
+
+    def place(x):
+        spec, even = [None] * x.ndim, [axis for axis, n in enumerate(x.shape) if n % 2 == 0]
+        if even and derivative == "fsdp":
+            spec[even[0]] = "data"
+        if even and derivative == "tensor":
+            spec[even[-1]] = "model"
+        return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+    return jax.tree.map(place, params), jax.device_put(
+        batch, jax.NamedSharding(mesh, jax.P("data"))
+    )
 
 
 def grad(loss, params, batch):
@@ -61,5 +82,7 @@ DERIVATIVES = {
     "vmap": vmap,
     "shard_map": shard_map,
     "mesh": grad,  # With the batch split over an Auto mesh.
+    "fsdp": grad,  # With the parameters split too.
+    "tensor": grad,
     "hvp": hvp,
 }

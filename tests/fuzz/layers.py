@@ -149,6 +149,9 @@ def attention(g, x, sizes):
     q, k, v = (g.let("heads", f"{z}.reshape(len({z}), {n}, -1, {features})") for z in (q, k, v))
     if key_heads != heads:
         k, v = (g.let("heads", f"jnp.repeat({z}, {heads}, 2)") for z in (k, v))
+    casts_itself = g.sometimes(5)
+    if casts_itself:
+        q, k, v = (g.let("heads", f"{z}.astype(jnp.bfloat16)") for z in (q, k, v))
     product = g.choose(
         "jnp.einsum('bqhd,bkhd->bhqk', {}, {})", "{}.swapaxes(1, 2) @ {}.transpose(0, 2, 3, 1)"
     )
@@ -159,7 +162,9 @@ def attention(g, x, sizes):
     if g.sometimes(8):
         kept = f"jax.random.bernoulli(jax.random.key(0), 0.9, {weights}.shape)"
         weights = g.let("weights", f"jnp.where({kept}, {weights} / 0.9, 0)")
-    out = g.let("out", f"jnp.einsum('bhqk,bkhd->bqhd', {weights}, {v})")
+    if casts_itself:
+        weights = g.let("weights", f"{weights}.astype(jnp.bfloat16)")
+    out = g.let("out", f"jnp.einsum('bhqk,bkhd->bqhd', {weights}, {v}).astype(jnp.float32)")
     return residual(g, x, dense(g, g.let("out", f"{out}.reshape(-1, {n}, {width})"), width, width))
 
 

@@ -10,7 +10,13 @@ def regression(g, x, sizes):
 
 def classification(g, x, sizes):
     classes = g.choose(96, 131)
-    z = g.let("z", f"{x} @ {weight(g, sizes.width, classes)}")
+    own_cast = "({}.astype(jnp.bfloat16) @ {}.astype(jnp.bfloat16)).astype(jnp.float32)"
+    product = g.choose(
+        *["{} @ {}"] * 4, own_cast, "jnp.einsum('dv,bld->lbv', {1}, {0}).swapaxes(0, 1)"
+    )
+    z = g.let("z", product.format(x, weight(g, sizes.width, classes)))
+    if g.sometimes(5):
+        g.aux.append(z)
     kind = g.choose("plain", "plain", "bias", "soft cap", "temperature", "banned class")
     if kind in ("bias", "temperature"):
         z = g.let(
@@ -58,6 +64,10 @@ def row_losses(g, z, labels, classes):
 
 def total(g, e, sizes, labels=None):
     """Adds up the losses of the rows."""
+    if g.sometimes(4):
+        dpo = "-jax.nn.log_sigmoid(0.1 * ({e}.sum(1) - {e}.sum(1)[::-1] - 1)).mean()"
+        grpo = "jnp.minimum(jnp.exp(stop_gradient({e}) - {e}), 1.2).mean(1).prod()"
+        return g.let("term", g.choose(dpo, grpo).format(e=e))
     if not g.sometimes(3) and not g.sometimes(2):
         formula = g.choose(
             "{e}.mean()",

@@ -17,7 +17,7 @@ from jmp_scaling._rewrites.attention import attention_kernels
 from jmp_scaling._rewrites.logits import search
 from tests import rehearsal
 from tests.fuzz import prelude
-from tests.fuzz.derivatives import DERIVATIVES, two_devices
+from tests.fuzz.derivatives import DERIVATIVES, placed
 from tests.fuzz.programs import EIGHT_BITS
 from tests.fuzz.unrounded import without_rounding
 from tests.twin import Twin
@@ -144,8 +144,7 @@ def _lower(loss, program):
         found = DERIVATIVES[settings["derivative"]](scaled, params, batch)
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), found)
 
-    if settings["derivative"] == "mesh":
-        batch = jax.device_put(batch, jax.NamedSharding(two_devices(), jax.P("data")))
+    params, batch = placed(settings["derivative"], params, batch)
     return jax.jit(derivative).lower(params, batch), (params, batch)
 
 

@@ -8,7 +8,8 @@ from tests.fuzz.source import Program
 EIGHT_BITS = ["p=f32,c=bf16,fp8=tensor:0"]  # With no `min_dim`, since these layers are small.
 POLICIES = ["mixed_bfloat16"] * 9 + ["mixed_float16"] * 2 + EIGHT_BITS
 # See `derivatives.py`.
-DERIVATIVES = ["grad"] * 6 + ["grad of jit", "grad of aux", "vmap", "shard_map", "mesh", "hvp"]
+ON_DEVICES = ["shard_map", "mesh", "fsdp", "tensor"]
+DERIVATIVES = ["grad"] * 6 + ["grad of jit", "grad of aux", "vmap", "hvp", *ON_DEVICES]
 
 
 @st.composite
@@ -24,7 +25,7 @@ def programs(draw):
     calls = list(disturbances.CALLS)
     if g.settings["derivative"] != "hvp":
         calls += disturbances.CUSTOM_RULES
-    if g.settings["derivative"] not in ("shard_map", "mesh") and g.sometimes(8):
+    if g.settings["derivative"] not in ON_DEVICES and g.sometimes(8):
         disturbances.move_into_call(g, "in_shard_map", rows)
     for _ in range(g.choose(0, 1, 1, 2)):
         disturbances.move_into_call(g, g.choose(*calls), rows)
@@ -54,7 +55,7 @@ def _model(g, rows):
 def _settings(g, rows):
     policy, derivative = g.choose(*POLICIES), g.choose(*DERIVATIVES)
     is_8_bit = policy in EIGHT_BITS
-    if (rows % 2 and derivative in ("shard_map", "mesh")) or (is_8_bit and derivative == "hvp"):
+    if (rows % 2 and derivative in ON_DEVICES) or (is_8_bit and derivative == "hvp"):
         derivative = "grad"
     g.settings = {"policy": policy, "derivative": derivative, "gpu": not g.sometimes(4)}
     if not g.sometimes(4):  # As in a train step.

@@ -40,6 +40,7 @@ def _match(context: Context, attention: Attention) -> Match:
     if (rows := attention.lengths[0]) <= ATTENTION_BLOCK:
         raise Unsupported("it fits in one block")
     loop, skipping = RowLoop.of(attention.downstream, attention.rows), None
+    loop.check_results_are_small()
     if loop.rows == range(rows) and list(loop.results) == attention.second.outputs:
         if context.is_on("key_skipping"):
             with blaming("key_skipping"), contextlib.suppress(Unsupported):

@@ -62,7 +62,7 @@ def _match(context: Context, attention: Attention, kernels: list[AttentionKernel
     dots = [context.chosen[node.index] for node in (attention.first, attention.second)]
     dtypes = {dot.recipe.result if isinstance(dot, HalfMatmul) else None for dot in dots}
     if len(dtypes) > 1 or (dtype := dtypes.pop()) is None:
-        raise Unsupported("its two products are not lowered to one 16-bit type")
+        raise Unsupported("its two products do not run in one 16-bit type")
     mods = ScoreMods.of(attention, constants)
     if mods.stop:
         raise Unsupported(f"its scores go through {mods.stop.op}")

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jmp_scaling._base.blame import with_derivative
+from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.markers import SAVED, mark
@@ -62,6 +63,8 @@ def _reduction(value: Value, operand: Value, kind: Op) -> tuple[tuple[int, ...],
             value = node.inputs[1]
         elif node.op == Op.STOP_GRADIENT and kind == Op.REDUCE_MAX:
             value = node.inputs[0]
+        elif node.op == Op.CONVERT and node.inputs[0].aval.dtype == FLOAT32:  # Of a 16-bit sum.
+            value = node.inputs[0]
         elif node.op == Op.TRANSPOSE or traits.only_adds_or_drops_unit_axes(node.eqn):
             value = node.inputs[0]
         else:
@@ -71,8 +74,13 @@ def _reduction(value: Value, operand: Value, kind: Op) -> tuple[tuple[int, ...],
         return None
     nodes.append(node)
     order = list(range(len(operand.shape)))  # Where each axis of `operand` is in the reduced array.
-    if node.inputs[0] is not operand:  # Under `vmap`, the reduction may come before a transpose.
-        if not (moved := operand.made_by(Op.TRANSPOSE)) or moved.inputs[0] is not node.inputs[0]:
+    reduced, upcast = node.inputs[0], []
+    if reduced.aval.dtype == FLOAT32 != operand.aval.dtype and (
+        cast := reduced.made_by(Op.CONVERT)
+    ):
+        reduced, upcast = cast.inputs[0], [cast]  # JAX sums 16-bit values in float32.
+    if reduced is not operand:  # Under `vmap`, the reduction may come before a transpose.
+        if not (moved := operand.made_by(Op.TRANSPOSE)) or moved.inputs[0] is not reduced:
             return None
         order = traits.permutation(moved.eqn)
     axes = tuple(sorted(map(order.index, traits.reduced_axes(node.eqn))))
@@ -81,7 +89,7 @@ def _reduction(value: Value, operand: Value, kind: Op) -> tuple[tuple[int, ...],
     is_aligned = start.shape == keepdims and all(
         _source_axis(axis, nodes) == order[axis] for axis, size in enumerate(keepdims) if size != 1
     )
-    return (axes, nodes) if is_aligned or is_scalar else None
+    return (axes, nodes + upcast) if is_aligned or is_scalar else None
 
 
 def _source_axis(axis: int, nodes: list[Node]) -> int:
@@ -102,6 +110,8 @@ def find(context: Context) -> Iterator[Match | Declined]:
         return
     graph = context.graph
     for softmax in filter(None, map(match, graph.nodes)):
+        if softmax.result.aval.dtype != FLOAT32:
+            continue
         dtypes = _dtypes_of_readers(softmax.result, context)
         indices = tuple(sorted({node.index for node in softmax.nodes}))
         # Only whole equations can be replaced, so skip a call that does more than this softmax.
@@ -121,7 +131,8 @@ def _dtypes_of_readers(value: Value, context: Context, depth: int = 8) -> set[np
     """Returns the dtypes of the matmuls that a value flows into, and None for any other use."""
     found: set[np.dtype | None] = {None} if value.is_output else set()
     for user in value.users:
-        if isinstance(rewrite := context.chosen.get(user.index), HalfMatmul):
+        rewrite = context.chosen.get(user.index)
+        if isinstance(rewrite, HalfMatmul) and user.index in context.rewrites:
             found.add(rewrite.recipe.result)
         elif user.op in traits.WEIGHT_PRESERVING and depth and not _divides_by(user, value):
             found |= _dtypes_of_readers(user.outputs[0], context, depth - 1)

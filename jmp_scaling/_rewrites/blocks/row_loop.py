@@ -27,7 +27,8 @@ class RowLoop(NamedTuple):
     Attributes:
         downstream: All the operations.
         row_axes: Where the rows lie in each value that the loop computes.
-        results: The loop's results, each with where its rows lie, or None if it sums over them.
+        results: The loop's results, each with where its rows lie, or None if it sums over them. A
+            large one is returned by the jaxpr, and must be left out before the loop runs.
         rows: The rows of the dot that the results need.
     """
 
@@ -37,8 +38,11 @@ class RowLoop(NamedTuple):
     rows: range
 
     @classmethod
-    def of(cls, downstream: Downstream, axis: SubAxis) -> "RowLoop":
-        """Plans a loop along an axis of the dot's result, or raises `Unsupported`."""
+    def of(cls, downstream: Downstream, axis: SubAxis, last: Value | None = None) -> "RowLoop":
+        """Plans a loop along an axis of the dot's result, or raises `Unsupported`.
+
+        Whatever reads the value `last` runs after the loop.
+        """
         row_axes, large = {downstream.dot.outputs[0]: axis}, downstream.large
         summed, after_loop = set[Value](), set[Value]()
         for node in downstream.nodes[1:]:
@@ -46,7 +50,7 @@ class RowLoop(NamedTuple):
             if node.eqn.effects or (calls.inner_jaxprs(node.eqn) and not is_understood):
                 raise Unsupported(f"it goes through {node.op}")
             operands = [(i, row_axes[x]) for i, x in enumerate(node.inputs) if x in row_axes]
-            needs_all_blocks = any(x in after_loop or x in summed for x in node.inputs)
+            needs_all_blocks = any(x in after_loop or x in summed or x is last for x in node.inputs)
             moved = {indexing.forward(node.eqn, *pair) for pair in operands}
             if not needs_all_blocks and len(moved) == 1 and (only := moved.pop()):
                 row_axes.update(dict.fromkeys(node.outputs, only))
@@ -64,15 +68,24 @@ class RowLoop(NamedTuple):
             for x, sub in row_axes.items()
             if x.is_output or any(in_loop.isdisjoint(user.outputs) for user in x.users)
         }
-        if not large.isdisjoint([*results, *summed]):
+        if not large.isdisjoint(summed):
             raise Unsupported("all of it is returned or used elsewhere")
-        needed = [*results, *(x.maker.inputs[0] for x in summed if x.maker)]
+        needed = [
+            *(x for x in results if x not in large),
+            *(x.maker.inputs[0] for x in summed if x.maker),
+        ]
         spans = [(-row_axes[x].shift, row_axes[x].length(x.shape)) for x in needed]
         ranges = {range(start, start + length) for start, length in spans}
         if len(ranges) != 1:
-            raise Unsupported("its results need different rows" if ranges else "nothing uses it")
+            raise Unsupported(
+                "its results need different rows" if ranges else "it is only returned"
+            )
         sums = [x for node in downstream.nodes for x in node.outputs if x in summed]
         return cls(downstream, row_axes, results | dict.fromkeys(sums), ranges.pop())
+
+    def check_results_are_small(self) -> None:
+        if not self.downstream.large.isdisjoint(self.results):
+            raise Unsupported("all of it is returned or used elsewhere")
 
 
 def _is_sum_of_blocks(node: Node, operands: list[tuple[int, SubAxis]]) -> bool:
@@ -161,7 +174,8 @@ class Blockwise(Rewrite):
             return self._run_block({**known, **narrow}, rows, keys)
 
         spans = self.skipping.spans if self.skipping else None
-        return map_rows(block, self.loop.rows, self.size, list(self.loop.results.values()), spans)
+        row_axes = list(self.loop.results.values())
+        return map_rows(block, self.loop.rows, self.size, row_axes, spans)
 
     def block_evaluator(self, known: Mapping[Value, Known], rows: Window) -> BlockEvaluator[str]:
         windows, tracked = {"rows": rows}, {"rows": self.loop.row_axes}

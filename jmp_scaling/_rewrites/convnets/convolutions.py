@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import NamedTuple
 
-from jmp_scaling._formats.format import BFLOAT16
+from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.names import ACTIVATION_FUNCTIONS, Op
@@ -20,6 +20,8 @@ def lowered(node: Node | None, context: Context) -> HalfMatmul | None:
         return None
     matmul, rewrite = context.analysis.found.get(node.index), context.chosen.get(node.index)
     if not isinstance(matmul, Matmul) or not isinstance(rewrite, HalfMatmul):
+        return None
+    if matmul.written_dtype != FLOAT32:  # The model casts itself.
         return None
     # In a derivative rule a value may be a tangent, and JAX could not transpose these rewrites.
     where = matmul.location

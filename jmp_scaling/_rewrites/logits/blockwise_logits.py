@@ -28,6 +28,7 @@ def outcomes(context: Context) -> Iterator[Outcome]:
 
 def _match(context: Context, blocks: Blocks) -> Match:
     _, loop, axis, size = blocks
+    loop.check_results_are_small()
     matmuls = context.rewrites_of(loop.downstream.indices)
     compares = label_comparison.applies(context, loop.downstream)
     return BlockwiseLogits(loop, axis, size, matmuls, compares).as_match(context.graph)

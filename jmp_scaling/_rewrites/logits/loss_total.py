@@ -7,11 +7,11 @@ The weight of each row is then known before the logits are, so a block of rows c
 of the gradients at once. DPO's `log_sigmoid(losses.sum(1))` is not such a sum.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jmp_scaling._graph.constants import Constants
-from jmp_scaling._graph.graph import Graph, Node, Value, upstream
+from jmp_scaling._graph.graph import Node, Value, upstream
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import mask_operand
 from jmp_scaling._jax import traits
@@ -44,7 +44,7 @@ class WeightedSum(NamedTuple):
     def of(cls, context: Context, start: Downstream, axis: SubAxis) -> "WeightedSum":
         """Extends `start` to the end of the sum, or raises `Unsupported`."""
         graph = context.graph
-        total, differentiable = _find_total(graph, start.dot, context.analysis.is_logged)
+        total, differentiable = find_bottleneck(context, start.dot, 1)
         assert total.maker is not None
         downstream = Downstream.of(graph, start.dot, start.row_size, total.maker.index)
         loop = RowLoop.of(downstream, axis)
@@ -63,16 +63,19 @@ class WeightedSum(NamedTuple):
         before_masks = _before_masks(loop, total, terms, context.analysis.constants)
         return cls(loop, total, terms, differentiable, before_masks)
 
-    def inputs_with_gradient(self, inputs: Collection[Value]) -> set[Value]:
-        """Returns those of the loop's inputs that the terms have a derivative by."""
-        stops = {x for x in upstream(self.terms, stop=inputs) if not _carries_gradient(x)}
-        return set(upstream(self.terms, stop={*inputs, *stops})).intersection(inputs)
+
+def inputs_with_gradient(results: Iterable[Value], inputs: Collection[Value]) -> set[Value]:
+    """Returns those of a loop's inputs that some of its results have a derivative by."""
+    stops = {x for x in upstream(results, stop=inputs) if not _carries_gradient(x)}
+    return set(upstream(results, stop={*inputs, *stops})).intersection(inputs) - stops
 
 
-def _find_total(
-    graph: Graph, dot: Node, is_logged: Callable[[Value], bool]
-) -> tuple[Value, frozenset[Value]]:
-    """Returns the first scalar on every differentiable path from a dot to the main results."""
+def find_bottleneck(context: Context, dot: Node, most: int) -> tuple[Value, frozenset[Value]]:
+    """Returns the first value on every differentiable path from a dot to the main results.
+
+    It has at most `most` elements. The second result is `WeightedSum.differentiable`.
+    """
+    graph, is_logged = context.graph, context.analysis.is_logged
     dependents, differentiable, total = set(dot.outputs), set(dot.outputs), None
 
     def may_have_gradient(value: Value) -> bool:
@@ -96,11 +99,11 @@ def _find_total(
         differentiable.update(results)
         if total is None and (main := [x for x in results if not is_logged(x)]):
             unread = {x: last for x, last in unread.items() if last > node.position}
-            if not unread and len(main) == 1 and main[0].size == 1:
+            if not unread and len(main) == 1 and main[0].size <= most:
                 total = main[0]
             unread |= {x: last_reader(x) for x in main}
     if total is None:
-        raise Unsupported("its loss is not added up to one number here")
+        raise Unsupported("its loss is no function of one number for each token")
     return total, frozenset(differentiable)
 
 

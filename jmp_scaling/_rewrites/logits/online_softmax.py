@@ -125,4 +125,4 @@ def _sum_with_value(axes: tuple[int, ...], value: Array, terms: Array) -> Array:
     return value
 
 
-_sum_with_value.defjvp(lambda axes, xs, tangents: (xs[0], tangents[1].sum(axes)))
+_sum_with_value.defjvp(lambda axes, xs, ts: (_sum_with_value(axes, *xs), ts[1].sum(axes)))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jmp_scaling as js
 from jmp_scaling._rewrites.logits import online_softmax
 from jmp_scaling._rewrites.logits import search as pattern
-from tests.helpers import equations, error, normal
+from tests.helpers import NOISE, equations, error, normal
 
 F16, BF16 = "mixed_float16", "mixed_bfloat16"
 VOCABULARY, WIDTH = 203, 8
@@ -73,8 +73,8 @@ def model(rows=cross_entropy, total=TOTALS["mean"], treat=LOGITS["plain"], shift
     return loss
 
 
-def in_one_pass(fn, *args, policy=BF16, **options):
-    return "in one pass" in str(js.explain(fn, policy, **options)(*args))
+def is_fused(fn, *args, policy=BF16, **options):
+    return "fused_loss" in js.explain(fn, policy, **options)(*args).fired
 
 
 def work_and_memory(fn, *args):
@@ -183,9 +183,10 @@ def test_a_frozen_table_takes_two_matmuls():
     assert work_and_memory(jax.grad(js.autocast(loss, BF16)), PARAMS["table"])[0] == 2
 
 
+@pytest.mark.parametrize("total", [TOTALS["mean"], lambda e, y: jnp.sqrt(e.mean(1)).mean()])
 @pytest.mark.parametrize("policy, tolerance", [(F16, 3e-3), (BF16, 2e-2)])
-def test_forward_mode_second_derivatives_and_vmap(policy, tolerance):
-    loss = model(treat=LOGITS["bias"])
+def test_forward_mode_second_derivatives_and_vmap(policy, tolerance, total):
+    loss = model(total=total, treat=LOGITS["bias"])
 
     def derivatives(fn):
         of_params, direction = lambda p: fn(p, TOKENS), jax.tree.map(jnp.cos, PARAMS)
@@ -194,7 +195,7 @@ def test_forward_mode_second_derivatives_and_vmap(policy, tolerance):
         each = jax.vmap(jax.grad(fn), (None, 0))(PARAMS, TOKENS.reshape(2, 2, -1))
         return jax.jvp(of_params, [PARAMS], [PARAMS])[1], hessian, penalty, each
 
-    assert in_one_pass(loss, PARAMS, TOKENS, policy=policy)
+    assert is_fused(loss, PARAMS, TOKENS, policy=policy)
     found, exact = jax.jit(lambda: [derivatives(f) for f in (js.autocast(loss, policy), loss)])()
     assert max(map(error, found, exact)) < tolerance
 
@@ -213,26 +214,127 @@ def test_both_train_steps_with_micro_batches_and_a_loss_scale():
     assert not step(module, optimizer, TOKENS).applied
 
 
-def test_dpo_stays_whole_unless_blocks_are_asked_for():
-    dpo = model(total=lambda e, y: -jax.nn.log_sigmoid(e[:2].sum(1) / 9 - e[2:].sum(1) / 9).mean())
-    (reason,) = js.explain(dpo, F16)(PARAMS, TOKENS).whole_logits
-    assert "after a sum over rows" in reason
-    blockwise = jax.grad(js.autocast(dpo, F16, logits="blockwise"))
-    work, memory = work_and_memory(blockwise, PARAMS, TOKENS)
-    assert work == 4 and memory < 0.3
-    assert error(jax.jit(blockwise)(PARAMS, TOKENS), jax.jit(jax.grad(dpo))(PARAMS, TOKENS)) < 5e-3
+def dpo(e, y):
+    return -jax.nn.log_sigmoid(e[: len(e) // 2].sum(1) / 9 - e[len(e) // 2 :].sum(1) / 9).mean()
+
+
+def grpo(e, y):
+    ratio, advantage = jnp.exp(5 - e / 2), jnp.cos(y[:, :1])
+    return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage).mean(1).prod()
+
+
+def flat_dpo(p, tokens):
+    z = jnp.tanh(p["table"][tokens[:, ::-1].ravel()]) @ p["table"].T
+    return dpo(cross_entropy(z.reshape(*tokens.shape, -1), tokens), tokens)
+
+
+def dpo_with_a_reference(p, tokens):
+    losses = model(total=lambda e, y: e)
+    frozen = jax.lax.stop_gradient(jax.tree.map(jnp.sin, p))
+    return dpo(losses(p, tokens) - losses(frozen, tokens), tokens)
+
+
+def in_bfloat16(loss):
+    return lambda p, tokens: loss(js.cast_floating(p, jnp.bfloat16), tokens)
+
+
+PER_TOKEN = {  # Each with the number of matmuls in its trace.
+    "DPO": (model(total=dpo), 3),
+    "GRPO, shifted": (model(total=grpo, shift=True), 3),
+    "a soft cap and a z-loss": (model(ROWS["z-loss"], dpo, LOGITS["soft cap"]), 3),
+    "flattened": (flat_dpo, 3),
+    "a reference model": (dpo_with_a_reference, 4),
+    "a bias": (model(total=dpo, treat=LOGITS["bias"]), 3),
+    "a temperature": (model(total=dpo, treat=LOGITS["learned temperature"]), 6),
+}
+
+
+def large_arrays(fn, *args):
+    """The dtypes of the arrays that are about as large as the logits."""
+    avals = (v.aval for eqn in equations(jax.make_jaxpr(fn)(*args)) for v in eqn.outvars)
+    return {x.dtype.name for x in avals if x.size > 0.8 * TOKENS.size * VOCABULARY}
+
+
+@pytest.mark.parametrize("name", PER_TOKEN)
+def test_any_function_of_the_tokens_losses_keeps_only_16_bit_gradients(name):
+    loss, matmuls = PER_TOKEN[name]
+    ours = jax.value_and_grad(js.autocast(loss, F16))
+    assert work_and_memory(ours, PARAMS, TOKENS)[0] == matmuls
+    kept = jax.eval_shape(lambda p: jax.vjp(js.autocast(loss, F16), p, TOKENS)[1], PARAMS)
+    large = [x.dtype for x in jax.tree.leaves(kept) if x.size > 0.8 * TOKENS.size * VOCABULARY]
+    assert large == [jnp.float16]
+    exact = jax.jit(jax.value_and_grad(loss))(PARAMS, TOKENS)
+    assert NOISE < error(jax.jit(ours)(PARAMS, TOKENS), exact) < 1e-2
+
+
+def test_dpo_with_a_frozen_table_or_in_blocks_keeps_nothing_large():
+    frozen = lambda x: dpo(cross_entropy(jnp.tanh(x[TOKENS]) @ PARAMS["table"].T, TOKENS), TOKENS)
+    for loss, args, options, matmuls in [
+        (frozen, [PARAMS["table"]], {}, 2),
+        (model(total=dpo), [PARAMS, TOKENS], {"logits": "blockwise"}, 4),
+    ]:
+        ours = jax.grad(js.autocast(loss, F16, **options))
+        assert work_and_memory(ours, *args)[0] == matmuls and not large_arrays(ours, *args)
+        assert error(jax.jit(ours)(*args), jax.jit(jax.grad(loss))(*args)) < 5e-3
+
+
+def test_returned_logits_cost_nothing_unless_they_are_read():
+    def loss(p, tokens):
+        z = jnp.tanh(p["table"][tokens[:, ::-1]]) @ p["table"].T
+        return cross_entropy(z[:, :-1], tokens[:, 1:]).mean(), z
+
+    ours, whole = jax.grad(js.autocast(loss, F16), has_aux=True), f"f32[4,24,{VOCABULARY}]"
+    unread = jax.jit(lambda *args: ours(*args)[0]).lower(PARAMS, TOKENS).compile()
+    assert whole not in unread.as_text()
+    assert jax.jit(ours).lower(PARAMS, TOKENS).as_text().count("dot_general") == 3
+    exact = jax.jit(jax.grad(loss, has_aux=True))(PARAMS, TOKENS)
+    assert error(jax.jit(ours)(PARAMS, TOKENS), exact) < 2e-3
+    assert error(unread(PARAMS, TOKENS), exact[0]) < 2e-3
+
+
+@pytest.mark.parametrize("total", [TOTALS["mean"], dpo])
+def test_a_model_that_casts_itself_is_fused_and_no_less_accurate(total):
+    loss = model(lambda z, y: cross_entropy(z.astype(jnp.float32), y), total)
+    ours = jax.grad(js.autocast(in_bfloat16(loss), BF16))
+    assert "float32" not in large_arrays(ours, PARAMS, TOKENS)
+    found, own, exact = (
+        jax.jit(f)(PARAMS, TOKENS)["table"]
+        for f in (ours, jax.grad(in_bfloat16(loss)), jax.grad(loss))
+    )
+    assert error(found, exact) < 1.1 * error(own, exact)
+
+
+@pytest.mark.parametrize("mode", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("table", [jax.P(), jax.P("model"), jax.P(None, "data")], ids=str)
+@pytest.mark.parametrize("total", [TOTALS["mean"], lambda e, y: jnp.sqrt(e.mean(1)).mean()])
+def test_on_a_mesh(mode, table, total):
+    w, labels = normal(0, 200, WIDTH), TOKENS % 200
+
+    def loss(w, labels):
+        by_row = jax.P("data") if jax.typeof(w).sharding.mesh.explicit_axes else None
+        x = jnp.tanh(w.at[labels[:, ::-1]].get(out_sharding=by_row))
+        z = jnp.einsum("bld,vd->blv", x, w, out_sharding=by_row and jax.P("data", None, "model"))
+        return total(-(jax.nn.log_softmax(z) * jax.nn.one_hot(labels, 200)).sum(-1), labels)
+
+    expected = jax.jit(jax.grad(loss))(w, labels)
+    with jax.set_mesh(
+        jax.make_mesh((2, 2), ("data", "model"), (mode,) * 2, devices=jax.devices("cpu"))
+    ):
+        args = jax.device_put((w, labels), (table, jax.P("data")))
+        assert {"fused_loss", "bfloat16_exchange"} <= set(js.explain(loss, BF16)(*args).fired)
+        assert error(jax.jit(jax.grad(js.autocast(loss, BF16)))(*args), expected) < 2e-2
 
 
 @pytest.mark.parametrize("policy, options", [("float32", {}), (BF16, {"logits": "whole"})])
 def test_logits_stay_whole_if_asked(policy, options):
-    assert in_one_pass(model(), PARAMS, TOKENS)
-    assert not in_one_pass(model(), PARAMS, TOKENS, policy=policy, **options)
+    assert is_fused(model(), PARAMS, TOKENS)
+    assert not is_fused(model(), PARAMS, TOKENS, policy=policy, **options)
 
 
 def test_the_default_takes_only_large_layers(monkeypatch):
     monkeypatch.setattr(pattern, "_LEAST_LOGITS", 2**22)
     assert "small" in js.explain(model(), BF16)(PARAMS, TOKENS).whole_logits[0]
-    assert in_one_pass(model(), PARAMS, np.zeros((64, 512), int))
+    assert is_fused(model(), PARAMS, np.zeros((64, 512), int))
 
 
 def test_in_shard_map_and_with_shardings_that_only_jit_knows():
@@ -240,7 +342,7 @@ def test_in_shard_map_and_with_shardings_that_only_jit_knows():
     expected, split = jax.jit(jax.grad(loss))(PARAMS, TOKENS), jax.NamedSharding(mesh, jax.P("d"))
 
     def per_device(p, tokens):
-        assert in_one_pass(loss, p, tokens)
+        assert is_fused(loss, p, tokens)
         return jax.grad(lambda p: jax.lax.pmean(js.autocast(loss, F16)(p, tokens), "d"))(p)
 
     mapped = jax.shard_map(per_device, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P())

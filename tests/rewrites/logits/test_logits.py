@@ -91,7 +91,7 @@ def test_the_weights_gradient_is_summed_in_float32(run):
 @pytest.mark.parametrize(
     "loss, reason",
     [
-        (lambda z, y: (cross_entropy(z, y).mean(), z), "returned"),
+        (lambda z, y: jax.nn.softmax(z), "returned"),
         (lambda z, y: cross_entropy(z - z.mean((0, 1)), y).mean(), "reduces across tokens"),
     ],
 )

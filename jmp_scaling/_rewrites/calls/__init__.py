@@ -1,0 +1,1 @@
+"""Rewrites that let patterns see through calls."""

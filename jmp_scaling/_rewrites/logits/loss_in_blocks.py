@@ -1,0 +1,169 @@
+"""What the forms of the fused loss share. This base class is for a loss with no gradient."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax import Array
+
+from jmp_scaling._base.tree import replaced
+from jmp_scaling._graph.graph import Value
+from jmp_scaling._graph.windows import (
+    BlockEvaluator,
+    Known,
+    Window,
+    without_explicit_axes,
+)
+from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.target import Target, by_target
+from jmp_scaling._jax.types import FlatFunction
+from jmp_scaling._jax.wrapper import unless_read
+from jmp_scaling._rewrites.blocks.row_blocks import buffer_like
+from jmp_scaling._rewrites.blocks.row_loop import Blockwise
+from jmp_scaling._rewrites.interface import Subgraph
+from jmp_scaling._rewrites.logits.online_softmax import evaluate_softmax_sum
+from jmp_scaling._rewrites.logits.output_layer import with_whole_features
+
+_Loop: TypeAlias = Callable[
+    [Any, Mapping[Value, Array]], list[Array]
+]  # Of a rewrite and its inputs.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossInBlocks(Blockwise):
+    """Runs an output layer and its loss in blocks of rows.
+
+    Attributes:
+        dtype: That of the three matmuls' operands.
+        shards: Into how many partial sums, along the rows, to split the weight's gradient.
+        softmax_sums: The positions among the loop's nodes of the sums for "online_softmax".
+        is_one_block_if_split: Whether to do without blocks if XLA turns out to partition the
+            program. Its types then showed no mesh, so the blocks were chosen for one device.
+    """
+
+    dtype: np.dtype
+    shards: int
+    softmax_sums: tuple[int, ...]
+    is_one_block_if_split: bool
+
+    @property
+    def includes(self) -> tuple[str, ...]:
+        return (*super().includes, *(["online_softmax"] if self.softmax_sums else []))
+
+    def _in_blocks(self, loop: _Loop, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        """Returns `loop(self, inputs)`, which starts with the results of `self.loop`.
+
+        The loop leaves out the large results. If they are read, the logits are computed whole, and
+        the loop takes its blocks from them.
+        """
+        everything = self.loop.results
+        large = {i: x for i, x in enumerate(everything) if x in self.loop.downstream.large}
+        if not large:
+            return self._for_target(loop, subgraph.inputs, args)
+        small = {x: axis for x, axis in everything.items() if x not in large.values()}
+        rest = dataclasses.replace(self, loop=self.loop._replace(results=small))
+
+        def merged(found: list[Array], get_large: Callable[[Value], Array]) -> list[Array]:
+            for index, value in large.items():
+                found.insert(index, get_large(value))
+            return found
+
+        def from_whole_logits(*args: Array) -> list[Array]:
+            known = dict(zip(subgraph.inputs, args, strict=True))
+            whole, (logits,) = (
+                BlockEvaluator[str](known, {}, {}, self._override),
+                self.loop.downstream.dot.outputs,
+            )
+            found = rest._for_target(loop, [*subgraph.inputs, logits], [*args, whole.get(logits)])
+            return merged(found, whole.get)
+
+        def without_them(*args: Array) -> list[Array]:
+            found = rest._for_target(loop, subgraph.inputs, args)
+            return merged(found, lambda x: buffer_like(x.aval, x.shape, x.aval.dtype))
+
+        return unless_read(from_whole_logits, without_them, list(large), *args)
+
+    def _for_target(
+        self, loop: _Loop, inputs: Sequence[Value], args: Sequence[Array]
+    ) -> list[Array]:
+        """Runs a loop, perhaps in one block: see `is_one_block_if_split`.
+
+        `by_target` also hides the loop from JAX, which would move large broadcasts out of it.
+        """
+
+        def in_blocks_of(size: int, *args: Array) -> list[Array]:
+            return loop(dataclasses.replace(self, size=size), dict(zip(inputs, args, strict=True)))
+
+        def choose(target: Target) -> FlatFunction | None:
+            is_whole = target.partitioned and self.is_one_block_if_split
+            return functools.partial(in_blocks_of, len(self.loop.rows)) if is_whole else None
+
+        return by_target(functools.partial(in_blocks_of, self.size), choose, *args)
+
+    def describe(self) -> str:
+        return f"an output layer with no gradient runs in blocks of {self.size} rows"
+
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
+        def run(*args: Array) -> list[Array]:
+            known = dict(zip(subgraph.inputs, args, strict=True)) | self._run(subgraph, args)
+            return list(map(BlockEvaluator[str](known, {}).get, subgraph.outputs))
+
+        return without_explicit_axes(run, [v.aval.sharding for v in subgraph.outvars])(*args)
+
+    def _run(self, subgraph: Subgraph, args: Sequence[Array]) -> dict[Value, Array]:
+        """Returns the loop's results, and any later values that have a derivative rule."""
+        return dict(zip(self.loop.results, self._results(subgraph, *args), strict=True))
+
+    def _results(self, subgraph: Subgraph, *args: Array) -> list[Array]:
+        def loop(rewrite: Blockwise, known: Mapping[Value, Array]) -> list[Array]:
+            return rewrite.run_loop(with_whole_features(self.loop.downstream.dot, known))
+
+        return self._in_blocks(loop, subgraph, args)
+
+    def _evaluator(self, known: Mapping[Value, Known], rows: Window) -> BlockEvaluator[str]:
+        """Like `block_evaluator`, with "online_softmax" applied."""
+        given = dict(known)
+        values = self.block_evaluator(given, rows)
+        for position in self.softmax_sums:
+            evaluate_softmax_sum(self.loop.downstream.nodes[position], values, given)
+        return values
+
+    def _run_block(
+        self, known: Mapping[Value, Array], rows: Window, _: Window | None
+    ) -> list[Array]:
+        return list(map(self._evaluator(known, rows).get, self.loop.results))
+
+    def _result_as_function(
+        self, subgraph: Subgraph, index: int, args: Sequence[Array], active: Iterable[int]
+    ) -> Callable[..., Array]:
+        """Returns one of the loop's results, as a function of the `active` arguments."""
+
+        return lambda *primals: self._results(subgraph, *replaced(args, active, primals))[index]
+
+    def _tangent_by_recomputing(
+        self,
+        subgraph: Subgraph,
+        index: int,
+        result: Array,
+        args: Sequence[Array],
+        tangents: Mapping[int, Array],
+    ) -> Array:
+        """Returns the tangent of a result. The loop runs again only if that is differentiated."""
+        forward = functools.partial(self._jvp, subgraph, index, list(tangents))
+        backward = functools.partial(self._vjp, subgraph, index, list(tangents))
+        return linear(forward, backward, list(tangents.values()), args, like=result)
+
+    def _jvp(
+        self, subgraph: Subgraph, index: int, active: list[int], tangents: list[Array], *args: Array
+    ) -> Array:
+        fn = self._result_as_function(subgraph, index, args, active)
+        return jax.jvp(fn, [args[i] for i in active], tangents)[1]
+
+    def _vjp(
+        self, subgraph: Subgraph, index: int, active: list[int], cotangent: Array, *args: Array
+    ) -> list[Array]:
+        fn = self._result_as_function(subgraph, index, args, active)
+        return list(jax.vjp(fn, *(args[i] for i in active))[1](cotangent))
