@@ -84,7 +84,7 @@ class TokenLosses(NamedTuple):
 
     @property
     def bias(self) -> Value | None:
-        """A row that is added to the dot's result, and read nowhere else. It shares its gradient."""
+        """A row that is added to the dot's result, and is read nowhere else."""
         (logits,) = self.loop.downstream.dot.outputs
         if (
             not (add := logits.only_user)

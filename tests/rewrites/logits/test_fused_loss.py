@@ -286,7 +286,8 @@ def test_returned_logits_cost_nothing_unless_they_are_read():
     ours, whole = jax.grad(js.autocast(loss, F16), has_aux=True), f"f32[4,24,{VOCABULARY}]"
     unread = jax.jit(lambda *args: ours(*args)[0]).lower(PARAMS, TOKENS).compile()
     assert whole not in unread.as_text()
-    assert jax.jit(ours).lower(PARAMS, TOKENS).as_text().count("dot_general") == 3
+    # One for the whole logits. Two for the gradients, in the loop and in its shorter last block.
+    assert jax.jit(ours).lower(PARAMS, TOKENS).as_text().count("dot_general") == 5
     exact = jax.jit(jax.grad(loss, has_aux=True))(PARAMS, TOKENS)
     assert error(jax.jit(ours)(PARAMS, TOKENS), exact) < 2e-3
     assert error(unread(PARAMS, TOKENS), exact[0]) < 2e-3
