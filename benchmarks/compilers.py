@@ -63,6 +63,16 @@ _TPU_ENVIRONMENT = {
 }
 
 
+class _Card(NamedTuple):
+    """What tokamax reads of the default device."""
+
+    compute_capability: str
+    platform: str = "gpu"
+    device_kind: str = "NVIDIA H100 80GB HBM3"
+    core_count: int = 132
+    shared_memory_per_block_optin: int = 232448
+
+
 class Plan(NamedTuple):
     compiled: jax.stages.Compiled
     hlo: str
@@ -164,9 +174,9 @@ def mesh(chip: str, count: int = 1) -> jax.sharding.Mesh:
 
 @contextlib.contextmanager
 def as_if_on(chip: str) -> Iterator[None]:
-    """Makes JAX accept what cuDNN accepts on a chip. Trace and lower inside this.
+    """Makes JAX and tokamax accept what their kernels do on a chip. Trace and lower inside this.
 
-    Otherwise JAX asks the host's own card, and refuses heads of more than 128 features.
+    Otherwise they ask the host's own card. JAX then refuses heads of more than 128 features.
     """
     if chip in TPUS:
         yield
@@ -176,7 +186,10 @@ def as_if_on(chip: str) -> Iterator[None]:
     def is_at_least(capability: str) -> bool:
         return GPUS[chip] >= float(capability)
 
-    with mock.patch.object(fused_attention_stablehlo, "check_compute_capability", is_at_least):
+    with (
+        mock.patch.object(fused_attention_stablehlo, "check_compute_capability", is_at_least),
+        mock.patch("jax.extend.backend.get_default_device", lambda: _Card(f"{GPUS[chip]}.0")),
+    ):
         yield
 
 

@@ -52,6 +52,19 @@ def capped_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v)
 
 
+def tokamax_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    import tokamax
+
+    options = dict(is_causal=True, logits_soft_cap=50.0, implementation="mosaic")
+    return tokamax.dot_product_attention(q, k, v, **options)
+
+
+def tokamax_ragged_dot(x: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    import tokamax
+
+    return tokamax.ragged_dot(x, weights, group_sizes, implementation="mosaic")
+
+
 def soft_cap_loss(
     params: Any,
     tokens: jax.Array,

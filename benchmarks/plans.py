@@ -16,7 +16,7 @@ from plans_devices import devices, main_job, tpu, tpu_main_job
 from plans_formats import tune_costs, widths
 from plans_memory import lora, merged_lora, microbatched, microbatches, storage
 from step_plans import FUSED, POLICY, Rows, plan_of, plans_in_each_pipeline
-from workloads import WORKLOADS, TrainStep, Workload, expert_step, our_step
+from workloads import WORKLOADS, TrainStep, Workload, expert_step, our_step, tokamax_step
 
 
 def slowest_kernels(plan: compilers.Plan, count: int) -> Rows:
@@ -69,8 +69,11 @@ def workloads(
     rows: Rows = []
     for name in names:
         workload = WORKLOADS[name](**sizes)
-        chosen = {**(FUSED if workload.has_attention else {}), **options}
-        steps = {"expert": expert_step(workload)}
+        steps, has_kernel = {"expert": expert_step(workload)}, workload.has_attention
+        if by_hand := tokamax_step(workload):
+            steps["expert, with tokamax"] = by_hand
+            has_kernel |= "attention" in workload.with_tokamax
+        chosen = {**(FUSED if has_kernel else {}), **options}
         steps |= {policy: our_step(workload, policy, **chosen) for policy in policies}
         plans = {way: plans_in_each_pipeline(x, workload, chip) for way, x in steps.items()}
         for way, own in plans.items():

@@ -31,6 +31,12 @@ CHIPS = {
 # The shares of the peaks that a kernel reaches, and a launch's time, as in torchao's roofline.
 MATMUL_SHARE, MEMORY_SHARE, LAUNCH_SECONDS = 0.78, 0.92, 2e-6
 ATTENTION_SHARE = 0.55  # An assumption.
+# A soft cap adds a `tanh` to each score's `exp`, and the two together take about as long as the
+# matmuls of a head of 64. So this assumes a fifth less for tokamax's attention.
+MOSAIC_ATTENTION_SHARE = 0.45
+# Untuned, tokamax's grouped matmul has tiles of 64 x 64, which do 32 FLOPs for each byte that they
+# read from the L2 cache. At about 5.5 TB/s, that is this share of an H100's peak.
+GROUPED_SHARE = 0.18
 
 
 class Kernel(NamedTuple):
@@ -78,9 +84,14 @@ def _is_kernel(instruction: Instruction) -> bool:
 
 def _kernel(instruction: Instruction, repeats: int, chip: Chip) -> Kernel:
     products = list(_products(instruction))
-    is_attention = "cudnn$fmha" in instruction.target
+    is_mosaic = "mosaic_gpu" in instruction.target
+    is_attention = "cudnn$fmha" in instruction.target or (
+        is_mosaic and len(_16_bit_operands(instruction)) > 2
+    )
     kind: Kind = "attention" if is_attention else "matmul" if products else "other"
     share = ATTENTION_SHARE if is_attention else MATMUL_SHARE
+    if is_mosaic:
+        share = MOSAIC_ATTENTION_SHARE if is_attention else GROUPED_SHARE
     traffic = hlo_parser.traffic_bytes(instruction)
     seconds = max(
         sum(flops / (chip.teraflops[bits] * 1e12 * share) for flops, bits in products),
@@ -99,6 +110,8 @@ def _products(instruction: Instruction) -> Iterator[tuple[float, int]]:
             yield from _products(inner)
     elif "cudnn$fmha" in target:
         yield _attention_flops(instruction), 16
+    elif "mosaic_gpu" in target:
+        yield _tokamax_flops(instruction), 16
     elif opcode in ("dot", "scaled-dot") or "cublas" in target:
         yield _dot_flops(instruction), _operand_bits(instruction)
     elif opcode == "convolution" or "cudnn$conv" in target:
@@ -116,11 +129,27 @@ def _numbers(pattern: str, instruction: Instruction) -> list[int]:
 def _attention_flops(call: Instruction) -> float:
     """Two matmuls forward and five backward, each as large as the scores times a head."""
     scores = math.prod(_numbers(r'"dimensions": ?\[(.*?)\]', call))
-    features = call.operands[0].results[0].shape[-1]
+    # cuDNN has kernels for heads of 64, 128 and 256 features, and pads any other to the next.
+    features = 2 ** math.ceil(math.log2(max(call.operands[0].results[0].shape[-1], 64)))
     matmuls = 5 if "Backward" in call.target else 2
     # A causal kernel skips half of the scores. A window counts as causal.
     computed = 0.5 if re.search(r'"mask_type": ?"\w*CAUSAL', call.line) else 1
     return 2 * matmuls * computed * scores * features
+
+
+def _16_bit_operands(call: Instruction) -> list[hlo_parser.Array]:
+    return [x.results[0] for x in call.operands if x.results[0].bits == 16]
+
+
+def _tokamax_flops(call: Instruction) -> float:
+    """A grouped matmul multiplies each row by one matrix. An attention has three kernels."""
+    first, second, *others = _16_bit_operands(call)
+    if not others:
+        return 2 * first.size * second.shape[-1]
+    # The gradient of the queries takes three matmuls, and that of the keys and the values four.
+    matmuls = 2 if len(others) == 1 else 3 if len(call.results) == 1 else 4
+    computed = 0.5 if re.search(r'causal_mask[\\"]*:\{', call.line) else 1
+    return 2 * matmuls * computed * first.size * second.shape[-3]
 
 
 def _dot_flops(dot: Instruction) -> float:

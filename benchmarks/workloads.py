@@ -6,6 +6,7 @@ apply AdamW.
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Workload(NamedTuple):
         has_attention: Whether cuDNN can run its attention.
         layout: How it is split over devices. See `layouts.py`.
         has_aux: Whether the loss also returns logits, from which the step takes an accuracy.
+        with_tokamax: The arguments with which `expert` calls tokamax's kernels by hand.
     """
 
     loss: Callable[..., Any]
@@ -36,6 +38,7 @@ class Workload(NamedTuple):
     has_attention: bool = True
     layout: layouts.Layout = "one"
     has_aux: bool = False
+    with_tokamax: Mapping[str, Any] = {}
 
 
 class TrainStep(NamedTuple):
@@ -79,9 +82,11 @@ def _with_loss(loss: Callable[..., Any]) -> dict[str, Any]:
     return dict(loss=loss, expert=functools.partial(loss, losses=models.token_losses_by_comparison))
 
 
-def _cast_by_hand(loss: Callable[..., Any], args: Callable[..., Any]) -> Callable[..., Workload]:
-    """A workload for which the expert can do no more than cast it."""
-    return lambda **sizes: Workload(loss, args(**sizes), loss, has_attention=False)
+def _cast_by_hand(
+    loss: Callable[..., Any], args: Callable[..., Any], **with_tokamax: Any
+) -> Callable[..., Workload]:
+    """A workload in which cuDNN has nothing to do for the expert."""
+    return lambda **sizes: Workload(loss, args(**sizes), loss, False, with_tokamax=with_tokamax)
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
@@ -100,9 +105,17 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "behind_jit": _variant(llama, {}, loss=everyday.behind_jit_loss),
     "logits_in_aux": _variant(llama, {}, **_with_loss(everyday.loss_and_logits), has_aux=True),
     "dpo": _variant(llama, dict(batch=8, length=1024), **_with_loss(everyday.dpo_loss)),
-    "soft_cap": _variant(llama, {}, **_with_loss(everyday.soft_cap_loss), has_attention=False),
+    "soft_cap": _variant(
+        llama,
+        {},
+        **_with_loss(everyday.soft_cap_loss),
+        has_attention=False,
+        with_tokamax={"attention": everyday.tokamax_attention},
+    ),
     "dropout": _cast_by_hand(everyday.bert_loss, everyday.bert_args),
-    "experts": _cast_by_hand(everyday.experts_loss, everyday.experts_args),
+    "experts": _cast_by_hand(
+        everyday.experts_loss, everyday.experts_args, ragged_dot=everyday.tokamax_ragged_dot
+    ),
     "maml": _cast_by_hand(everyday.maml_loss, everyday.maml_args),
 }
 
@@ -165,6 +178,14 @@ def expert_step(workload: Workload, implementation: models.Implementation = "cud
         )
 
     return TrainStep(lambda params: (params, tx.init(params)), jax.jit(step, donate_argnums=0))
+
+
+def tokamax_step(workload: Workload) -> TrainStep | None:
+    """The expert's step with tokamax called by hand, if that is installed and has a kernel."""
+    if not workload.with_tokamax or not importlib.util.find_spec("tokamax"):
+        return None
+    expert = functools.partial(workload.expert, **workload.with_tokamax)
+    return expert_step(workload._replace(expert=expert))
 
 
 def _accuracy(logits: jax.Array | None, tokens: jax.Array) -> jax.Array | None:

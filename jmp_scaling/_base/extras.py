@@ -1,6 +1,7 @@
 """Importing optional dependencies."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 
 
@@ -17,3 +18,8 @@ def needs(package: str, extra: str, feature: str) -> Iterator[None]:
             f"its [{extra}] extra.",
             name=package,
         ) from None
+
+
+def is_installed(package: str) -> bool:
+    """Whether an optional package is there, without importing it."""
+    return importlib.util.find_spec(package) is not None

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -91,7 +92,8 @@ def digest(jaxpr: Jaxpr) -> str:
     """Returns a hash of a jaxpr and of the arrays in it, which is the same in every process."""
     found = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(jaxpr)).encode())  # Without addresses.
     for array in _arrays(jaxpr):  # The text leaves out their values.
-        found.update(np.asarray(array).tobytes())
+        if not isinstance(array, jax.core.Tracer):  # A Pallas kernel closes over its references.
+            found.update(np.asarray(array).tobytes())
     return found.hexdigest()
 
 

@@ -57,23 +57,27 @@ def select_kernel(
     veto: Callable[[K], NoKernel | None] = lambda kernel: None,
     warn: bool = True,
 ) -> K | NoKernel:
-    """Returns the target's kernel if it supports `spec` and passes its check, or else why not.
+    """Returns the first kernel that supports `spec` and passes its check, or else why none does.
 
     Args:
-        kernels: The candidates. Only the first that runs on the target is considered.
+        kernels: The candidates. The best comes first.
         spec: Describes the call, in the type that these kernels take.
         target: What the program is being lowered for.
         veto: The caller's further conditions. They are tested before the check, which compiles.
         warn: Whether an unexpected fallback gives a `KernelFallbackWarning`.
     """
-    kernel = next(filter(None, (kernel.on(target) for kernel in kernels)), None)
-    if kernel is None:
-        return NoKernel(f"no kernel for {target}")
-    if reason := kernel.why_unsupported(spec):
-        return NoKernel(f"for {kernel.name} on this device, {reason}")
-    fallback = veto(kernel)
-    if not fallback and (problem := kernel.check(spec, target)):
-        fallback = NoKernel(problem, unexpected=True)
-    if fallback and fallback.unexpected and warn:
+    refusals = []
+    for kernel in filter(None, (kernel.on(target) for kernel in kernels)):
+        if reason := kernel.why_unsupported(spec):
+            refusals.append(NoKernel(f"for {kernel.name} on this device, {reason}"))
+        elif vetoed := veto(kernel):
+            refusals.append(vetoed)
+        elif problem := kernel.check(spec, target):
+            refusals.append(NoKernel(problem, unexpected=True))
+        else:
+            return kernel
+    reasons = "; ".join(x.reason for x in refusals) or f"no kernel for {target}"
+    fallback = NoKernel(reasons, any(x.unexpected for x in refusals))
+    if fallback.unexpected and warn:
         warn_of_fallback(fallback.reason)
-    return fallback or kernel
+    return fallback

@@ -4,12 +4,14 @@ import gc
 import re
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from jmp_scaling._base.eager import run_now
+from jmp_scaling._jax.target import Target
 
 _TOLERANCE = 0.05  # Rounding to bfloat16 gives a tenth of this, and a wrong mask or scale far more.
 # XLA reports CUDA's and cuDNN's failed allocations as INTERNAL, so only the text tells them apart.
@@ -85,3 +87,11 @@ def disagreement(results: Sequence[Array], expected: Sequence[Array]) -> str | N
         if not np.linalg.norm(ours - exact) <= _TOLERANCE * np.linalg.norm(exact):
             return f"gives wrong results on this {jax.devices()[0].device_kind}"
     return None
+
+
+def compile_for(target: Target, fn: Any, *args: jax.ShapeDtypeStruct) -> None:
+    """Compiles a jitted function as a trial. Without a live device, it can only be lowered."""
+    if not target.is_live:
+        fn.trace(*args).lower(lowering_platforms=(target.platform,))
+    else:  # Autotuning would allocate the arrays.
+        fn.lower(*args).compile({"xla_gpu_autotune_level": 0} if target.capability else None)

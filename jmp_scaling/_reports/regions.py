@@ -29,7 +29,7 @@ class AttentionInfo:
         matmul: The number of its first matmul.
         source: That matmul's `file:line`.
         lengths: How many queries and keys it has.
-        way: The implementation: "cuDNN", "splash", "blockwise" or "plain".
+        way: The implementation: "cuDNN", "tokamax", "splash", "blockwise" or "plain".
         reason: Why no fused kernel runs it on this device. Empty if a kernel does.
         kernels: The kernels that can express it, on any device.
         form: Its scale, mask and grouping of heads, if a kernel can express it.
@@ -72,18 +72,18 @@ def _outcomes(context: Context) -> Iterator[Outcome]:
 def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
     """Returns what runs an attention on `target`, and why that is not a kernel, if it is not."""
     fused = rewrite.attention
-    kernel = next((k for k in attention_kernels.KERNELS if k.on(target)), None)
-    if kernel and not kernel.is_installed():
-        reason = f"{kernel.name} is not installed"
-    elif kernel and kernel not in fused.kernels:
-        reason = (
-            f"for {kernel.name}, {kernel.why_unsupported(fused.spec) or 'too short to be faster'}"
-        )
-    elif isinstance(found := fused.kernel_for(target), AttentionKernel):
+    installed = tuple(kernel for kernel in fused.kernels if kernel.is_installed())
+    found = dataclasses.replace(fused, kernels=installed).kernel_for(target)
+    if isinstance(found, AttentionKernel):
         return found.name, ""
-    else:
-        reason = found.reason
-    return "blockwise" if fused.blockwise else "plain", reason
+    reasons = [found.reason] if any(kernel.on(target) for kernel in installed) else []
+    for kernel in (k for k in attention_kernels.KERNELS if k.on(target) and k not in installed):
+        if kernel in fused.kernels:
+            reasons.append(kernel.why_not_installed)
+        else:
+            why = kernel.why_unsupported(fused.spec) or "too short to be faster"
+            reasons.append(f"for {kernel.name}, {why}")
+    return "blockwise" if fused.blockwise else "plain", "; ".join(reasons) or found.reason
 
 
 def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:

@@ -33,6 +33,7 @@ _MODULES = [
     "convnets.batch_norm",
     "convnets.max_pool",
     "convnets.recomputed_norm",
+    "matmuls.grouped_matmul",
     "matmuls.joint_projection",
     "matmuls.shared_casts",
     "matmuls.stream_sums",

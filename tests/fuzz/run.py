@@ -19,6 +19,8 @@ from tests.fuzz import batches, oracle
 from tests.fuzz.programs import programs
 
 KEPT = Path(__file__).parent / "kept"
+
+NEED_AN_EXTRA = {"grouped_matmul"}  # `tests/plans/test_tokamax.py` has its tests.
 PROGRAMS_PER_SEED = 50
 # Hypothesis follows each program with several near copies. Drawing is cheap beside compiling, so
 # only one program in this many is checked, until there is a failure to shrink.
@@ -52,7 +54,9 @@ class Tally:
 
     @property
     def never_fired(self):
-        return [name for name, count in self.fired.items() if not count]
+        return [
+            name for name, count in self.fired.items() if not count and name not in NEED_AN_EXTRA
+        ]
 
     def __str__(self):
         lines = [f"{count:>7}  {name}" for name, count in self.fired.most_common()]

@@ -33,7 +33,10 @@ def test_a_kept_program(name):
 
 
 def test_the_kept_programs_fire_every_rewrite():
-    assert set().union(*map(must_fire, SOURCES.values())) == set(js.list_rewrites())
+    assert (
+        set().union(*map(must_fire, SOURCES.values()))
+        == set(js.list_rewrites()) - run.NEED_AN_EXTRA
+    )
 
 
 @pytest.mark.parametrize("of_batches", [False, True])

@@ -55,7 +55,7 @@ CAUSAL = Band(right=0)
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
-    """`softmax(scale * q @ k.T + bias) @ v`, within a band and a mask.
+    """`softmax(capped(scale * q @ k.T) + bias) @ v`, within a band and a mask.
 
     A masked score has no effect, however large it is, and even if it is NaN. A query whose keys are
     all masked gets some finite result, which the caller replaces.
@@ -70,6 +70,8 @@ class AttentionSpec:
         extra: The shape of a fourth array, which broadcasts to batch, heads, queries and keys.
         extra_is_mask: Whether that array is a boolean mask, or else a float32 bias. A bias is at
             most 0, and masks where it is -inf.
+        soft_cap: With a cap `c`, a score `s` becomes `c * tanh(s / c)`.
+        is_right_padding: Whether the mask is known to hide only each sequence's last keys.
     """
 
     queries: Shape
@@ -80,6 +82,8 @@ class AttentionSpec:
     band: Band = Band()
     extra: Shape | None = None
     extra_is_mask: bool = False
+    soft_cap: float | None = None
+    is_right_padding: bool = False
 
     def for_arrays(self, q: Array, k: Array, v: Array, *extra: Array) -> "AttentionSpec":
         """Returns the spec with these arrays' shapes, such as those of one device's shards."""
@@ -117,6 +121,8 @@ class AttentionSpec:
 
     def __str__(self) -> str:
         parts = [f"scale {self.scale:.4g}"]
+        if self.soft_cap:
+            parts.append(f"soft cap {self.soft_cap:g}")
         if self.band != Band() or not self.extra:
             parts.append(str(self.band))
         if self.extra:
@@ -160,6 +166,8 @@ def plain(
     """
     (_, rows, heads, _), (_, keys, groups, _) = q.shape, k.shape
     scores = scores_of(q, k, spec.dtype) * spec.scale
+    if spec.soft_cap:
+        scores = spec.soft_cap * jnp.tanh(scores / spec.soft_cap)
     for x in extra:
         x = x.reshape(len(x), min(groups, x.shape[1]), -1, *x.shape[2:]).swapaxes(2, 3)
         scores = scores if spec.extra_is_mask else scores + x

@@ -1,9 +1,9 @@
-"""Runs an attention in a fused kernel: cuDNN's on an NVIDIA GPU, and splash on a TPU.
+"""Runs an attention in a fused kernel: cuDNN's or tokamax's on a GPU, and splash on a TPU.
 
     out = softmax(jnp.where(mask, q @ k.mT * scale + bias, -1e9)) @ v
 
-Conditions: any layout matches, with any number of scales, masks and biases. Nothing else may happen
-between the two dots, and nothing else may read the scores or the weights.
+Conditions: any layout matches, with any number of scales, masks and biases, and a soft cap before
+them. Nothing else may happen between the two dots, or read the scores or the weights.
 
 Gain: the scores are never in memory. A device with no kernel recomputes them in the backward pass.
 """
@@ -18,6 +18,7 @@ from jax import Array, lax
 from jmp_scaling._base.axes import varying_alike
 from jmp_scaling._graph.windows import BlockEvaluator, without_explicit_axes
 from jmp_scaling._jax import sources, traits
+from jmp_scaling._jax.markers import SAVED, mark
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._rewrites.attention import attention_kernels
 from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec
@@ -42,8 +43,8 @@ def find(context: Context) -> Iterator[Match]:
         if match:
             yield match
         elif context.options.attention == "fused" and is_certain:
-            missing = [k.name for k in attention_kernels.KERNELS if k not in kernels]
-            reason = "; ".join([reason, *(f"{name} is not installed" for name in missing)])
+            missing = (k.why_not_installed for k in attention_kernels.KERNELS if k not in kernels)
+            reason = "; ".join([reason, *missing])
             raise cannot_fuse(reason, sources.source_line(matmul.eqn))
 
 
@@ -75,7 +76,11 @@ def _match(context: Context, attention: Attention, kernels: list[AttentionKernel
     batch, length, heads = layout.lengths(layout.key_groups)
     queries = *layout.lengths(layout.query_groups), features
     keys = batch, length, heads // repeats, features
-    spec = AttentionSpec(queries, keys, value_features, dtype, mods.scale)
+    spec = AttentionSpec(queries, keys, value_features, dtype, mods.scale, soft_cap=mods.soft_cap)
+    if (
+        context.on_gpu
+    ):  # A match for the TPU's sake would cost a GPU the recomputation of the scores.
+        kernels = [kernel for kernel in kernels if kernel.platform == "cuda"]
     _usable(kernels, spec, mode)  # Evaluating the masks takes time, so fail early if possible.
     terms = Splitter(attention, constants).split(mods.terms)
     spec, masking = choose_masking(spec, attention, layout, terms, mods.is_clamped, constants)
@@ -173,7 +178,10 @@ class Fused(Rewrite):
             # The first copy of each head gets the gradient of all copies, which has the same sum.
             k, v = (x.reshape(*spec.keys[:3], self.repeats, -1)[:, :, :, 0] for x in (k, v))
             narrow = [lax.convert_element_type(x, spec.dtype) for x in (q, k, v)]
-            return [*narrow, *self.masking.arrays(source, spec)]
+            masks = self.masking.arrays(source, spec)
+            if spec.extra_is_mask and spec.extra and not spec.is_dense:
+                masks[-1] = mark(masks[-1], SAVED)  # See `shapes_shared_with_backward`.
+            return [*narrow, *masks]
 
         def finish(out: Array, arrays: Sequence[Array], args: Sequence[Array]) -> list[Array]:
             out = self.masking.finish(source_for(args), out, *arrays)
@@ -205,4 +213,4 @@ class Fused(Rewrite):
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         # This lets XLA merge the kernel call that the backward pass repeats with the original.
         spec = self.attention.spec
-        return [x.shape for x in (*spec.arguments[:3], spec.result)]
+        return [x.shape for x in (*spec.arguments[: 3 if spec.is_dense else 4], spec.result)]

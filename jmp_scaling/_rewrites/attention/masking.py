@@ -23,11 +23,12 @@ from jax.extend import core
 
 from jmp_scaling._base.axes import vary
 from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._graph import indexing
 from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.graph import Value, upstream
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import BlockEvaluator, Known, Window, slice_of, varying_axes
-from jmp_scaling._jax import cache
+from jmp_scaling._jax import cache, traits
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._rewrites.attention import attention_masks, empty_rows
 from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, Band, has_keys, visible
@@ -243,7 +244,8 @@ def choose_masking(
     # Whether adding each mask rounds a score away completely, as float32's minimum does.
     absorb = all(term.is_added and term.amount <= attention_masks.ABSORBING for term in others)
     has_query_axis = not layout.scores[layout.rows].is_merged  # Not shared with any heads.
-    if are_unclamped_masks and absorb and not bands and not per_query and has_query_axis:
+    is_plain = has_query_axis and not spec.soft_cap
+    if are_unclamped_masks and absorb and not bands and not per_query and is_plain:
         axes.discard(attention.rows)
         return choice(AddedKeyMask(frozenset(axes)), axes)
 
@@ -258,7 +260,31 @@ def choose_masking(
     fill = _common_fill([*(each.term for each in bands), *others]) if are_unclamped_masks else None
     masking = GeneralMasking(tuple(row_masks), tuple(masks), tuple(biases), None, fill)
     axes = {axis for part in (*masks, *biases) for axis, _ in part.axis_map}
+    if masks and not biases and all(_is_right_padding(x, attention) for x in masks):
+        spec = dataclasses.replace(spec, is_right_padding=True)
     return choice(masking, axes if masks or biases else None)
+
+
+def _is_right_padding(mask: _Part, attention: Attention) -> bool:
+    """Whether a mask is `arange(keys) < lengths`, which hides only the last keys."""
+    value, axis = mask.value, dict(mask.axis_map).get(attention.keys)
+    while axis and (node := value.maker) and (found := indexing.backward(node.eqn, axis)):
+        if node.op in traits.INEQUALITIES and found.count(None) == 1 and not axis.is_merged:
+            position = int(found[0] is None)
+            is_less = node.op in (("gt", "ge") if position else ("lt", "le"))
+            return is_less == mask.visible and _counts_up(node.inputs[position], found[position])
+        if node.op not in traits.LAYOUT:
+            break
+        value, axis = node.inputs[0], found[0]
+    return False
+
+
+def _counts_up(value: Value, axis: SubAxis | None) -> bool:
+    while axis and (node := value.made_by(*traits.LAYOUT)):
+        value, axis = node.inputs[0], (indexing.backward(node.eqn, axis) or [None])[0]
+    if not axis or axis.is_merged or not value.maker or value.aval.dtype != jnp.int32:
+        return False
+    return indexing.iota_axis(value.maker.eqn) == axis.axis
 
 
 class _Band(NamedTuple):

@@ -79,17 +79,29 @@ class ScoreMods(NamedTuple):
         scale: The product of the scales.
         stop: The node of another kind at which parsing stopped, or None if it reached the dot.
         is_clamped: Whether a `maximum` raises the masked scores to some floor.
+        soft_cap: The scale after a `tanh`, if only scales lie between that and the dot.
     """
 
     terms: list[Term]
     scale: float
     stop: Node | None
     is_clamped: bool
+    soft_cap: float | None = None
 
     @classmethod
     def of(cls, attention: Attention, constants: Constants) -> "ScoreMods":
         """Parses backwards from the softmax. Raises `Unsupported` if there is no plain softmax."""
-        value, terms, scale, is_clamped = attention.softmax().scores, [], 1.0, False
+        outer = cls._before(attention.softmax().scores, attention, constants)
+        if not outer.stop or outer.stop.op != "tanh":
+            return outer
+        inner = cls._before(outer.stop.inputs[0], attention, constants)
+        if inner.terms or inner.stop or inner.is_clamped:
+            return outer
+        return outer._replace(scale=inner.scale * outer.scale, stop=None, soft_cap=outer.scale)
+
+    @classmethod
+    def _before(cls, value: Value, attention: Attention, constants: Constants) -> "ScoreMods":
+        terms, scale, is_clamped = [], 1.0, False
         while (node := value.maker) and node is not attention.first:
             from_scores = [i for i, x in enumerate(node.inputs) if x in attention.dependents]
             if len(from_scores) != 1 or not jnp.issubdtype(value.aval.dtype, jnp.floating):

@@ -77,11 +77,13 @@ class HalfMatmul(DowncastMatmul):
         dequantized: The operands that are dequantized weights. The backward pass dequantizes them
             again, because saving them would keep a 16-bit copy of every layer.
         barriers: As in `HalfDot`, to keep it separate from matmuls that share an operand.
+        is_grouped: Whether the rewrite "grouped_matmul" applies.
     """
 
     in_jvp_rule: bool
     dequantized: tuple[int, ...]
     barriers: int = 0
+    is_grouped: bool = False
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         return [] if self.dequantized else super().shapes_shared_with_backward(subgraph)
@@ -99,6 +101,7 @@ class HalfMatmul(DowncastMatmul):
             self.wide_gradients,
             self.rounded_on_gpu,
             self.barriers,
+            self.is_grouped,
         )
         if traits.has_partial_sums(subgraph.eqn):
             result = dot.plain(*args)

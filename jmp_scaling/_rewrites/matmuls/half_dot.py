@@ -22,6 +22,7 @@ from jmp_scaling._jax import old_cpu
 from jmp_scaling._jax.linear import bilinear, linear
 from jmp_scaling._jax.matmuls import Product
 from jmp_scaling._jax.target import by_target, on_gpu
+from jmp_scaling._rewrites.matmuls.grouped_kernel import grouped_matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,7 @@ class HalfDot:
         barriers: How many optimization barriers a GPU puts on the left operand. XLA merges
             matmuls that share an operand, and copies their other operands and results to do so.
             Matmuls with different numbers of barriers stay separate.
+        is_grouped: Whether a ragged dot and its gradients run in a kernel where there is one.
     """
 
     product: Product
@@ -45,9 +47,10 @@ class HalfDot:
     wide_gradients: tuple[int, ...] = ()
     rounded_on_gpu: tuple[int, ...] = ()
     barriers: int = 0
+    is_grouped: bool = False
 
     def __call__(self, *args: Array) -> Array:
-        if not (self.wide_result or self.wide_gradients):
+        if not (self.wide_result or self.wide_gradients or self.is_grouped):
             return self.plain(*args)
         return with_derivative(self.plain, self._derivative)(*args)
 
@@ -57,6 +60,9 @@ class HalfDot:
     def plain(self, lhs: Array, rhs: Array, *rest: Array) -> Array:
         """Returns the product, with JAX's default derivative."""
         args = _behind_barriers(self._narrow(lhs), self.barriers), self._narrow(rhs), *rest
+        if self.is_grouped:
+            dtype = FLOAT32 if self.wide_result else self.dtype
+            return grouped_matmul(self.product, *args, dtype=dtype)
         if self.wide_result:
             return old_cpu.wide_dot(lambda *xs: self.product(*xs, dtype=FLOAT32), *args)
         return self.product(*args, dtype=self.dtype)
@@ -131,13 +137,17 @@ class HalfDot:
         return [self.product.transpose(operand, aval, *args, via=via)]
 
     def _narrow_gradient(self, product: Product, *args: Array) -> Array:
-        return product(*args, dtype=self.dtype)
+        return HalfDot(product, self.dtype, False, is_grouped=self.is_grouped).plain(*args)
 
     def _wide_gradient(self, product: Product, *args: Array) -> Array:
         """Runs a backward product and returns float32, unrounded unless that would be slow."""
 
         def wide(*args: Array) -> list[Array]:
-            return [HalfDot(product, self.dtype, wide_result=True)._with_rule_attached(*args)]
+            return [
+                HalfDot(product, self.dtype, True, is_grouped=self.is_grouped)._with_rule_attached(
+                    *args
+                )
+            ]
 
         def rounded(*args: Array) -> list[Array]:
             return [product(*args, dtype=self.dtype).astype(FLOAT32)]

@@ -12,6 +12,7 @@ from jax import lax
 
 import jmp_scaling as js
 from jmp_scaling._rewrites.attention import attention_kernels, masking
+from jmp_scaling._rewrites.attention.kernels import cudnn_masks
 from tests import spellings
 from tests.attention_checks import (
     BF16,
@@ -307,3 +308,27 @@ def test_sequence_lengths_are_read_without_computing_a_mask(twin, monkeypatch):
     fn = lambda x, n: jax.nn.dot_product_attention(x, x, x, key_value_seq_lengths=n)
     (info,) = js.explain(fn, BF16)(x, lengths).attentions
     assert ("a key mask" in info.form, computed) == (True, [])
+
+
+@pytest.mark.parametrize(
+    "padding, is_right",
+    [
+        (lambda n: jnp.arange(32) < n[:, None], True),
+        (lambda n: n[:, None] > jnp.arange(32)[None], True),
+        (lambda n: jnp.arange(32) >= n[:, None], False),
+        (lambda n: 31 - jnp.arange(32) < n[:, None], False),
+    ],
+)
+def test_padding_at_the_end_of_a_causal_sequence_becomes_a_length(twin, padding, is_right):
+    def loss(qkv, n):
+        q, k, v = map(jnp.tanh, qkv)
+        mask = jnp.tri(32, dtype=bool) & padding(n)[:, None, None]
+        weights = jax.nn.softmax(jnp.where(mask, jnp.einsum("bqhd,bkhd->bhqk", q, k), -1e9))
+        return jnp.sin(jnp.einsum("bhqk,bkhd->bqhd", weights, v)).sum()
+
+    args = [normal(i, 3, 32, 2, 8) for i in range(3)], jnp.array([32, 0, 11])
+    found = jax.jit(jax.grad(js.autocast(loss, "mixed_float16")))(*args)
+    assert error(found, jax.jit(jax.grad(loss))(*args)) < 5e-3
+    assert {cudnn_masks.encoding(spec, 256) is cudnn_masks.as_lengths for spec in twin} == {
+        is_right
+    }

@@ -36,3 +36,25 @@ def test_splash(band):
         return saved[0], *kernel.backward(spec, argnums, arrays[0], *saved, *arrays)
 
     assert max(map(error, both_passes(*arrays), exact(*arrays, arrays[0], visible))) < 1e-2
+
+
+def test_splash_with_a_soft_cap_and_padding():
+    shapes = (2, 256, 2, 64), (2, 256, 1, 64), (2, 256, 1, 64)
+    q, k, v = (normal(i, *shape).astype(jnp.bfloat16) for i, shape in enumerate(shapes))
+    mask = (jnp.arange(256) < jnp.array([[256], [90]]))[:, None, None]
+    options = dict(extra=mask.shape, extra_is_mask=True, soft_cap=2.0)
+    spec = AttentionSpec(*shapes[:2], 64, jnp.dtype(jnp.bfloat16), 0.25, Band(None, 0), **options)
+
+    def as_written(q, k, v):
+        scores = 2 * jnp.tanh(jnp.einsum("bqhd,bkd->bhqk", q, k[:, :, 0]) / 8)
+        weights = jax.nn.softmax(jnp.where(mask & jnp.tri(256, dtype=bool), scores, -jnp.inf))
+        return jnp.einsum("bhqk,bkd->bqhd", weights, v[:, :, 0])
+
+    def both_passes(fn, *arrays):
+        out, pullback = jax.vjp(fn, *arrays)
+        return out, *pullback(arrays[0])
+
+    kernel = Splash(interpret=True)
+    assert kernel.why_unsupported(spec) is None
+    found = both_passes(lambda *xs: kernel.attend(spec, *xs, mask), q, k, v)
+    assert error(found, both_passes(as_written, *(x.astype(jnp.float32) for x in (q, k, v)))) < 1e-2

@@ -14,7 +14,7 @@ from jax import Array
 
 from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax.kernel import Kernel
-from jmp_scaling._jax.kernel_check import disagreement, find_problem
+from jmp_scaling._jax.kernel_check import compile_for, disagreement, find_problem
 from jmp_scaling._jax.target import Target
 from jmp_scaling._rewrites.attention.attention_spec import (
     AttentionSpec,
@@ -35,11 +35,16 @@ class AttentionKernel(Kernel[AttentionSpec]):
     the arrays that are differentiated.
     """
 
+    platform: ClassVar[str] = "cuda"
     least_length: ClassVar[int]  # On shorter sequences the kernel gains nothing.
     needs_live_device: ClassVar[bool] = False  # Whether XLA, by default, needs one to compile it.
 
     def is_installed(self) -> bool:
         return True
+
+    @property
+    def why_not_installed(self) -> str:
+        return f"{self.name} is not installed"
 
     def takes_linear_memory(self, spec: AttentionSpec) -> bool:
         """Whether the kernel runs without any array of queries by keys."""
@@ -83,11 +88,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
 
     def _compile(self, spec: AttentionSpec, target: Target) -> None:
         both = jax.jit(functools.partial(self._both_passes, spec))
-        traced = both.trace(spec.result, *spec.arguments)
-        if not target.is_live:
-            traced.lower(lowering_platforms=(target.platform,))
-        else:  # Autotuning would allocate the arrays.
-            traced.lower().compile({"xla_gpu_autotune_level": 0} if target.capability else None)
+        compile_for(target, both, spec.result, *spec.arguments)
 
     def _check_values(self, spec: AttentionSpec) -> str | None:
         @jax.jit
@@ -108,7 +109,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
         if problem := disagreement(*kernel_and_reference(*_with_low_scores(spec, arrays))):
             return problem
         # Loss scaling relies on an overflow reaching the gradients. So put an inf in the cotangent,
-        # q, k and v in turn, at the last position, which `_random_arrays` never masks.
+        # q, k and v in turn, at the last position, which the second example never masks.
         for index in range(4):
             overflowed = [x.copy() for x in arrays]
             overflowed[index][:, min(spec.queries[1], spec.keys[1]) - 1] = np.inf
@@ -116,6 +117,31 @@ class AttentionKernel(Kernel[AttentionSpec]):
             if all(np.isfinite(np.asarray(x).astype(np.float32)).all() for x in grads):
                 return "hides an inf from loss scaling"
         return None
+
+
+@dataclasses.dataclass(frozen=True)
+class DifferentiableKernel(AttentionKernel):
+    """A kernel with a derivative rule. `backward` repeats the call, and XLA merges the two."""
+
+    @abc.abstractmethod
+    def attend(self, spec: AttentionSpec, *arrays: Array) -> Array: ...
+
+    def forward(self, spec: AttentionSpec, argnums: Sequence[int], *arrays: Array) -> list[Array]:
+        attend = functools.partial(self.attend, spec)
+        out = partial_vjp(attend, argnums, arrays)[0] if argnums else attend(*arrays)
+        return [out, zero_logsumexp(spec)]
+
+    def backward(
+        self,
+        spec: AttentionSpec,
+        argnums: Sequence[int],
+        cotangent: Array,
+        out: Array,
+        logsumexp: Array,
+        *arrays: Array,
+    ) -> list[Array]:
+        _, pullback = partial_vjp(functools.partial(self.attend, spec), argnums, arrays)
+        return list(pullback(cotangent))
 
 
 def partial_vjp(
@@ -149,9 +175,9 @@ def _small(spec: AttentionSpec) -> AttentionSpec:
     # A window must still give each query a key.
     left = spec.band.left and max(min(spec.band.left, _TILE // 2), rows - keys)
     band = Band(left, spec.band.right and min(spec.band.right, _TILE // 2))
-    return dataclasses.replace(
-        spec.resized(2, rows, keys, 2), scale=spec.queries[3] ** -0.5, band=band
-    )
+    cap = spec.soft_cap and min(spec.soft_cap, 3.0)  # So low that the random scores reach it.
+    small = spec.resized(2, rows, keys, 2)
+    return dataclasses.replace(small, scale=spec.queries[3] ** -0.5, band=band, soft_cap=cap)
 
 
 def _random_arrays(spec: AttentionSpec) -> list[np.ndarray]:
@@ -163,6 +189,9 @@ def _random_arrays(spec: AttentionSpec) -> list[np.ndarray]:
         mask = rng.random(spec.extra) < 0.7
         mask[0, :, :, : min(_TILE, spec.keys[1] // 2)] = False
         mask[..., min(spec.queries[1], spec.keys[1]) - 1] = True
+        if spec.is_right_padding:
+            mask[:] = True
+            mask[0, :, :, spec.keys[1] // 3 :] = False
         bias = np.where(mask, -2 * rng.random(spec.extra), -np.inf).astype(np.float32)
         arrays.append(mask if spec.extra_is_mask else bias)
     return arrays

@@ -49,6 +49,8 @@ class Cudnn(AttentionKernel):
 
     def why_unsupported(self, spec: AttentionSpec) -> str | None:
         batch, _, heads, features = spec.queries
+        if spec.soft_cap:
+            return "a soft cap"
         if (widest := max(features, spec.value_features)) > self.most_features:
             return f"a head of {widest} features"
         if max(batch, heads) > _LARGEST_GRID:

@@ -13,7 +13,13 @@ from jax import Array, lax
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax.linear import linear
-from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, Band, has_keys, visible
+from jmp_scaling._rewrites.attention.attention_spec import (
+    CAUSAL,
+    AttentionSpec,
+    Band,
+    has_keys,
+    visible,
+)
 
 # `as_features` writes a key's float32 bias as `sum(factor * part)`, with three 16-bit parts. In
 # bfloat16 and float16, that sum has float32's precision and a range of 2**30.
@@ -49,12 +55,17 @@ def encoding(spec: AttentionSpec, most_features: int) -> Callable[..., CudnnArgu
         return None
     if spec.extra_is_mask and spec.band == Band() and spec.extra[1] == 1:
         return as_lengths
+    if spec.is_right_padding and spec.band == CAUSAL and spec.extra[1] == 1:
+        return as_lengths
     added = 1 if spec.extra_is_mask else len(_FACTORS) + 1
     return as_features if spec.queries[3] + added <= most_features else as_dense_array
 
 
 def as_lengths(spec: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -> CudnnArguments:
-    """Moves the visible keys to the front and passes their number. With no band, order is free."""
+    """Passes the number of visible keys, after moving them to the front if they may be elsewhere.
+
+    With no band, their order is free.
+    """
 
     def orders(is_visible: Array) -> tuple[Array, Array]:
         count, index = is_visible.sum(), jnp.arange(len(is_visible))
@@ -64,10 +75,11 @@ def as_lengths(spec: AttentionSpec, q: Array, k: Array, v: Array, mask: Array) -
         return jnp.zeros_like(index).at[destinations].set(index, unique_indices=True), destinations
 
     is_visible = jnp.broadcast_to(mask[:, 0, 0], k.shape[:2])
-    order, inverse = jax.vmap(orders)(is_visible)
     # The select also discards whatever cuDNN leaves in the gradients beyond the length.
     k, v = (jnp.where(is_visible[..., None, None], x, jnp.zeros_like(x)) for x in (k, v))
-    k, v = (_permuted(x, order, inverse) for x in (k, v))
+    if not spec.is_right_padding:
+        order, inverse = jax.vmap(orders)(is_visible)
+        k, v = (_permuted(x, order, inverse) for x in (k, v))
     return CudnnArguments(q, k, v, key_lengths=jnp.maximum(is_visible.sum(1, dtype=jnp.int32), 1))
 
 

@@ -1,32 +1,29 @@
 """Pallas's splash attention, for TPUs."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax.target import Target
 from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, Band
 from jmp_scaling._rewrites.attention.kernels.attention_kernel import (
-    AttentionKernel,
-    partial_vjp,
-    zero_logsumexp,
+    DifferentiableKernel,
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class Splash(AttentionKernel):
-    """The TPU's kernel. `backward` repeats the call in `forward`, and XLA merges the two calls.
+class Splash(DifferentiableKernel):
+    """The TPU's kernel.
 
     Attributes:
         interpret: Whether Pallas interprets the kernel, which lets tests run it on a CPU.
     """
 
-    name, least_length = "splash", 1024
+    name, platform, least_length = "splash", "tpu", 1024
 
     interpret: bool = False
 
@@ -36,34 +33,18 @@ class Splash(AttentionKernel):
     def why_unsupported(self, spec: AttentionSpec) -> str | None:
         if spec.dtype != BFLOAT16:
             return f"{spec.dtype} operands"
-        if spec.extra:
-            return "a bias, or a mask that is no fixed band"
+        if spec.extra and (not spec.extra_is_mask or spec.extra[1:3] != (1, 1)):
+            return "a bias, or a mask that is neither a fixed band nor padding"
         if spec.queries[1] % 128 or spec.keys[1] % 128:
             return "a length that 128 does not divide"
         widths = spec.queries[3], spec.value_features
         return next((f"a head of {n} features" for n in widths if n % 64), None)
 
-    def forward(self, spec: AttentionSpec, argnums: Sequence[int], *arrays: Array) -> list[Array]:
-        attend = functools.partial(self._attend, spec)
-        out = partial_vjp(attend, argnums, arrays)[0] if argnums else attend(*arrays)
-        return [out, zero_logsumexp(spec)]
-
-    def backward(
-        self,
-        spec: AttentionSpec,
-        argnums: Sequence[int],
-        cotangent: Array,
-        out: Array,
-        logsumexp: Array,
-        *arrays: Array,
-    ) -> list[Array]:
-        _, pullback = partial_vjp(functools.partial(self._attend, spec), argnums, arrays)
-        return list(pullback(cotangent))
-
-    def _attend(self, spec: AttentionSpec, q: Array, k: Array, v: Array) -> Array:
+    def attend(self, spec: AttentionSpec, *arrays: Array) -> Array:
         # Pallas takes a second to import, and most programs never need it.
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+        q, k, v, *padding = arrays
         shape = q.shape[1], k.shape[1]
         if spec.band == Band():
             mask: splash.Mask = splash.FullMask(shape)
@@ -74,7 +55,14 @@ class Splash(AttentionKernel):
         rows, keys = (next(n for n in (512, 256, 128) if size % n == 0) for size in shape)
         sizes = splash.BlockSizes(rows, keys, keys, rows, keys, keys, rows, keys)
         kernel = splash.make_splash_mha_single_device(
-            splash.MultiHeadMask([mask] * q.shape[2]), block_sizes=sizes, interpret=self.interpret
+            splash.MultiHeadMask([mask] * q.shape[2]),
+            block_sizes=sizes,
+            attn_logits_soft_cap=spec.soft_cap,
+            interpret=self.interpret,
         )
         q = (q.astype(FLOAT32) * spec.scale).astype(q.dtype)
-        return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v))).swapaxes(1, 2)
+        segments = None
+        if padding:  # All queries are in segment 1, and so are the keys that they may see.
+            of_keys = jnp.broadcast_to(padding[0][:, 0, 0], k.shape[:2]).astype(jnp.int32)
+            segments = splash.SegmentIds(jnp.ones(q.shape[:2], jnp.int32), of_keys)
+        return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q, k, v)), segments).swapaxes(1, 2)
