@@ -72,7 +72,7 @@ def finetune(
     with contextlib.ExitStack() as stack:
         if options.checkpoint:
             manager = stack.enter_context(checkpoints.manager_for(options.checkpoint))
-            state = checkpoints.resume(
+            state, _ = checkpoints.resume(
                 manager, state, run, "model, text, policy, rule, rank or base"
             )
         if start := int(state.step):

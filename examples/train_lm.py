@@ -85,13 +85,15 @@ def train(
     }
     if options.size != "small":  # A run of the default size records none.
         run["size"] = options.size
+    newer = {"seed": options.seed, **{name: str(value) for name, value in settings.items()}}
 
     with contextlib.ExitStack() as stack:
         manager = None
         if options.checkpoint:
             name = re.sub(r"\W+", "_", str(js.get_policy(policy)))
             manager = stack.enter_context(checkpoints.manager_for(options.checkpoint / name))
-            state = checkpoints.resume(manager, state, run, "text, --steps, --size or --weights")
+            flags = "text, --steps, --size, --weights, --seed, --saved-activations or --no-rewrites"
+            state, run = checkpoints.resume(manager, state, run, flags, newer)
             if state.step:
                 print(f"{policy}: resuming after step {state.step}")
         start, clock = int(state.step), math.nan

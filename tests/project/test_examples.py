@@ -1,4 +1,5 @@
 import codecs
+import json
 import re
 import subprocess
 import sys
@@ -130,6 +131,22 @@ def test_distilgpt2(call, distilgpt2, policy, limit):
     before, after = numbers(r"held-out loss \w+: ([\d.]+)", out)
     assert 0 < ours < limit and (whole_model > 50 or policy == "mixed_bfloat16")
     assert after <= before < 5
+
+
+@pytest.mark.slow
+def test_another_seed_is_refused_and_a_folder_that_records_none_resumes(call, tmp_path):
+    arguments = ["--policy", "f32", "--steps", 1, "--checkpoint", tmp_path, "--seed"]
+    call(train_lm, *arguments, 1)
+    with pytest.raises(SystemExit, match="another .* --seed"):
+        call(train_lm, *arguments, 2)
+    (file,) = tmp_path.glob("*/1/_CHECKPOINT_METADATA")
+    saved = json.loads(file.read_text())
+    saved["custom_metadata"] = {
+        k: saved["custom_metadata"][k] for k in ("text", "steps", "weights")
+    }
+    file.write_text(json.dumps(saved))
+    printed = call(train_lm, *arguments, 1)
+    assert "resuming after step 1" in printed.out and "does not record its seed" in printed.err
 
 
 @pytest.mark.slow
