@@ -9,6 +9,7 @@ from jmp_scaling._autocast.scopes import compute_policy
 from jmp_scaling._base.checks import as_choice, as_flag, as_pattern
 from jmp_scaling._policy import Policy, PolicyLike
 from jmp_scaling._rewrites.registry import Rewrites, select
+from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 
 Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLike]
 
@@ -82,6 +83,12 @@ class Options:
     @property
     def saves_int8(self) -> bool:
         return bool(self.saved_activations) and self.enabled and "int8_activations" in self.rewrites
+
+    @property
+    def scale_config(self) -> LossScaleConfig:
+        """The settings with the highest loss scale that the policy or any rule needs."""
+        policies = [self.policy, *(policy for _, policy in self.rules)]
+        return highest_scale(*map(LossScaleConfig.for_policy, policies))
 
     def without_insisting(self) -> "Options":
         """Returns options under which an attention with no kernel is no error, for reports."""

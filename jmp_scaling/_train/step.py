@@ -124,7 +124,7 @@ def make_train_step(
     )
     optimizer, find_frozen = as_transformation(optimizer, "optimizer"), Filter(trainable)
     optimizer_for = functools.partial(
-        with_scaler_and_masters, optimizer, policy, trainer.scale_config
+        with_scaler_and_masters, optimizer, policy, trainer.options.scale_config
     )
 
     def init(params: PyTree, model_state: PyTree = None) -> TrainState:

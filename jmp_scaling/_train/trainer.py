@@ -28,8 +28,7 @@ from jmp_scaling._optax.quantized import QuantizedState
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale import reads
 from jmp_scaling._scale.access import get_loss_scale
-from jmp_scaling._scale.config import LossScaleConfig, highest_scale
-from jmp_scaling._scale.state import LossScaleState, unscale
+from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._train.backward_rules import check_backward_rules, has_backward_rule
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._train.model_state import (
@@ -38,6 +37,7 @@ from jmp_scaling._train.model_state import (
     has_new_nonfinite,
     select_model_state,
 )
+from jmp_scaling._train.objective import Objective
 from jmp_scaling._train.parallel import DataParallel
 from jmp_scaling._train.splitting.batch import Slices
 from jmp_scaling._train.splitting.microbatch import Microbatches
@@ -113,12 +113,6 @@ class Trainer:
         options = dataclasses.replace(options, accumulates=slicing.count > 1, widen_params=True)
         return cls(options, has_aux, has_state, slicing, as_axes(axis_name), param_specs)
 
-    @property
-    def scale_config(self) -> LossScaleConfig:
-        """The settings with the highest loss scale that the policy or any rule needs."""
-        policies = [self.options.policy, *(policy for _, policy in self.options.rules)]
-        return highest_scale(*map(LossScaleConfig.for_policy, policies))
-
     @reads.uncounted()
     def step(
         self,
@@ -131,11 +125,13 @@ class Trainer:
     ) -> tuple[TrainState, StepMetrics]:
         """Runs one step. `state.params` has None in place of the `frozen` leaves."""
         opt_state, config = with_resumed_scale(
-            optimizer, state.opt_state, state.params, self.scale_config
+            optimizer, state.opt_state, state.params, self.options.scale_config
         )
         kwargs = dict(kwargs)
         user_args = _as_extra_args(kwargs.pop("optimizer_args", None))
-        is_unscaled = config == self.scale_config and not (config.enabled and config.dynamic)
+        is_unscaled = config == self.options.scale_config and not (
+            config.enabled and config.dynamic
+        )
         options = dataclasses.replace(
             self.options,
             frozen=frozenset(frozen.leaves),
@@ -192,13 +188,12 @@ class Trainer:
 
         check_no_narrow_sums(lambda old: on_first_slice(state.params, old)[1][0], state.model_state)
         loss, model_state, aux, grads = evaluate(state.params)
-        if not traces or has_backward_rule(
-            traces[0].traced.jaxpr
-        ):  # With autocast disabled there is no trace.
+        # With autocast disabled there is no trace.
+        if not traces or has_backward_rule(traces[0].traced.jaxpr):
             self._check_rules(
                 lambda p: on_first_slice(p, state.model_state)[0], state.params, config
             )
-        optional_args = {"value": loss, "value_fn": _value_fn(evaluate, state.params, scale)}
+        objective = Objective(loss, evaluate, state.params, scale)
         veto = devices.anywhere(has_new_nonfinite(model_state, state.model_state))
         params, opt_state, grad_norm = apply_gradients(
             optimizer,
@@ -208,7 +203,7 @@ class Trainer:
             state.params,
             devices,
             veto,
-            optional_args,
+            objective,
             user_args,
         )
         after = get_loss_scale(opt_state)
@@ -290,25 +285,3 @@ def _as_extra_args(given: object) -> dict[str, object]:
     if not isinstance(given, Mapping | None):
         raise TypeError(f"optimizer_args must be a dict, such as {{'value': 0.5}}, not {given!r}.")
     return dict(given or {})
-
-
-def _value_fn(
-    evaluate: Callable[[PyTree], PyTree], params: PyTree, scale: LossScaleState
-) -> Callable[[PyTree], jax.Array]:
-    """Returns optax's `value_fn`, for line searches: the loss as a function of the weights.
-
-    Its derivative is computed with the loss scale and then unscaled, so that it does not underflow.
-    """
-    _, rebuild = split(params, is_inexact_array)
-
-    @jax.custom_jvp
-    def value(weights: PyTree) -> jax.Array:
-        return evaluate(rebuild(jax.tree.leaves(weights)))[0]
-
-    @value.defjvp
-    def derivative(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, PyTree]:
-        loss, _, _, grads = evaluate(rebuild(jax.tree.leaves(primals)))
-        pairs = zip(*map(jax.tree.leaves, (unscale(grads, scale), tangents)), strict=True)
-        return loss, sum(jnp.sum(g * t).real.astype(loss.dtype) for g, t in pairs)
-
-    return lambda weights: value(weights)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_scaling._base.branch import run_if
+from jmp_scaling._base.branch import run_if, select
 from jmp_scaling._base.norms import measure_scaled, with_known_norm
 from jmp_scaling._base.tree import (
     PyTree,
@@ -29,6 +29,8 @@ from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.config import LossScaleConfig
 from jmp_scaling._scale.resuming import resumed
 from jmp_scaling._scale.state import LossScaleState, unscale, unscale_after_check
+from jmp_scaling._train.model_state import has_new_nonfinite
+from jmp_scaling._train.objective import Objective
 from jmp_scaling._train.parallel import DataParallel
 
 # Fields that disable a `LossScaleState`. They are Python values, so the scaler sees them while it
@@ -77,15 +79,16 @@ def apply_gradients(
     params: PyTree,
     devices: DataParallel,
     veto: jax.Array,
-    optional_args: dict[str, object],
+    objective: Objective,
     user_args: dict[str, object],
 ) -> tuple[PyTree, optax.OptState, jax.Array]:
     """Returns the new parameters, the new optimizer state and the unscaled gradients' norm.
 
     The step is skipped if `veto` is set or a gradient is not finite. The optimizer gets all of
-    `user_args` as extra arguments, and as many of `optional_args` as it accepts.
+    `user_args` as extra arguments, and as many of the `objective`'s as it accepts.
     """
     before, weights = get_loss_scale(opt_state), float_leaves(params)
+    optional_args = objective.extra_args()
     if devices.axes:
         norm = devices.norm(unscale(grads, before))
         optional_args = optional_args | {GLOBAL_NORM_FN: devices.norm}
@@ -99,21 +102,25 @@ def apply_gradients(
     # The scaler may be nested anywhere in the optimizer, and the transformations around it cannot
     # skip a step. So the optimizer is called twice: first only to get the next loss scale, and
     # then, unless the step is skipped, on unscaled gradients with the scaler switched off.
-    checked = before._replace(skip_next=before.skip_next | veto | ~jnp.isfinite(norm.root))
+    def next_scale(must_skip: jax.Array) -> LossScaleState:
+        state = _with_scale(opt_state, before._replace(skip_next=before.skip_next | must_skip))
 
-    def next_scale() -> LossScaleState:
-        wide, state = jax.tree.map(widen, grads), _with_scale(opt_state, checked)
-        return get_loss_scale(run_optimizer(wide, state, {SCALE_ONLY: config})[1])
+        def run() -> LossScaleState:
+            wide = jax.tree.map(widen, grads)
+            return get_loss_scale(run_optimizer(wide, state, {SCALE_ONLY: config})[1])
 
-    # Prune all but the scale, so that callbacks in the other transformations do not run twice.
-    traced = trace(next_scale)
-    scale = traced.rebuild(evaluate(only_for_outputs(traced.jaxpr), []))
-    # If a wrapper did not run the scaler in this step, our `skip_next` is still set. Clear it.
-    scale = scale._replace(skip_next=scale.skip_next & before.skip_next)
+        # Prune all but the scale, so that callbacks in the other transformations do not run twice.
+        traced = trace(run)
+        scale = traced.rebuild(evaluate(only_for_outputs(traced.jaxpr), []))
+        # If a wrapper did not run the scaler in this step, our `skip_next` is still set. Clear it.
+        return scale._replace(skip_next=scale.skip_next & before.skip_next)
+
+    scale = next_scale(veto | ~jnp.isfinite(norm.root))
 
     def update(unscaled: PyTree) -> tuple[list[jax.Array], optax.OptState]:
         switched_off = _with_scale(opt_state, before._replace(**_SWITCHED_OFF))
         updates, new_state = run_optimizer(unscaled, switched_off, {})
+        _check_shapes(updates, weights)
         # Applied inside the branch, the updates are never written to memory.
         return jax.tree.leaves(optax.apply_updates(weights, updates)), _with_scale(new_state, scale)
 
@@ -122,8 +129,24 @@ def apply_gradients(
         return None, update(unscaled) if devices.axes else with_known_norm(update, unscaled, norm)
 
     old, rebuild = split(params, is_inexact_array)
-    _, (new, opt_state) = run_if(~scale.found_inf, work, (old, _with_scale(opt_state, scale)))
-    return rebuild(new), _with_scale(opt_state, scale), norm.value
+    unchanged = old, _with_scale(opt_state, scale)
+    _, changed = run_if(~scale.found_inf, work, unchanged)
+    if objective.may_overflow:
+        overflowed = devices.anywhere(has_new_nonfinite(changed, unchanged))
+        scale = next_scale(scale.found_inf | overflowed)
+        changed = select(scale.found_inf, unchanged, changed)
+    return rebuild(changed[0]), _with_scale(changed[1], scale), norm.value
+
+
+def _check_shapes(updates: PyTree, weights: PyTree) -> None:
+    """Raises if an update has fewer axes than its weight. `apply_updates` would broadcast it."""
+    for update, weight in zip(jax.tree.leaves(updates), jax.tree.leaves(weights), strict=False):
+        if jnp.ndim(update) < jnp.ndim(weight) and jnp.ndim(update):
+            raise ValueError(
+                f"The optimizer returned an update of shape {update.shape} for a weight of shape "
+                f"{weight.shape}. One that needs each example's gradient, such as dpsgd, cannot "
+                "run in a train step. Use `jax.vmap(jax.grad(autocast(...)))` in your own step."
+            )
 
 
 def _with_scale(opt_state: optax.OptState, scale: LossScaleState) -> optax.OptState:
