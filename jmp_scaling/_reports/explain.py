@@ -13,16 +13,22 @@ from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import all_matches
 from jmp_scaling._autocast.transform import analyze_call
 from jmp_scaling._base.checks import check_callable
+from jmp_scaling._base.selection import Selection
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jax import matmuls, sources
 from jmp_scaling._policy import PolicyLike
+from jmp_scaling._reports.left_alone import LeftAlone, dtype_name, left_alone
 from jmp_scaling._reports.regions import AttentionInfo, attentions_in, declined_in, whole_logits_in
 from jmp_scaling._reports.saved_bytes import saved_bytes
-from jmp_scaling._reports.table import Report, Table, short_source
+from jmp_scaling._reports.table import Report, Table, as_text, short_source
 from jmp_scaling._rewrites.interface import Plan
 from jmp_scaling._rewrites.registry import list_rewrites
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.role import Role
+from jmp_scaling._train.frozen import Filter
+
+_MOST_ROWS = 14
+_MOST_LEFT_ALONE = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +69,8 @@ class MatmulInfo:
 class Explanation(Report):
     """The result of `explain`. Print it, or show it in a notebook.
 
+    It starts with a verdict, and folds repeated layers into one row. `details()` has every row.
+
     Attributes:
         rows: Each matmul and convolution, in order.
         flop_shares: The share of their FLOPs in each dtype, by the dtype's name.
@@ -74,6 +82,8 @@ class Explanation(Report):
             the arguments. A compiler may keep less. None if there is no such gradient.
         fired: The names of the rewrites that apply on the default device, or on the arrays' mesh.
         declined: Other code that a rewrite recognizes and leaves as written, and why.
+        left_alone: The matmuls, attentions and output layers that gain less than the policy offers,
+            largest first. Each has `what`, `repeats`, `share`, `reason` and `fix`.
     """
 
     rows: tuple[MatmulInfo, ...]
@@ -85,6 +95,7 @@ class Explanation(Report):
     saved_bytes: int | None = None
     fired: tuple[str, ...] = ()
     declined: tuple[str, ...] = ()
+    left_alone: tuple[LeftAlone, ...] = ()
 
     @property
     def unsafe_share(self) -> float:
@@ -93,31 +104,53 @@ class Explanation(Report):
         flops = sum(row.flops for row in unsafe if row.dtype == "float32")
         return flops and flops / sum(row.flops for row in self.rows)
 
-    def _parts(self) -> list[str | Table]:
-        parts: list[str | Table] = []
-        if self.rows:
-            shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
-            parts += [self._matmul_table(), f"FLOPs: {shares or 'none'}"]
-            if self.unsafe_share:
-                parts.append(
-                    f"{self.unsafe_share:.1%} of the FLOPs are activation products or other "
-                    "precision-sensitive ones, which stay as written unless a rule or a scope "
-                    "lowers them."
-                )
-        elif not self.opaque:
-            parts.append("No matmuls or convolutions.")
-        if self.attentions:
-            parts.append(self._attention_table())
-        if self.saved_bytes:
-            parts.append(f"Kept for the backward pass: {self.saved_bytes:,} bytes")
+    def details(self) -> str:
+        """Returns the report with nothing folded or left out, and with what each rewrite does."""
+        parts = [*self._verdict(len(self.left_alone)), *self._tables(fold=False)]
         if self.rewrites:
             parts.append("\n  ".join(["Rewrites:", *self.rewrites]))
-        notes = {
-            "Logits that are not computed in blocks": self.whole_logits,
-            "Left as written": self.declined,
-            "Not looked into": self.opaque,
-        }
-        return parts + [f"{title}: {'; '.join(items)}" for title, items in notes.items() if items]
+        if self.whole_logits:
+            parts.append(
+                "\n  ".join(["Logits that are not computed in blocks:", *self.whole_logits])
+            )
+        return as_text(parts)
+
+    def _parts(self) -> list[str | Table]:
+        return [*self._verdict(_MOST_LEFT_ALONE), *self._tables(fold=True)]
+
+    def _verdict(self, most: int) -> list[str]:
+        """Returns the first paragraph, with up to `most` items of each list."""
+        if not self.rows and not self.opaque:
+            return ["No matmuls or convolutions."]
+        shares = ", ".join(f"{share:.1%} {dtype}" for dtype, share in self.flop_shares.items())
+        lines = [f"FLOPs: {shares or 'none'}", f"Rewrites: {', '.join(self.fired) or 'none'}"]
+        if self.saved_bytes:
+            lines.append(f"Kept for the backward pass: {self.saved_bytes:,} bytes")
+        if self.left_alone:
+            rest = len(self.left_alone) - most
+            lines.append(f"Left alone (and {rest} smaller ones):" if rest > 0 else "Left alone:")
+            lines += [f"  {item}" for item in self.left_alone[:most]]
+        if self.declined:
+            lines.append(f"Left as written: {_counted(self.declined)}")
+        if self.opaque:
+            fix = "To give a kernel 16-bit arguments, use cast_inputs."
+            lines.append(f"Not looked into: {_counted(self.opaque)}. {fix}")
+        return ["\n".join(lines)]
+
+    def _tables(self, fold: bool) -> list[str | Table]:
+        parts: list[str | Table] = []
+        if self.rows:
+            table = self._matmul_table()
+            groups = table.repeats(varying=["#", "name", "scope"]) if fold else []
+            flops = lambda group: sum(self.rows[i].flops for i in group)
+            largest = sorted(sorted(groups, key=flops, reverse=True)[:_MOST_ROWS])
+            parts.append(table.folded(largest) if fold else table.without_empty_columns())
+            if len(groups) > _MOST_ROWS:
+                parts.append(f"The largest {_MOST_ROWS} of {len(groups)} rows. See .details().")
+        if self.attentions:
+            table = self._attention_table()
+            parts.append(table.folded(table.repeats(varying=["attention"])) if fold else table)
+        return parts
 
     def _matmul_table(self) -> Table:
         header = ["#", "name", "scope", "source", "shapes", "role", "dtype", "reason", "result"]
@@ -135,8 +168,6 @@ class Explanation(Report):
             ]
             for number, row in enumerate(self.rows)
         ]
-        if not any(line[2] for line in cells):  # Leave out an empty scope column.
-            header, *cells = ([*line[:2], *line[3:]] for line in (header, *cells))
         return Table(header, cells)
 
     def _attention_table(self) -> Table:
@@ -156,14 +187,20 @@ class Explanation(Report):
         return Table([*header, "form", "kernels that fit"], cells)
 
 
+def _counted(lines: Sequence[str]) -> str:
+    counts = collections.Counter(lines).items()
+    return "; ".join(f"{count} x {line}" if count > 1 else line for line, count in counts)
+
+
 def explain(
-    fn: Callable[..., PyTree], policy: PolicyLike, **options: Any
+    fn: Callable[..., PyTree], policy: PolicyLike, *, trainable: Selection = None, **options: Any
 ) -> Callable[..., Explanation]:
     """Reports the precision that `autocast` gives each matmul, without running the model.
 
     Args:
         fn: The function, as written.
         policy: As for `autocast`.
+        trainable: As for `make_train_step`. It implies `widen_params=True`.
         **options: Any of `autocast`'s options, such as `rules`.
 
     Returns:
@@ -177,9 +214,13 @@ def explain(
         {'float32': 0.75, 'float16': 0.25}
     """
     check_callable(fn)
-    settings = Options.create(policy, **options)
+    given, find_frozen = Options.create(policy, **options), Filter(trainable)
 
     def explained(*args: PyTree, **kwargs: PyTree) -> Explanation:
+        settings = given
+        if trainable is not None:
+            frozen = frozenset(find_frozen(args[0]))
+            settings = dataclasses.replace(given, widen_params=True, frozen=frozen)
         call = analyze_call(settings, fn, args, kwargs)
         rows = tuple(describe(matmul, choice) for matmul, choice in call.choices)
         opaque = tuple(
@@ -188,16 +229,22 @@ def explain(
         planner = dataclasses.replace(call.planner, options=settings.without_insisting())
         plan = planner.plan(call.analysis)
         fired = tuple(call.fired(plan))
+        attentions = tuple(attentions_in(call))
+        whole_logits = [
+            f"#{matmul.number} at {short_source(sources.source_line(matmul.eqn))}: {reason}"
+            for matmul, reason in whole_logits_in(call)
+        ]
         return Explanation(
             rows,
             flop_shares(rows),
             opaque,
             rewrites=tuple(_rewrite_lines(fired, plan)),
-            attentions=tuple(attentions_in(call)),
-            whole_logits=tuple(whole_logits_in(call)),
+            attentions=attentions,
+            whole_logits=tuple(whole_logits),
             saved_bytes=saved_bytes(call, plan, args[:1]),
             fired=fired,
             declined=tuple(declined_in(call.analysis, planner)),
+            left_alone=left_alone(call, attentions),
         )
 
     return explained
@@ -234,7 +281,7 @@ def describe(matmul: Matmul, choice: Choice) -> MatmulInfo:
         paths=tuple(matmul.paths),
         source=sources.source_line(matmul.eqn),
         shapes=tuple(aval.shape for aval in matmul.operands),
-        dtype=choice.rewrite.recipe.name if choice.rewrite else matmul.written_dtype.name,
+        dtype=dtype_name(matmul, choice),
         reason=choice.reason,
         flops=matmul.flops,
         result_dtype=result.name,

@@ -19,6 +19,7 @@ from jmp_scaling._rewrites.attention.recognition import Outcome
 from jmp_scaling._rewrites.interface import Context, Declined
 from jmp_scaling._rewrites.logits import blockwise_logits, fused_loss
 from jmp_scaling._roles.analysis import Analysis
+from jmp_scaling._roles.matmul import Matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,14 +87,13 @@ def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
     return "blockwise" if fused.blockwise else "plain", "; ".join(reasons) or found.reason
 
 
-def whole_logits_in(call: AnalyzedCall) -> Iterator[str]:
+def whole_logits_in(call: AnalyzedCall) -> Iterator[tuple[Matmul, str]]:
     """Yields each output layer that was asked to run in blocks and cannot, with the reason."""
     rewrite = blockwise_logits if call.planner.options.logits == "blockwise" else fused_loss
     for body in call.analysis.bodies():
         for matmul, match, reason in rewrite.outcomes(call.planner.context(body)):
             if not match:
-                source = short_source(sources.source_line(matmul.eqn))
-                yield f"#{matmul.number} at {source}: {reason}"
+                yield matmul, reason
 
 
 def declined_in(analysis: Analysis, planner: Planner) -> Iterator[str]:

@@ -17,8 +17,12 @@ def saved_bytes(call: AnalyzedCall, plan: Plan, first_argument: PyTree) -> int |
     None if there is no such derivative, or if a shape is symbolic.
     """
     consts, inputs = call.traced.jaxpr.consts, call.traced.inputs
-    leaves = enumerate(filter(is_input, jax.tree.leaves(first_argument)), len(consts))
-    trained = [i for i, x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
+    arrays = [(i, x) for i, x in enumerate(jax.tree.leaves(first_argument)) if is_input(x)]
+    trained = [
+        number
+        for number, (index, x) in enumerate(arrays, len(consts))
+        if jnp.issubdtype(x.dtype, jnp.inexact) and index not in call.planner.options.frozen
+    ]
 
     def residuals(*values: jax.Array) -> list[jax.Array]:
         def of_trained(*xs: jax.Array) -> list[jax.Array]:

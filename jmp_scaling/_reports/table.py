@@ -1,10 +1,14 @@
 """Reports that print as text and show as tables in a notebook."""
 
+import collections
 import html
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
+
+_NUMBER = re.compile(r"_?\d+")  # Keras names its layers "dense", "dense_1" and so on.
 
 
 class Table(NamedTuple):
@@ -25,6 +29,29 @@ class Table(NamedTuple):
             return [self, note]
         return [self] if total else []
 
+    def repeats(self, varying: Sequence[str]) -> list[list[int]]:
+        """Groups the indices of rows that differ only by the numbers in the `varying` columns."""
+        groups = collections.defaultdict(list)
+        for index, row in enumerate(self.rows):
+            cells = zip(self.header, row, strict=True)
+            key = tuple(_NUMBER.sub("", cell) if name in varying else cell for name, cell in cells)
+            groups[key].append(index)
+        return list(groups.values())
+
+    def folded(self, groups: Sequence[Sequence[int]]) -> "Table":
+        """Returns a row for each group, with its size. The first column is its first row's."""
+        rows = []
+        for group in groups:
+            first, *others = zip(*(self.rows[i] for i in group), strict=True)
+            rows.append(
+                [first[0], f"{len(group)} x" if len(group) > 1 else "", *map(_starred, others)]
+            )
+        return Table([self.header[0], "", *self.header[1:]], rows).without_empty_columns()
+
+    def without_empty_columns(self) -> "Table":
+        kept = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
+        return Table([self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
+
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
             items = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
@@ -34,6 +61,21 @@ class Table(NamedTuple):
         return f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
 
 
+def _starred(cells: Sequence[str]) -> str:
+    """Returns the longest cell, with a star for each number that the others do not share."""
+
+    def star(number: re.Match[str]) -> str:
+        position = len(_NUMBER.findall(number.string[: number.start()]))
+        is_shared = all(_NUMBER.findall(c)[position : position + 1] == [number[0]] for c in cells)
+        return number[0] if is_shared else re.sub(r"\d+", "*", number[0])
+
+    return _NUMBER.sub(star, max(cells, key=len))
+
+
+def as_text(parts: Sequence[str | Table]) -> str:
+    return "\n\n".join(part if isinstance(part, str) else part.text() for part in parts)
+
+
 class Report:
     """The base class of reports. A subclass returns its paragraphs and tables from `_parts`."""
 
@@ -41,7 +83,7 @@ class Report:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n\n".join(p if isinstance(p, str) else p.text() for p in self._parts())
+        return as_text(self._parts())
 
     def _repr_html_(self) -> str:
         return "".join(

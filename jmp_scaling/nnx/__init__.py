@@ -6,7 +6,7 @@ with _needs("flax", "flax", "jmp_scaling.nnx"):
     import flax as _flax  # noqa: F401
 
 from jmp_scaling.nnx._autocast import autocast
-from jmp_scaling.nnx._reports import diagnose, tune
+from jmp_scaling.nnx._reports import diagnose, explain, tune
 from jmp_scaling.nnx._train import make_train_step
 
-__all__ = ["autocast", "diagnose", "make_train_step", "tune"]
+__all__ = ["autocast", "diagnose", "explain", "make_train_step", "tune"]

@@ -1,4 +1,4 @@
-"""`diagnose` and `tune` for NNX models. They call the core functions on a pure form of the loss."""
+"""`explain`, `diagnose` and `tune` for NNX models, which are given a pure form of the loss."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,11 +11,25 @@ from jmp_scaling._base.tree import PyTree, T
 from jmp_scaling._diagnosis.diagnose import diagnose as _diagnose
 from jmp_scaling._diagnosis.report import Diagnosis
 from jmp_scaling._policy import PolicyLike
+from jmp_scaling._reports.explain import Explanation
+from jmp_scaling._reports.explain import explain as _explain
 from jmp_scaling._train.frozen import Frozen
 from jmp_scaling._tuning.report import Tuning
 from jmp_scaling._tuning.tune import tune as _tune
 from jmp_scaling.nnx._functional import call_with_pure_loss
 from jmp_scaling.nnx._graph import take_objects
+
+
+def explain(
+    fn: Callable[..., PyTree], policy: PolicyLike, *, wrt: Filter = nnx.Param, **options: Any
+) -> Callable[..., Explanation]:
+    """Like `jmp_scaling.explain`, but splits the model as the NNX train step does.
+
+    `fn(model, *args)` may change the model's state, which stays as it is. `wrt` selects the
+    variables to differentiate, as for `nnx.Optimizer`.
+    """
+    with_options = lambda fn, **more: _explain(fn, policy, **more, **options)
+    return _for_nnx(with_options, fn, wrt, all_outputs=True)
 
 
 def diagnose(
@@ -66,7 +80,7 @@ def _for_nnx(
     wrt: Filter,
     all_outputs: bool = False,
 ) -> Callable[..., T]:
-    """Returns `core(fn)` as a function of an NNX model, where `core` is `diagnose` or `tune`.
+    """Returns `core(fn)` as a function of an NNX model, where `core` makes a report.
 
     If `fn` returns a tuple, only its first item is measured, unless `all_outputs` is set.
     """

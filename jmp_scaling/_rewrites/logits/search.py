@@ -24,7 +24,7 @@ from jmp_scaling._roles.role import Role
 # rows, that takes less time than the block's arithmetic.
 _ROWS_IN_A_BLOCK = 2048
 _LEAST_BLOCKS = 4
-_LEAST_LOGITS = 2**22  # Fewer take too little memory to matter.
+LEAST_LOGITS = 2**22  # Fewer take too little memory to matter.
 
 
 class Outcome(NamedTuple):
@@ -64,7 +64,7 @@ def _blocks(context: Context, matmul: Matmul, dot: Node) -> Blocks:
     if not has_static_shape(dot):
         raise Unsupported("its shape is symbolic")
     logits, insists = dot.outputs[0], context.options.logits == "blockwise"
-    if not insists and logits.size < _LEAST_LOGITS:
+    if not insists and logits.size < LEAST_LOGITS:
         raise Unsupported("they are small")
     mesh = logits.aval.sharding.mesh
     devices = math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
