@@ -8,7 +8,7 @@ NO_HARDWARE = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1
 # Modules are compiled at their first import, not at installation, so that has to be stored.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train finetune finetune-vision test test-environment lint docs benchmark fuzz gpu plans test-plans plans-environment
+.PHONY: train finetune finetune-vision test test-torch test-environment lint docs benchmark fuzz gpu plans test-plans plans-environment
 .PRECIOUS: $(ENV)-%/ready
 
 train: $(ENV)-examples/ready
@@ -24,6 +24,9 @@ test: $(ENV)-test/ready
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-environment: $(ENV)-test/ready
+
+test-torch: $(ENV)-test-torch/ready
+	$(<D)/bin/python -m pytest -q -k "torchax or vision or frameworks" tests/test_torchax.py tests/project $(ARGS)
 
 fuzz: $(ENV)-test/ready
 	$(NO_HARDWARE) $(<D)/bin/python -m tests.fuzz.run $(ARGS)

@@ -30,6 +30,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SHARES = 4
+collect_ignore = ["jmp_scaling/torchax.py"]  # It has no doctest, and importing it needs PyTorch.
+os.environ["KERAS_BACKEND"] = "jax"
 
 
 def pytest_addoption(parser):

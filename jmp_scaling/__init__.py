@@ -130,6 +130,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _types.ModuleType:
     """Imports the optional modules on first use, as they need packages that may be missing."""
-    if name in ("compat", "nnx", "plot"):
+    if name in ("compat", "keras", "nnx", "plot", "torchax"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

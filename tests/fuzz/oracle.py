@@ -117,7 +117,7 @@ def _environment(gpu):
         return run(call, plan, *values)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(search, "_LEAST_LOGITS", 0))
+        stack.enter_context(mock.patch.object(search, "LEAST_LOGITS", 0))
         stack.enter_context(mock.patch.object(transform.AnalyzedCall, "run", recording))
         stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
         stack.enter_context(mock.patch.object(attention_kernels, "KERNELS", [Twin()]))

@@ -26,10 +26,11 @@ LAYERS = [
     "_roles _fp8",
     "_rewrites",
     "_autocast",
-    "_train _reports",
+    "_train",
+    "_reports",
     "_measure _monitor",
     "_diagnosis _tuning",
-    "nnx compat plot",
+    "nnx keras torchax compat plot",
     "__init__",
 ]
 
@@ -83,7 +84,7 @@ def test_notebooks_run_and_are_committed_with_outputs(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["jmp_scaling", "jmp_scaling.nnx", "jmp_scaling.compat", "jmp_scaling.plot"]
+    "name", ["jmp_scaling", *(f"jmp_scaling.{x}" for x in ("nnx", "keras", "compat", "plot"))]
 )
 def test_every_public_name_is_documented(name):
     module = importlib.import_module(name)

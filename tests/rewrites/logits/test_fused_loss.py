@@ -28,7 +28,7 @@ cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 @pytest.fixture(autouse=True, scope="module")
 def small_logits_count_as_large():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pattern, "_LEAST_LOGITS", 0)
+        patch.setattr(pattern, "LEAST_LOGITS", 0)
         yield
 
 
@@ -333,7 +333,7 @@ def test_logits_stay_whole_if_asked(policy, options):
 
 
 def test_the_default_takes_only_large_layers(monkeypatch):
-    monkeypatch.setattr(pattern, "_LEAST_LOGITS", 2**22)
+    monkeypatch.setattr(pattern, "LEAST_LOGITS", 2**22)
     assert "small" in js.explain(model(), BF16)(PARAMS, TOKENS).whole_logits[0]
     assert is_fused(model(), PARAMS, np.zeros((64, 512), int))
 

@@ -1,0 +1,103 @@
+"""Mixed precision for Keras's own `fit`, `evaluate` and `predict`, on the JAX backend."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmp_scaling._autocast.options import Options
+from jmp_scaling._autocast.transform import autocast_with
+from jmp_scaling._base.branch import select
+from jmp_scaling._base.tree import PyTree, is_inexact_array
+from jmp_scaling._policy import PolicyLike
+from jmp_scaling._scale.config import LossScaleConfig
+
+__all__ = ["autocast"]
+
+
+def autocast(model: Any, policy: PolicyLike, **options: Any) -> None:
+    """Makes a compiled Keras model run `fit`, `evaluate` and `predict` under `autocast`.
+
+    Callbacks, metrics and `model.save` work as before. The saved file is a plain float32 model, so
+    call this again after `load_model`.
+
+    To skip a step that overflows, compile with `keras.optimizers.LossScaleOptimizer(optimizer)`.
+    A policy with a dynamic loss scale requires that. The scale is then held within the policy's
+    limits, and a skipped step also leaves batch norm's statistics as they were.
+
+    Args:
+        model: A `keras.Model`, after `compile`. Leave its own dtype policy at float32.
+        policy: As for `jmp_scaling.autocast`.
+        **options: Any of that function's options. `rules` match the variables' paths.
+    """
+    import keras  # Importing it fixes its backend, which is the user's to choose.
+
+    if keras.backend.backend() != "jax":
+        raise ValueError("This needs Keras's JAX backend. Set KERAS_BACKEND=jax before the import.")
+    if not (isinstance(model, keras.Model) and model.compiled):
+        raise TypeError(f"model must be a keras.Model on which compile was called, not {model!r}.")
+    settings = Options.create(policy, **{"widen_params": True, **options})
+    config, own = settings.scale_config, type(model)
+    _scale_index(model, config)
+    casts: list[object] = []
+
+    def compute_loss_and_updates(weights: list[jax.Array], *args: Any, **kwargs: Any) -> PyTree:
+        def loss_fn(named: PyTree, *args: Any, **kwargs: Any) -> PyTree:
+            return own.compute_loss_and_updates(model, jax.tree.leaves(named), *args, **kwargs)
+
+        casts.append(None)
+        return autocast_with(loss_fn, settings)(_named(model, weights), *args, **kwargs)
+
+    def predict_step(state: PyTree, data: PyTree) -> PyTree:
+        def predict(named: PyTree, others: PyTree, data: PyTree) -> PyTree:
+            return own.predict_step(model, (jax.tree.leaves(named), others), data)
+
+        return autocast_with(predict, settings)(_named(model, state[0]), state[1], data)
+
+    def train_step(state: PyTree, data: PyTree) -> PyTree:
+        casts.clear()
+        index = _scale_index(model, config)  # The model may have been compiled again.
+        logs, new_state = own.train_step(model, state, data)
+        if not casts:
+            raise TypeError(
+                f"{own.__name__}.train_step does not call self.compute_loss_and_updates, so it "
+                "would run in float32. Wrap its loss function in jmp_scaling.autocast instead."
+            )
+        return logs, new_state if index is None else _protected(new_state, state, index, config)
+
+    model.compute_loss_and_updates = compute_loss_and_updates
+    model.train_step, model.predict_step = train_step, predict_step
+    model.train_function = model.test_function = model.predict_function = None
+
+
+def _named(model: Any, weights: list[jax.Array]) -> list[dict[str, jax.Array]]:
+    """Gives each weight its path, for `rules`. Paths can repeat, so one dict would not do."""
+    return [{v.path: x} for v, x in zip(model.trainable_variables, weights, strict=True)]
+
+
+def _scale_index(model: Any, config: LossScaleConfig) -> int | None:
+    """Returns the loss scale's place among the optimizer's variables, if it has been built."""
+    if hasattr(model.optimizer, "inner_optimizer"):
+        names = [variable.name for variable in model.optimizer.variables]
+        return names.index("dynamic_scale") if "dynamic_scale" in names else None
+    if config.enabled and config.dynamic:
+        raise ValueError(
+            "This policy needs a loss scale, or small gradients are lost. Compile the model with "
+            "optimizer=keras.optimizers.LossScaleOptimizer(optimizer)."
+        )
+    return None
+
+
+def _protected(new: PyTree, old: PyTree, index: int, config: LossScaleConfig) -> PyTree:
+    """Returns the new state with its scale within limits, and the old statistics after a skip."""
+    weights, others, slots, metrics = new
+    was_skipped = slots[index] < old[2][index]
+    # Seeds are integers, and move on.
+    others = [
+        select(was_skipped, a, b) if is_inexact_array(a) else b
+        for a, b in zip(old[1], others, strict=True)
+    ]
+    # Keras's scale has no floor, and at 0 it would make every weight NaN.
+    limits = (config.min_scale, config.max_scale) if config.dynamic else (1, 1)
+    scale = jnp.clip(slots[index], *(limits if config.enabled else (1, 1)))
+    return weights, others, [*slots[:index], scale, *slots[index + 1 :]], metrics
