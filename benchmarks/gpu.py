@@ -57,7 +57,7 @@ def parts(toy: bool, card: str = "") -> dict[str, Part]:
     job += ["--policy", "float32", "mixed_bfloat16", "mixed_float16", "mixed_float8"]
     return {
         "tests-autocast": tests("tests/autocast", "tests/roles"),
-        "tests-rewrites": tests("tests/rewrites"),
+        "tests-rewrites": tests("tests/rewrites", "tests/plans/test_tokamax.py"),
         "tests-training": tests("tests/train", "tests/nnx"),
         "tests-other": tests(
             *(

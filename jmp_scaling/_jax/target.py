@@ -144,6 +144,10 @@ def _lower_chosen(ctx: Any, call: core.ClosedJaxpr, choose: Chooser, *args: Any)
         own_mesh = module.axis_context.abstract_mesh or mesh
         axes: Any = mlir.ShardingContext(target.devices, target.assignment, own_mesh)
         ctx = ctx.replace(module_context=module.replace(axis_context=axes))
+        if mesh is not None and jax.sharding.get_abstract_mesh().empty:
+            # If only the arrays name a mesh, Pallas reshards its constants and then fails.
+            with jax.sharding.use_abstract_mesh(mesh):
+                return mlir.lower_fun(chosen)(ctx, *args)
     elif not target.partitioned:
         # Pallas's kernels do not say which mesh axes their results vary along, which `check_vma`
         # insists on. On one device that makes no difference, so trace as if there were no mesh.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+from contextlib import nullcontext
 
 import compilers
 import jax
@@ -112,9 +113,10 @@ def test_a_broken_tokamax_gives_one_warning_and_the_right_result(calls, monkeypa
         assert len(warned) == 1
 
 
-def kernels_of(fn, *args, cards=1):
+def kernels_of(fn, *args, cards=1, set_mesh=True):
     mesh = compilers.mesh("H100", cards)
-    with compilers.as_if_on("H100"), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    context = jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if set_mesh else nullcontext()
+    with compilers.as_if_on("H100"), context:
         lowered = jax.jit(fn).lower(*compilers.placed(args, mesh, split=True))
     return [k for k in compilers.compile_plan(lowered).kernels if "mosaic" in k.signature]
 
@@ -139,3 +141,10 @@ def test_the_experts_compile_with_six_kernels(cards):
     args = [*EXPERTS[:2], normal(2, 78, 70)], SIZES
     kernels = kernels_of(ours, *args, cards=cards)
     assert len(kernels) == 6 and all(k.flops for k in kernels)
+
+
+@needs_compiler("H100")
+@pytest.mark.parametrize("cards", [1, 2])
+def test_a_key_mask_compiles_if_only_the_arrays_name_the_mesh(cards):
+    ours = jax.value_and_grad(js.autocast(capped(MASKS["left padding"]), BF16, attention="fused"))
+    assert len(kernels_of(ours, *QKV, cards=cards, set_mesh=False)) == 3

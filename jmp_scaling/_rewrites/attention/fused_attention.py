@@ -77,9 +77,8 @@ def _match(context: Context, attention: Attention, kernels: list[AttentionKernel
     queries = *layout.lengths(layout.query_groups), features
     keys = batch, length, heads // repeats, features
     spec = AttentionSpec(queries, keys, value_features, dtype, mods.scale, soft_cap=mods.soft_cap)
-    if (
-        context.on_gpu
-    ):  # A match for the TPU's sake would cost a GPU the recomputation of the scores.
+    # A match for the TPU's sake would cost a GPU the recomputation of the scores.
+    if context.on_gpu:
         kernels = [kernel for kernel in kernels if kernel.platform == "cuda"]
     _usable(kernels, spec, mode)  # Evaluating the masks takes time, so fail early if possible.
     terms = Splitter(attention, constants).split(mods.terms)

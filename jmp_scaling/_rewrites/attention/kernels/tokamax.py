@@ -39,9 +39,8 @@ class Tokamax(DifferentiableKernel):
         return self if (9, 0) <= target.capability < (11, 0) else None
 
     def why_unsupported(self, spec: AttentionSpec) -> str | None:
-        if (
-            spec.dtype != BFLOAT16
-        ):  # Under a cap it subtracts no maximum, so float16 would overflow.
+        # Under a cap it subtracts no maximum, so float16 would overflow.
+        if spec.dtype != BFLOAT16:
             return f"{spec.dtype} operands"
         if spec.extra and not spec.extra_is_mask:
             return "a bias"
