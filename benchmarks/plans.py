@@ -15,6 +15,7 @@ from plans_attention import lengths, masks
 from plans_devices import devices, main_job, tpu, tpu_main_job
 from plans_formats import tune_costs, widths
 from plans_memory import lora, merged_lora, microbatched, microbatches, storage
+from plans_rewrites import rewrites
 from step_plans import FUSED, POLICY, Rows, plan_of, plans_in_each_pipeline
 from workloads import WORKLOADS, TrainStep, Workload, expert_step, our_step, tokamax_step
 
@@ -112,6 +113,7 @@ def tables(flags: argparse.Namespace) -> dict[str, tuple[Callable[[], Rows], str
             flags.workload, flags.policy, chip, options, sizes, flags.kernels
         ),
         "masks": lambda: masks(chip, options, sizes),
+        "rewrites": lambda: rewrites(flags.rewrite),
         "widths": widths,
         "tune_costs": tune_costs,
         "merged_lora": lambda: merged_lora(sizes),
@@ -138,6 +140,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     table = parser.add_argument("table", nargs="*")
     parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--rewrite", nargs="+", default=[], help="for rewrites: only these")
     add = parser.add_argument_group("for workloads").add_argument
     add("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--kernels", type=int, default=0, metavar="N", help="list each step's N slowest kernels")

@@ -143,10 +143,13 @@ def optimizer(
     return optax.chain(clip(1.0), optax.adamw(1e-3))
 
 
-def our_step(workload: Workload, policy: str, **options: Any) -> TrainStep:
+def our_step(
+    workload: Workload, policy: str, quantized_state: bool = False, **options: Any
+) -> TrainStep:
     if workload.layout == "shard_map":
         options["axis_name"] = "data"
     tx = optimizer(js.clip_by_global_norm)
+    tx = js.with_quantized_state(tx) if quantized_state else tx
     init, inner = js.make_train_step(workload.loss, tx, policy, has_aux=workload.has_aux, **options)
 
     def step(state: js.TrainState, *batch: jax.Array) -> Any:

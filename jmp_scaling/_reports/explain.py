@@ -140,8 +140,8 @@ class Explanation(Report):
     def _tables(self, fold: bool) -> list[str | Table]:
         parts: list[str | Table] = []
         if self.rows:
-            table = self._matmul_table()
-            groups = table.repeats(varying=["#", "name", "scope"]) if fold else []
+            table = self._matmul_table(with_scopes=not fold)
+            groups = table.repeats(varying=["#", "name"]) if fold else []
             flops = lambda group: sum(self.rows[i].flops for i in group)
             largest = sorted(sorted(groups, key=flops, reverse=True)[:_MOST_ROWS])
             parts.append(table.folded(largest) if fold else table.without_empty_columns())
@@ -152,13 +152,13 @@ class Explanation(Report):
             parts.append(table.folded(table.repeats(varying=["attention"])) if fold else table)
         return parts
 
-    def _matmul_table(self) -> Table:
+    def _matmul_table(self, with_scopes: bool) -> Table:
         header = ["#", "name", "scope", "source", "shapes", "role", "dtype", "reason", "result"]
         cells = [
             [
                 str(number),
                 row.name,
-                row.scope if row.scope != row.name else "",
+                row.scope if with_scopes and row.scope != row.name else "",
                 short_source(row.source),
                 " x ".join(str(list(shape)) for shape in row.shapes),
                 row.role,

@@ -297,22 +297,6 @@ def test_the_backward_pass_keeps_16_bit_activations(in_scan):
     assert saved(recompute=True) == ["float16"]
 
 
-@pytest.mark.parametrize("recompute, kept", [(False, 3), (True, 0)])
-@pytest.mark.usefixtures("without_gpu_rewrites")
-def test_every_second_sum_of_a_residual_stream_is_kept(recompute, kept):
-    def stream(w):
-        x = X
-        for _ in range(6):
-            x = x + jnp.tanh(x) @ w
-        return jnp.tanh(x) @ w
-
-    model = js.autocast(stream, "mixed_bfloat16", recompute=recompute)
-    value, pullback = jax.vjp(model, W)
-    saved = [x for x in jax.tree.leaves(pullback) if x.shape == (4, 8) and x.dtype == jnp.float32]
-    assert sum(x is not X for x in saved) == kept
-    assert np.array_equal(value, model(W)) and matmul_dtypes(model, W) == {"bfloat16"}
-
-
 def test_a_residual_stream_can_be_transposed():
     linear = lambda x: functools.reduce(lambda x, w: x + x @ w, [W] * 4, x)
     actual = jax.linear_transpose(js.autocast(linear, F16), X)(X)

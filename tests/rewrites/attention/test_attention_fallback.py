@@ -155,7 +155,7 @@ def capped(*xs):
     "fn, policy, features, reason",
     [
         (capped, BF16, 8, "its scores go through tanh"),
-        (loss, "float32", 8, "not lowered to one 16-bit type"),
+        (loss, "float32", 8, "do not run in one 16-bit type"),
         (loss, BF16, 264, "a head of 264 features"),
     ],
 )

@@ -124,6 +124,10 @@ def test_a_resnets_stream_is_rounded(name):
     assert count(STREAM, fn, layers(3), X) == 2
 
 
+def test_the_stream_between_jitted_blocks_is_rounded_too():
+    assert count(STREAM, functools.partial(net, block=jax.jit(block)), layers(3), X) == 2
+
+
 def scanned(p, x):
     return lax.scan(lambda x, _: (block(p, jnp.tanh(x)), None), x, length=50)[0]
 
@@ -135,7 +139,6 @@ KEPT_IN_FLOAT32 = {
     "a root as the step size": lambda p, x: x + batch_norm(p, conv(p, x)) / jnp.sqrt(1e6),
     "a step for each example": lambda p, x: x + x[:, :1, :1, :1] * batch_norm(p, conv(p, x)),
     "shared weights": lambda p, x: block(p, block(p, x)),
-    "a jitted step": jax.jit(block),
     "a loop": scanned,
 }
 

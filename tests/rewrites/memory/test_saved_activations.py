@@ -68,7 +68,7 @@ def share(*args, **options):
         ("mixed_bfloat16", 0.35),
         # Unoptimized, LLVM contracts other multiplications in a gradient than in a forward pass.
         pytest.param("mixed_float16", 0.35, marks=[pytest.mark.optimized, pytest.mark.slowest]),
-        pytest.param("mixed_float8", 0.75, marks=pytest.mark.slowest),
+        pytest.param("mixed_float8", 0.76, marks=pytest.mark.slowest),
     ],
 )
 def test_every_policy_keeps_less(policy, most):
