@@ -1,5 +1,6 @@
 """Mixed precision for Keras's own `fit`, `evaluate` and `predict`, on the JAX backend."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +11,11 @@ from jmp_scaling._autocast.transform import autocast_with
 from jmp_scaling._base.branch import select
 from jmp_scaling._base.tree import PyTree, is_inexact_array
 from jmp_scaling._policy import PolicyLike
+from jmp_scaling._reports.explain import Explanation
+from jmp_scaling._reports.explain import explain as _explain
 from jmp_scaling._scale.config import LossScaleConfig
 
-__all__ = ["autocast"]
+__all__ = ["autocast", "explain"]
 
 
 def autocast(model: Any, policy: PolicyLike, **options: Any) -> None:
@@ -68,6 +71,28 @@ def autocast(model: Any, policy: PolicyLike, **options: Any) -> None:
     model.compute_loss_and_updates = compute_loss_and_updates
     model.train_step, model.predict_step = train_step, predict_step
     model.train_function = model.test_function = model.predict_function = None
+
+
+def explain(model: Any, policy: PolicyLike, **options: Any) -> Callable[..., Explanation]:
+    """Like `jmp_scaling.explain`, for the loss that a built and compiled model's `fit` takes.
+
+    Returns:
+        A function of one batch, `x` and `y`.
+    """
+
+    def loss_fn(named: PyTree, others: PyTree, x: PyTree, y: PyTree) -> PyTree:
+        out, *_ = model.stateless_call(jax.tree.leaves(named), others, x, training=True)
+        return model.stateless_compute_loss(
+            jax.tree.leaves(named), others, model.metrics_variables, x=x, y=y, y_pred=out
+        )[0]
+
+    explained = _explain(loss_fn, policy, **{"widen_params": True, **options})
+
+    def report(x: PyTree, y: PyTree = None) -> Explanation:
+        weights = _named(model, [v.value for v in model.trainable_variables])
+        return explained(weights, [v.value for v in model.non_trainable_variables], x, y)
+
+    return report
 
 
 def _named(model: Any, weights: list[jax.Array]) -> list[dict[str, jax.Array]]:

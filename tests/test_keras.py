@@ -103,3 +103,13 @@ def test_what_would_train_wrongly_is_refused():
     js.keras.autocast(model := compiled(SGD(), OwnStep), "mixed_bfloat16")
     with pytest.raises(TypeError, match="would run in float32"):
         model.fit(X, Y, **FIT)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_explain_names_the_variables_and_leaves_the_model_usable(is_trained):
+    js.keras.autocast(model := compiled(SGD()), "mixed_bfloat16")
+    if is_trained:
+        model.fit(X, Y, **FIT)
+    hidden, head = js.keras.explain(model, "mixed_bfloat16")(X, Y).rows
+    assert hidden.name.endswith("hidden/kernel") and head.result_dtype == "float32"
+    assert np.isfinite(model.fit(X, Y, **FIT).history["loss"]).all()
