@@ -47,7 +47,7 @@ class Request(NamedTuple):
 
 
 def choose(matmul: Matmul, options: Options, small: Collection[int]) -> Choice:
-    """Decides a matmul's precision. `small` has the numbers of the matmuls not worth lowering."""
+    """Decides a matmul's precision. `small` numbers the matmuls not worth downcasting."""
     if not options.enabled:
         return Choice(None, "disabled")
     if matmul.location.in_inner_autocast:

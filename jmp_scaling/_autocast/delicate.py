@@ -23,7 +23,7 @@ _DELICATE_USES = {
 
 
 def why_as_written(matmul: Matmul, small: Collection[int]) -> str | None:
-    """Returns why the policy alone does not lower a matmul. A rule or a scope still can."""
+    """Returns why the policy alone does not downcast a matmul. A rule or a scope still can."""
     # An input times itself is rounded no more than an input times a weight.
     if matmul.role == Role.ACTIVATIONS and any(x.kind != Kind.COPY for x in matmul.provenance):
         return "neither operand is a weight"

@@ -70,7 +70,7 @@ def _nothing_lowered(
             f"; jax_default_matmul_precision is {setting!r}, which makes every matmul ask for "
             "it. Unset it, or call the function under jax.default_matmul_precision(None)"
         )
-    message = f"autocast could lower none of this function's matmuls ({why}). "
+    message = f"autocast could downcast none of this function's matmuls ({why}). "
     return [message + "explain(fn, policy)(*args) lists them."] if reasons else []
 
 

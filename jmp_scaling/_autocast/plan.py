@@ -43,7 +43,7 @@ class Planner:
 
     Attributes:
         options: The options of `autocast`.
-        small: The numbers of the matmuls that are too small a share of the work to lower.
+        small: The numbers of the matmuls that are too small a share of the work to downcast.
         watch: Lets `diagnose` instrument each matmul.
         sole_readers: The matmul's number and the operand for each weight that nothing else reads.
     """

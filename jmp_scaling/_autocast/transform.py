@@ -63,9 +63,10 @@ def autocast(
 ) -> Callable[P, R]:
     """Returns `fn` with its matmuls and convolutions in the policy's compute type.
 
-    It lowers products with a weight, and softmax attention's two. Everything else stays as written,
-    so norms, masks, losses and linear recurrences keep their float32. So do delicate results, such
-    as attention scores and logits, the weights' gradients, and matmuls that are too small to pay.
+    It downcasts products with a weight, and softmax attention's two. Everything else stays as
+    written, so norms, masks, losses and linear recurrences keep their float32. So do precision-
+    sensitive results, such as attention scores and logits, the weights' gradients, and matmuls that
+    are too small to pay.
 
     `fn` is traced, as under `jit`, so it cannot branch on the values of its array arguments. Its
     other arguments reach it as they are. It sees a `Quantized` as float32, which is expanded only

@@ -46,7 +46,7 @@ def _bisect(base: set[int], rest: list[int], fault_with: FaultWith) -> set[int]:
 
 
 def widenable(choices: Sequence[tuple[Matmul, Choice]]) -> list[int]:
-    """Returns the lowered matmuls that a rule could widen: those outside a `precision_scope`."""
+    """Returns the downcast matmuls that a rule could widen: those outside a `precision_scope`."""
     return [m.number for m, choice in choices if choice.rewrite and not m.location.policy]
 
 

@@ -205,7 +205,7 @@ def _is_regular(call: Eqn) -> bool:
 
 
 def _is_inlined(eqn: Eqn) -> bool:
-    """Whether a call equals its body, gradient included, and has nothing in it to lower."""
+    """Whether a call equals its body, gradient included, and has nothing in it to downcast."""
     if op(eqn) != Op.JIT:
         is_softmax = calls.plain_rule_name(eqn) in (SOFTMAX_FUNCTION, LOGSUMEXP_FUNCTION)
         # With `where`, a row may be empty, and then only JAX's own rule avoids a NaN.

@@ -145,7 +145,7 @@ class _Analyzer:
         )
         for node in frame.graph.nodes:
             call, eqn = Call(frame, node), node.eqn
-            if node.inside:  # The graph inlines only calls that have nothing to lower.
+            if node.inside:  # The graph inlines only calls that have nothing to downcast.
                 continue
             if call in self.weights:
                 matmul = self._matmul(call, location.enter(eqn), result.constants)

@@ -104,7 +104,7 @@ UNTOUCHED = {
 @pytest.mark.parametrize("fn", UNTOUCHED.values(), ids=UNTOUCHED)
 def test_left_as_written_with_a_warning(run, fn):
     x = normal(0, 4, 4)
-    with pytest.warns(UserWarning, match="could lower none"):
+    with pytest.warns(UserWarning, match="could downcast none"):
         assert bits(run(js.autocast(fn, F16))(x)) == bits(run(fn)(x))
     beside_another = js.autocast(lambda x: (fn(x), x @ x), F16)
     assert matmuls(beside_another, x) == [*matmuls(fn, x), ("float16", "float16")]

@@ -44,7 +44,7 @@ def test_code_blocks_run(page):
     pyplot.switch_backend("agg")
     namespace = {"__name__": "__main__"}
     for index, block in enumerate(blocks(page)):
-        if "import torchax" in block and not importlib.util.find_spec("torchax"):
+        if "import torch" in block and not importlib.util.find_spec("torchax"):
             continue  # PyTorch is too large for the tests' environment.
         exec(compile(block, f"{page.name}, block {index + 1}", "exec"), namespace)
     pyplot.close("all")

@@ -160,7 +160,7 @@ def test_blocks_of_logits_sum_a_bfloat16_weights_gradient_in_float32():
 
 @pytest.mark.parametrize("policy", [F16, BF16, "float32"])
 @pytest.mark.parametrize("kind", ["ragged", "convolution", "both stored", "highest", "returned"])
-@pytest.mark.filterwarnings("ignore:autocast could lower none")
+@pytest.mark.filterwarnings("ignore:autocast could downcast none")
 def test_other_uses_of_a_stored_weight(policy, kind):
     x, w = normal(0, 8, 4), normal(1, 2, 4, 4).astype(jnp.bfloat16)
     fn = {

@@ -14,7 +14,7 @@ from jmp_scaling._roles.matmul import Matmul
 _KEEP_ELEMENTS = traits.ELEMENTWISE | {Op.RESHAPE, Op.TRANSPOSE}
 
 
-def lowered(node: Node | None, context: Context) -> HalfMatmul | None:
+def downcast_convolution(node: Node | None, context: Context) -> HalfMatmul | None:
     """Returns a node's rewrite, if the node is a 16-bit convolution of a forward pass."""
     if not node or node.op != Op.CONVOLUTION:
         return None
@@ -31,13 +31,13 @@ def lowered(node: Node | None, context: Context) -> HalfMatmul | None:
 def convnet_nodes(context: Context) -> list[Node]:
     """Returns a graph's nodes if it has a 16-bit convolution and no partial sums, or else none."""
     graph = context.graph
-    is_convnet = any(lowered(node, context) for node in graph.nodes)
+    is_convnet = any(downcast_convolution(node, context) for node in graph.nodes)
     return graph.nodes if is_convnet and not any(map(traits.has_partial_sums, graph.eqns)) else []
 
 
 def is_bfloat16(node: Node | None, context: Context) -> bool:
     """Whether a node is a convolution that rounds its operands and its result to bfloat16."""
-    rewrite = lowered(node, context)
+    rewrite = downcast_convolution(node, context)
     return rewrite is not None and rewrite.recipe.result == BFLOAT16 and not rewrite.wide_result
 
 

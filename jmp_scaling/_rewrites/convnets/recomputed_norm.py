@@ -17,7 +17,7 @@ from jax import Array
 from jmp_scaling._jax.markers import recomputed_cast
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._rewrites.convnets.batch_norm import normalizes
-from jmp_scaling._rewrites.convnets.convolutions import convnet_nodes, lowered, path_to
+from jmp_scaling._rewrites.convnets.convolutions import convnet_nodes, downcast_convolution, path_to
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
 from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul
 
@@ -26,11 +26,11 @@ def find(context: Context) -> Iterator[Match]:
     if not context.saves_memory or context.options.recompute:
         return
     for node in convnet_nodes(context):
-        rewrite = lowered(node, context)
+        rewrite = downcast_convolution(node, context)
         if not rewrite or rewrite != context.rewrites.get(node.index):  # As under `diagnose`.
             continue
         source, nodes = path_to(node.inputs[0])
-        if lowered(source, context) and any(map(normalizes, nodes)):
+        if downcast_convolution(source, context) and any(map(normalizes, nodes)):
             if 0 not in rewrite.wide_gradients:
                 yield Match((node.index,), RecomputedOperand(rewrite))
 
