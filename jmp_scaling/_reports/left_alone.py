@@ -16,6 +16,7 @@ from jmp_scaling._rewrites.attention import blockwise_attention
 from jmp_scaling._rewrites.logits import blockwise_logits
 from jmp_scaling._rewrites.logits.search import LEAST_LOGITS
 from jmp_scaling._roles.matmul import Matmul
+from jmp_scaling._roles.role import Role
 
 
 class LeftAlone(NamedTuple):
@@ -89,14 +90,16 @@ def dtype_name(matmul: Matmul, choice: Choice) -> str:
 def _attentions(call: AnalyzedCall, attentions: Sequence[AttentionInfo]) -> Iterator[_Place]:
     by_number = {matmul.number: matmul for matmul, _ in call.choices}
     in_blocks = _would_run_in_blocks(call, blockwise_attention, "attention")
-    for attention in (a for a in attentions if a.way == "plain"):
+    for attention in attentions:
+        scores = by_number[attention.matmul]
+        if attention.way != "plain" or scores.role != Role.SCORES:
+            continue
         fixes = ['pass attention="blockwise"'] if attention.matmul in in_blocks else []
         if attention.kernels:
             fixes.insert(0, f"run it on a device with {' or '.join(attention.kernels)}")
         else:
             fixes.append("write it in a form that a kernel takes (docs/attention.md)")
-        scores = by_number[attention.matmul]  # The second matmul costs about the same.
-        kind = "attention that stores its scores"
+        kind = "attention that stores its scores"  # Its second matmul costs about as much.
         yield _Place(scores, kind, 2 * scores.flops, attention.reason, ", or ".join(fixes))
 
 

@@ -16,8 +16,10 @@ from typing import NamedTuple
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node
-from jmp_scaling._jax import matmuls, traits
+from jmp_scaling._jax import matmuls, sources, traits
 from jmp_scaling._jax.names import Op
+
+_KEEP_A_GRADIENT = {Op.ADD, "add_any", *traits.REARRANGEMENTS, *traits.RESCALINGS}
 
 
 class Input(NamedTuple):
@@ -61,12 +63,14 @@ class Provenance(NamedTuple):
         inputs: The inputs that it is a copy or a product of. Empty for an activation.
         parameters: The known parameters that it depends on in any way, as a bit for each number.
         others: The same for all other inputs.
+        is_gradient: Whether it is a matmul of an inner `jax.grad`, perhaps rescaled or added to.
     """
 
     kind: Kind = Kind.COPY
     inputs: frozenset[Input] = frozenset()
     parameters: int = 0
     others: int = 0
+    is_gradient: bool = False
 
     @classmethod
     def of_input(cls, source: Input) -> "Provenance":
@@ -80,6 +84,7 @@ class Provenance(NamedTuple):
             frozenset() if kind == Kind.ACTIVATION else self.inputs | other.inputs,
             self.parameters | other.parameters,
             self.others | other.others,
+            self.is_gradient or other.is_gradient,
         )
 
     @property
@@ -127,7 +132,12 @@ def _rank_as_weight(value: Provenance) -> int:
 def _transfer(_: Frame, node: Node, operands: list[Provenance]) -> list[Provenance]:
     everything = functools.reduce(Provenance.join, operands, Provenance())
     kind, inputs = _result_of(node, operands)
-    return [everything._replace(kind=kind, inputs=inputs)] * len(node.outputs)
+    if node.op == Op.DOT:
+        is_gradient = sources.is_transposed(node.eqn)
+    else:
+        is_gradient = everything.is_gradient and kind != Kind.COPY and node.op in _KEEP_A_GRADIENT
+    result = everything._replace(kind=kind, inputs=inputs, is_gradient=is_gradient)
+    return [result] * len(node.outputs)
 
 
 def _result_of(node: Node, operands: list[Provenance]) -> tuple[Kind, frozenset[Input]]:
@@ -138,6 +148,11 @@ def _result_of(node: Node, operands: list[Provenance]) -> tuple[Kind, frozenset[
             return Kind.PRODUCT, operands[0].inputs | operands[1].inputs
     if node.op == Op.CUSTOM_VJP_TANGENT or matmuls.may_hold_matmul(node.eqn):
         return activation
+    if node.op in (Op.ADD, Op.SUBTRACT):
+        # A parameter is still a weight after a gradient step, as in MAML and SAM.
+        for weight, step in (operands, operands[::-1]):
+            if step.is_gradient and any(x.is_parameter and x.is_matrix for x in weight.copy_of):
+                return Kind.COPY, weight.inputs
     if (positions := traits.main_operands(node.eqn)) is None:
         return activation
     main = [operands[i] for i in positions]

@@ -153,7 +153,12 @@ def attentions(context: Context) -> Iterator[tuple[Matmul, Attention]]:
     graph, matmuls = context.graph, context.matmuls
     for index, matmul in matmuls.items():
         is_softmax = matmul.role == Role.SCORES
-        may_be_other = Use.MATMUL in matmul.uses and (not matmul.weights or matmul.sizes.batch != 1)
+        has_parameter = any(x.is_parameter for p in matmul.provenance for x in p.copy_of)
+        may_be_other = (
+            Use.MATMUL in matmul.uses
+            and (not matmul.weights or matmul.sizes.batch != 1)
+            and not (has_parameter or matmul.role == Role.GRADIENT)
+        )
         first = graph.nodes_at(index)[0]
         if not (is_softmax or may_be_other) or first.op != Op.DOT or not has_static_shape(first):
             continue
