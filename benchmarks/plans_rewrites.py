@@ -13,9 +13,10 @@ from workloads import WORKLOADS, Workload, our_step
 import jmp_scaling as js
 
 
-def _frozen(store: Callable[[Any], Any]) -> Workload:
-    workload = WORKLOADS["llama_8b_layers"]()
-    return workload._replace(args=(jax.eval_shape(store, workload.args[0]), *workload.args[1:]))
+def _frozen() -> Workload:
+    workload = WORKLOADS["llama_8b_layers"](batch=1, length=512)
+    params = jax.eval_shape(lambda x: js.quantize_params(x, "int8"), workload.args[0])
+    return workload._replace(args=(params, *workload.args[1:]))
 
 
 def _padded_scan() -> Workload:
@@ -35,7 +36,6 @@ def _padded_scan() -> Workload:
     return Workload(loss, (models.f32(4, 512, 512), models.f32(4, 8192, 512), lengths), loss)
 
 
-_GAINS_ALONE = dict(FUSED, trainable=lambda _, leaf: leaf.ndim == 1)
 _GPT2 = functools.partial(WORKLOADS["gpt2"], layers=4)
 # For each step: its workload, its options, and the rewrites that are measured on it.
 STEPS: dict[str, tuple[Callable[[], Workload], dict[str, Any], str]] = {
@@ -46,21 +46,21 @@ STEPS: dict[str, tuple[Callable[[], Workload], dict[str, Any], str]] = {
         "label_comparison rematerialization",
     ),
     "gpt2, int8": (_GPT2, dict(FUSED, saved_activations="int8"), "int8_activations"),
-    "llama_1b": (WORKLOADS["llama_1b"], FUSED, "scan_weights"),
+    "llama_1b": (WORKLOADS["llama_1b"], FUSED, "scan_weights bfloat16_gradients"),
     "llama_1b, 8-bit Adam": (
         WORKLOADS["llama_1b"],
         dict(FUSED, quantized_state=True),
         "scan_gradients",
     ),
-    "llama_8b_layers": (WORKLOADS["llama_8b_layers"], FUSED, "gated_products bfloat16_gradients"),
+    "llama_8b_layers": (WORKLOADS["llama_8b_layers"], FUSED, "gated_products"),
     "llama_8b_layers, FP8": (
         WORKLOADS["llama_8b_layers"],
         dict(FUSED, policy="mixed_float8"),
         "fused_quantization",
     ),
-    "llama_8b_layers, frozen in int8": (
-        lambda: _frozen(lambda params: js.quantize_params(params, "int8")),
-        _GAINS_ALONE,
+    "llama_8b_layers, int8 weights under float32": (
+        _frozen,
+        dict(policy="float32", trainable=lambda _, leaf: leaf.ndim == 1),
         "recomputed_weights",
     ),
     "llama_1b, in bfloat16": (WORKLOADS["llama_1b"], dict(FUSED, policy="bfloat16"), "late_upcast"),

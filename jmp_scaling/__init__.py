@@ -59,7 +59,7 @@ from jmp_scaling._train.trainer import StepMetrics, TrainState
 from jmp_scaling._tuning.report import Tuning
 from jmp_scaling._tuning.tune import tune
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AttentionInfo",

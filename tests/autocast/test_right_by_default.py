@@ -139,7 +139,8 @@ def test_explain_gives_their_share_and_a_rule_or_a_scope_lowers_them():
 
     report = js.explain(model, BF16)(W, X)
     assert report.unsafe_share == pytest.approx(2 / 3)
-    assert "66.7% of the FLOPs are activation products" in str(report)
+    assert report.unsafe_share == pytest.approx(2 / 3)
+    assert "FLOPs: neither operand is a weight. Fix: " in str(report)
     assert js.explain(model, BF16, rules={"mix": BF16})(W, X).flop_shares == {"bfloat16": 1}
     assert js.explain(js.precision_scope(BF16)(model), BF16)(W, X).unsafe_share == 0
 

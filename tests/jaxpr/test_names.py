@@ -51,6 +51,12 @@ def exported_primitives():
     )
     with jax.set_mesh(mesh):
         made = ops_in(lambda x: jax.sharding.reshard(vary(x), jax.P()))
+        total = jax.shard_map(
+            lambda x: lax.psum(lax.pcast(x, "d", to="varying"), "d"),
+            in_specs=jax.P(),
+            out_specs=jax.P(),
+        )
+        made |= ops_in(total)
     made |= ops_in(lambda x: jax.random.uniform(jax.random.PRNGKey(0)))
     return {primitive.name for primitive in found} | made
 

@@ -112,7 +112,7 @@ def test_explain_names_what_fired():
     assert {NAME, "rematerialization"} <= set(fired(True))
     assert set(fired({NAME: False})) == set(fired(True)) - {NAME}
     assert fired(False) == ()
-    assert f"1 x {NAME}:" in str(js.explain(loss, BF16)(PARAMS, X))
+    assert f"1 x {NAME}:" in js.explain(loss, BF16)(PARAMS, X).details()
 
 
 def test_explain_says_why_code_was_left_as_written():
