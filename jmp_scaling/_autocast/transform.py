@@ -10,6 +10,7 @@ from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
+from jmp_scaling._autocast.inner_scale import with_inner_scale
 from jmp_scaling._autocast.inputs import describe_inputs
 from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, warn_of_idle_options
 from jmp_scaling._autocast.options import Options, Rules
@@ -22,7 +23,7 @@ from jmp_scaling._autocast.quantized import (
 )
 from jmp_scaling._autocast.tracing import rewritten, trace_pure, trace_widened, with_wide_params
 from jmp_scaling._base.blame import blaming
-from jmp_scaling._base.checks import check_callable
+from jmp_scaling._base.checks import as_scale, check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.dataflow import Frame
@@ -60,13 +61,13 @@ def autocast(
     saved_activations: Literal["int8"] | None = None,
     rewrites: Rewrites = True,
     enabled: bool = True,
+    loss_scale: float = 1.0,
 ) -> Callable[P, R]:
     """Returns `fn` with its matmuls and convolutions in the policy's compute type.
 
     It downcasts products with a weight, and softmax attention's two. Everything else stays as
-    written, so norms, masks, losses and linear recurrences keep their float32. So do precision-
-    sensitive results, such as attention scores and logits, the weights' gradients, and matmuls that
-    are too small to pay.
+    written, so norms, masks, losses and linear recurrences keep their float32. So do the weights'
+    gradients, matmuls that are too small to pay, and precision-sensitive results such as logits.
 
     `fn` is traced, as under `jit`, so it cannot branch on the values of its array arguments. Its
     other arguments reach it as they are. It sees a `Quantized` as float32, which is expanded only
@@ -98,6 +99,8 @@ def autocast(
             `saved_activations` ask for. A dict such as `{"fused_loss": False}` turns off single
             rewrites. `list_rewrites` has their names.
         enabled: False leaves `fn` as written, also inside another `autocast`.
+        loss_scale: A fixed loss scale, for float16 in a trainer that takes the gradient itself. It
+            applies only inside `fn`, so callers see true gradients. It rules out forward mode.
 
     Returns:
         A function with the same arguments, whose results have the same dtypes.
@@ -119,11 +122,14 @@ def autocast(
         rewrites=rewrites,
         enabled=enabled,
     )
-    return autocast_with(fn, options)
+    return autocast_with(fn, options, loss_scale=as_scale(loss_scale, "loss_scale"))
 
 
 def autocast_with(
-    fn: Callable[P, R], options: Options, inspect: Callable[["AnalyzedCall"], None] = lambda _: None
+    fn: Callable[P, R],
+    options: Options,
+    inspect: Callable[["AnalyzedCall"], None] = lambda _: None,
+    loss_scale: float = 1.0,
 ) -> Callable[P, R]:
     """`autocast`, for options that are already checked. `inspect` is given each trace of `fn`."""
     check_callable(fn)
@@ -142,7 +148,8 @@ def autocast_with(
         warn_of_idle_options(call.analysis, call.planner, plan)
         values = [*call.traced.jaxpr.consts, *call.traced.inputs]
         with jax.named_scope(AUTOCAST_SCOPE):
-            return call.traced.rebuild(call.run(plan, *values))
+            results = with_inner_scale(functools.partial(call.run, plan), loss_scale, values)
+            return call.traced.rebuild(results)
 
     return wrapped
 

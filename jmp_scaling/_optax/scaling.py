@@ -169,7 +169,8 @@ class Scaler:
                     "This optimizer divides gradients by its loss scale, but nothing has read that "
                     "scale, so they cannot have been multiplied by it. Take the gradient with "
                     "scaled_value_and_grad(loss_fn, opt_state) in place of jax.grad. To scale by "
-                    "hand, multiply the loss by get_loss_scale(opt_state).scale."
+                    "hand, multiply the loss by get_loss_scale(opt_state).scale. If a trainer "
+                    "takes the gradient, use a plain optimizer and autocast(loss_scale=1024)."
                 )
 
         tracers, rebuild = split(updates, lambda x: isinstance(x, jax.core.Tracer))

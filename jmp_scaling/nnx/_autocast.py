@@ -15,7 +15,7 @@ from jmp_scaling._autocast import transform
 from jmp_scaling._autocast.containers import call_checking_containers, has_tracers
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.quantized import has_quantized
-from jmp_scaling._base.checks import check_callable
+from jmp_scaling._base.checks import as_scale, check_callable
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling.nnx._graph import (
@@ -29,7 +29,7 @@ from jmp_scaling.nnx._graph import (
 
 
 def autocast(
-    fn: Callable[..., PyTree], policy: PolicyLike, **options: Any
+    fn: Callable[..., PyTree], policy: PolicyLike, *, loss_scale: float = 1.0, **options: Any
 ) -> Callable[..., PyTree]:
     """Applies `jmp_scaling.autocast` to a function that takes NNX objects, or to a module.
 
@@ -38,10 +38,11 @@ def autocast(
     Args:
         fn: A function, a module, or a method of one.
         policy: As for `jmp_scaling.autocast`.
+        loss_scale: As for `jmp_scaling.autocast`.
         **options: Any option of `jmp_scaling.autocast`. Rules see the paths within each module.
     """
     check_callable(fn)
-    settings = Options.create(policy, **options)
+    settings, scale = Options.create(policy, **options), as_scale(loss_scale, "loss_scale")
     # A bound method hides its module, so call it as `function(module, ...)`.
     target = (
         (fn.__func__, fn.__self__) if inspect.ismethod(fn) and is_object(fn.__self__) else (fn,)
@@ -77,7 +78,7 @@ def autocast(
             unchanged |= handed_back(lambda x: nnx.state(run(x)[1]), variables, weights - unchanged)
             return result, nnx.filter_state(after, lambda path, _: path not in unchanged)
 
-        cast = transform.autocast_with(pure, settings)
+        cast = transform.autocast_with(pure, settings, loss_scale=scale)
         result, changes = cast(*state.values(), *args, **kwargs)
         # Adding variables is allowed. Check on a copy that nothing else has changed.
         if graphdefs[0] != graphdef:

@@ -7,7 +7,7 @@ import optax
 from flax import nnx
 
 import jmp_scaling as js
-from tests.helpers import ROOT, bits, error
+from tests.helpers import ROOT, bits
 from tests.project.test_manual import blocks
 
 
@@ -50,15 +50,3 @@ def test_your_own_nnx_loop_unscales_and_changes_nothing_on_a_skipped_step():
     # The loss is the mean square of four normalized features, each with a scale near 1.
     mu = js.inner_state(optimizer.opt_state)[0].mu["layers"][1]["scale"][...]
     assert ((0.04 < mu) & (mu < 0.1)).all()
-
-
-def test_a_trainer_that_takes_the_gradient_itself_trains_in_float16_with_a_fixed_scale():
-    loss_fn = lambda w, x: 1e-6 * jnp.mean(jnp.tanh(x @ w) ** 2)
-    names = dict(js=js, jax=jax, optax=optax, mixed_loss=js.autocast(loss_fn, "mixed_float16"))
-    exec(code_with("index.md", "def scaled_loss"), names)
-    tx, w, x = names["tx"], jnp.eye(8), jax.random.normal(jax.random.key(0), (16, 8))
-    loss, grads = jax.value_and_grad(names["scaled_loss"])(w, x)
-    mu = js.inner_state(tx.update(grads, tx.init(w), w)[1])[0].mu
-    assert loss == names["mixed_loss"](w, x)
-    assert error(10 * mu, expected := jax.grad(loss_fn)(w, x)) < 0.01
-    assert error(jax.grad(names["mixed_loss"])(w, x), expected) > 0.5

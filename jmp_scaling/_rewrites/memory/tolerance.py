@@ -55,8 +55,8 @@ class Origin(NamedTuple):
     @property
     def is_weight(self) -> bool:
         """Whether it is a copy of inputs and constants, or a function of parameters alone."""
-        kind, _, parameters, others = self.provenance
-        return kind == Kind.COPY or bool(parameters and not others)
+        source = self.provenance
+        return source.kind == Kind.COPY or bool(source.parameters and not source.others)
 
 
 class Origins:

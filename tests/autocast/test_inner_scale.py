@@ -1,0 +1,46 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jmp_scaling as js
+from tests.helpers import NOISE, error, normal
+
+W, X = normal(0, 16, 16, scale=0.3), normal(1, 32, 16)
+
+
+def test_callers_see_true_gradients_that_would_underflow_without_it(run):
+    def total(weights, cast):
+        def model(w):  # It closes over one weight, and returns the other as it is.
+            return {"mean": jnp.mean(jnp.tanh(jnp.tanh(X @ w) @ weights[1]) ** 2), "w": w, "n": 1}
+
+        out = cast(model)(weights[0])
+        return 1e-6 * out["mean"] + 1e-10 * jnp.sum(out["w"] ** 2)
+
+    def gradient(**options):
+        cast = lambda fn: js.autocast(fn, "mixed_float16", **options)
+        return run(jax.grad(lambda weights: total(weights, cast)))([W, W.T])
+
+    expected = jax.grad(total)([W, W.T], lambda fn: fn)
+    assert NOISE < error(gradient(loss_scale=2**20), expected) < 3e-3
+    assert error(gradient(), expected) > 0.5
+
+
+def test_it_takes_an_nnx_model_with_state():
+    def loss_fn(model):
+        return 1e-6 * jnp.mean(jnp.tanh(model(X)) ** 2)
+
+    def gradient(fn):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs))
+        return jax.tree.leaves(nnx.jit(nnx.grad(fn))(model)), model.layers[0].mean[...]
+
+    ours = gradient(js.nnx.autocast(loss_fn, "mixed_float16", loss_scale=2**20))
+    assert error(ours, gradient(loss_fn)) < 3e-3
+
+
+def test_forward_mode_and_a_bad_scale_are_refused():
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(js.autocast(lambda w: X @ w, "mixed_float16", loss_scale=8), [W], [W])
+    with pytest.raises(ValueError, match="loss_scale"):
+        js.autocast(jnp.matmul, "mixed_float16", loss_scale=0)
