@@ -1,9 +1,10 @@
 """Mixed precision for Keras's own `fit`, `evaluate` and `predict`, on the JAX backend."""
 
+import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jmp_scaling._autocast.options import Options
@@ -44,18 +45,16 @@ def autocast(model: Any, policy: PolicyLike, **options: Any) -> None:
     _scale_index(model, config)
     casts: list[object] = []
 
-    def compute_loss_and_updates(weights: list[jax.Array], *args: Any, **kwargs: Any) -> PyTree:
-        def loss_fn(named: PyTree, *args: Any, **kwargs: Any) -> PyTree:
-            return own.compute_loss_and_updates(model, jax.tree.leaves(named), *args, **kwargs)
+    cast = functools.partial(autocast_with, options=settings)
 
+    def compute_loss_and_updates(*args: Any, **kwargs: Any) -> PyTree:
         casts.append(None)
-        return autocast_with(loss_fn, settings)(_named(model, weights), *args, **kwargs)
+        fn = functools.partial(own.compute_loss_and_updates, model)
+        return _call_with_paths(model, cast, fn, *args, **kwargs)
 
     def predict_step(state: PyTree, data: PyTree) -> PyTree:
-        def predict(named: PyTree, others: PyTree, data: PyTree) -> PyTree:
-            return own.predict_step(model, (jax.tree.leaves(named), others), data)
-
-        return autocast_with(predict, settings)(_named(model, state[0]), state[1], data)
+        fn = lambda weights, others, data: own.predict_step(model, (weights, others), data)
+        return _call_with_paths(model, cast, fn, *state, data)
 
     def train_step(state: PyTree, data: PyTree) -> PyTree:
         casts.clear()
@@ -80,24 +79,43 @@ def explain(model: Any, policy: PolicyLike, **options: Any) -> Callable[..., Exp
         A function of one batch, `x` and `y`.
     """
 
-    def loss_fn(named: PyTree, others: PyTree, x: PyTree, y: PyTree) -> PyTree:
-        out, *_ = model.stateless_call(jax.tree.leaves(named), others, x, training=True)
-        return model.stateless_compute_loss(
-            jax.tree.leaves(named), others, model.metrics_variables, x=x, y=y, y_pred=out
-        )[0]
-
-    explained = _explain(loss_fn, policy, **{"widen_params": True, **options})
+    def loss_fn(weights: PyTree, others: PyTree, x: PyTree, y: PyTree) -> PyTree:
+        out, _ = model.stateless_call(weights, others, x, training=True)
+        state = weights, others, model.metrics_variables
+        return model.stateless_compute_loss(*state, x=x, y=y, y_pred=out)[0]
 
     def report(x: PyTree, y: PyTree = None) -> Explanation:
-        weights = _named(model, [v.value for v in model.trainable_variables])
-        return explained(weights, [v.value for v in model.non_trainable_variables], x, y)
+        groups = model.trainable_variables, model.non_trainable_variables
+        weights, others = ([v.value for v in group] for group in groups)
+        explained = functools.partial(_explain, policy=policy, **{"widen_params": True, **options})
+        return _call_with_paths(model, explained, loss_fn, weights, others, x, y)
 
     return report
 
 
-def _named(model: Any, weights: list[jax.Array]) -> list[dict[str, jax.Array]]:
-    """Gives each weight its path, for `rules`. Paths can repeat, so one dict would not do."""
-    return [{v.path: x} for v, x in zip(model.trainable_variables, weights, strict=True)]
+def _call_with_paths(
+    model: Any,
+    transform: Callable[..., Any],
+    fn: Callable[..., PyTree],
+    /,
+    *args: PyTree,
+    **kwargs: PyTree,
+) -> PyTree:
+    """Returns `transform(fn)(*args)`, with Keras's two lists of variables as dicts for `rules`."""
+    paths = _paths(model.trainable_variables), _paths(model.non_trainable_variables)
+
+    def with_lists(weights: PyTree, others: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        lists = ([d[k] for k in keys] for keys, d in zip(paths, (weights, others), strict=True))
+        return fn(*lists, *args, **kwargs)
+
+    dicts = (dict(zip(keys, x, strict=True)) for keys, x in zip(paths, args[:2], strict=True))
+    return transform(with_lists)(*dicts, *args[2:], **kwargs)
+
+
+def _paths(variables: list[Any]) -> list[str]:
+    """Returns the variables' paths, with its index before any that is not unique."""
+    counts = collections.Counter(v.path for v in variables)
+    return [v.path if counts[v.path] == 1 else f"{i}/{v.path}" for i, v in enumerate(variables)]
 
 
 def _scale_index(model: Any, config: LossScaleConfig) -> int | None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jmp_scaling._base.extras import needs
 from jmp_scaling._base.tree import PyTree
@@ -42,10 +44,16 @@ def extract(module: Any) -> tuple[Arrays, Arrays, Callable[..., tuple[PyTree, Ar
     buffers = {name: x for name, x in tensors.items() if not x.requires_grad}
     buffers.update(module.named_buffers())
 
+    def as_jax(x: object) -> object:
+        if isinstance(x, torch.Tensor):
+            return env.t2j_copy(x)
+        return jnp.asarray(x) if isinstance(x, np.ndarray) else x
+
     def apply(
         params: Arrays, buffers: Arrays, key: jax.Array, /, *args: PyTree, **kwargs: PyTree
     ) -> tuple[PyTree, Arrays]:
-        state, args, kwargs = env.j2t_iso(({**params, **buffers}, args, kwargs))
+        given = jax.tree.map(as_jax, ({**params, **buffers}, args, kwargs))
+        state, args, kwargs = env.j2t_iso(given)
         with env, env.override_property(prng=key), _RunningStatistics():
             out = torch.func.functional_call(module, state, args, kwargs)
         return env.t2j_iso((out, {name: state[name] for name in buffers}))

@@ -78,9 +78,12 @@ def test_a_saved_model_is_plain_keras_and_resumes(tmp_path):
 
 def test_rules_match_the_paths_of_variables_and_a_second_call_replaces_the_first():
     model = compiled(SGD())
+    model.get_layer("hidden").trainable = False
     expected = model.predict(X, verbose=0)
     js.keras.autocast(model, "mixed_bfloat16")
-    js.keras.autocast(model, "mixed_bfloat16", rules={"(hidden|head)/kernel": "float32"})
+    js.keras.autocast(
+        model, "mixed_bfloat16", rules=dict.fromkeys(["^hidden/kernel", "^head/kernel"], "float32")
+    )
     np.testing.assert_allclose(model.predict(X, verbose=0), expected, atol=1e-6)
 
 

@@ -82,3 +82,11 @@ def test_tied_weights_are_one_parameter():
     grads = jax.grad(lambda p: apply(p, buffers, KEY, jnp.eye(4))[0].sum())(params)
     module(torch.eye(4)).sum().backward()
     assert error(grads, {"0.weight": module[0].weight.grad.numpy()}) < 1e-5
+
+
+def test_numpy_arrays_and_tensors_are_taken_too():
+    *state, apply = js.torchax.extract(module := convnet().eval())
+    for x in X, torch.tensor(X):
+        assert (
+            error(apply(*state, KEY, input=x)[0], module(torch.tensor(X)).detach().numpy()) < 1e-4
+        )
