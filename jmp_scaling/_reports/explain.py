@@ -84,6 +84,7 @@ class Explanation(Report):
         declined: Other code that a rewrite recognizes and leaves as written, and why.
         left_alone: The matmuls, attentions and output layers that gain less than the policy offers,
             largest first. Each has `what`, `repeats`, `share`, `reason` and `fix`.
+        saved_bytes_as_written: `saved_bytes` without `autocast`.
     """
 
     rows: tuple[MatmulInfo, ...]
@@ -96,6 +97,7 @@ class Explanation(Report):
     fired: tuple[str, ...] = ()
     declined: tuple[str, ...] = ()
     left_alone: tuple[LeftAlone, ...] = ()
+    saved_bytes_as_written: int | None = None
 
     @property
     def unsafe_share(self) -> float:
@@ -126,6 +128,10 @@ class Explanation(Report):
         lines = [f"FLOPs: {shares or 'none'}", f"Rewrites: {', '.join(self.fired) or 'none'}"]
         if self.saved_bytes:
             lines.append(f"Kept for the backward pass: {self.saved_bytes:,} bytes")
+            if self.saved_bytes_as_written:
+                lines[-1] += (
+                    f", {self.saved_bytes / self.saved_bytes_as_written:.0%} of plain JAX's"
+                )
         if self.left_alone:
             rest = len(self.left_alone) - most
             lines.append(f"Left alone (and {rest} smaller ones):" if rest > 0 else "Left alone:")
@@ -245,6 +251,7 @@ def explain(
             fired=fired,
             declined=tuple(declined_in(call.analysis, planner)),
             left_alone=left_alone(call, attentions),
+            saved_bytes_as_written=saved_bytes(call, None, args[:1]),
         )
 
     return explained

@@ -13,17 +13,20 @@ from jmp_scaling._jax import matmuls, sources
 from jmp_scaling._reports.regions import AttentionInfo, whole_logits_in
 from jmp_scaling._reports.table import short_source
 from jmp_scaling._rewrites.attention import blockwise_attention
+from jmp_scaling._rewrites.attention.kernels.cudnn import Cudnn
 from jmp_scaling._rewrites.logits import blockwise_logits
 from jmp_scaling._rewrites.logits.search import LEAST_LOGITS
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.role import Role
+
+_LEAST_SHARE = 0.001
 
 
 class LeftAlone(NamedTuple):
     """Code that gains less than the policy offers. Repeats of it count as one.
 
     Attributes:
-        what: What it is, and its source line.
+        what: What it is, with its name and its source line.
         repeats: How often it is repeated.
         share: Its share of all matmuls' FLOPs.
         reason: Why it is left alone.
@@ -53,14 +56,17 @@ def left_alone(call: AnalyzedCall, attentions: Sequence[AttentionInfo]) -> tuple
     """Returns what a call leaves alone, with the most FLOPs first."""
     groups = collections.defaultdict(list)
     for place in (*_matmuls(call), *_attentions(call, attentions), *_logits(call)):
-        what = f"{place.kind} at {short_source(sources.source_line(place.matmul.eqn))}"
+        name = re.sub(r"\d+", "*", next(filter(None, place.matmul.names), ""))
+        source = short_source(sources.source_line(place.matmul.eqn))
+        what = f"{place.kind} ({name}, {source})" if name else f"{place.kind} ({source})"
         groups[what, place.reason, place.fix].append(place.flops)
     total = sum(matmul.flops for matmul, _ in call.choices) or 1
     found = [
         LeftAlone(what, len(flops), sum(flops) / total, reason, fix)
         for (what, reason, fix), flops in groups.items()
     ]
-    return tuple(sorted(found, key=lambda item: -item.share))
+    found.sort(key=lambda item: -item.share)
+    return tuple(item for item in found if item.share >= _LEAST_SHARE)
 
 
 def _matmuls(call: AnalyzedCall) -> Iterator[_Place]:
@@ -72,7 +78,7 @@ def _matmuls(call: AnalyzedCall) -> Iterator[_Place]:
             continue
         fix = ""
         if dtype_name(matmul, choose(matmul, insisting, ())) != dtype_name(matmul, choice):
-            fix = "if `diagnose` shows that it can take the rounding, name it in `rules`"
+            fix = "name it in `rules`, and check the accuracy"
         elif choice.impossible and matmuls.requested_precision(matmul.eqn):
             fix = "leave `precision` at its default"
         elif not choice.impossible:
@@ -94,11 +100,13 @@ def _attentions(call: AnalyzedCall, attentions: Sequence[AttentionInfo]) -> Iter
         scores = by_number[attention.matmul]
         if attention.way != "plain" or scores.role != Role.SCORES:
             continue
+        if not attention.kernels and min(attention.lengths) < Cudnn.least_length:
+            continue  # Too short to gain anything.
         fixes = ['pass attention="blockwise"'] if attention.matmul in in_blocks else []
         if attention.kernels:
             fixes.insert(0, f"run it on a device with {' or '.join(attention.kernels)}")
         else:
-            fixes.append("write it in a form that a kernel takes (docs/attention.md)")
+            fixes.append("leave only masks, biases, a scale and a soft cap around its softmax")
         kind = "attention that stores its scores"  # Its second matmul costs about as much.
         yield _Place(scores, kind, 2 * scores.flops, attention.reason, ", or ".join(fixes))
 

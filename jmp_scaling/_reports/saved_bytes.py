@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._jax.evaluate import variables
@@ -11,10 +12,11 @@ from jmp_scaling._jax.versions import opened
 from jmp_scaling._rewrites.interface import Plan
 
 
-def saved_bytes(call: AnalyzedCall, plan: Plan, first_argument: PyTree) -> int | None:
+def saved_bytes(call: AnalyzedCall, plan: Plan | None, first_argument: PyTree) -> int | None:
     """Returns what `jax.vjp` by the first argument keeps, besides the arguments themselves.
 
-    None if there is no such derivative, or if a shape is symbolic.
+    Without a plan, the function runs as written. The result is None if there is no such
+    derivative, or if a shape is symbolic.
     """
     consts, inputs = call.traced.jaxpr.consts, call.traced.inputs
     arrays = [(i, x) for i, x in enumerate(jax.tree.leaves(first_argument)) if is_input(x)]
@@ -26,7 +28,10 @@ def saved_bytes(call: AnalyzedCall, plan: Plan, first_argument: PyTree) -> int |
 
     def residuals(*values: jax.Array) -> list[jax.Array]:
         def of_trained(*xs: jax.Array) -> list[jax.Array]:
-            return call.run(plan, *replaced(values, trained, xs))
+            args = replaced(values, trained, xs)
+            if plan is None:
+                return interpreter.run(call.traced.jaxpr, (), None, *args)
+            return call.run(plan, *args)
 
         _, backward = jax.vjp(of_trained, *(values[i] for i in trained))
         return [x for x in jax.tree.leaves(backward) if isinstance(x, jax.core.Tracer)]

@@ -35,6 +35,7 @@ def test_sixty_layers_fit_in_thirty_lines_and_every_row_is_kept():
     assert len(lines) <= 30
     assert lines[0].startswith("FLOPs: 7") and "bfloat16" in lines[0]
     assert lines[1] == f"Rewrites: {', '.join(report.fired)}"
+    assert report.saved_bytes < report.saved_bytes_as_written and "% of plain JAX's" in lines[2]
     assert sum("60 x" in line and "layers/*/up" in line for line in lines) == 1
     assert len(report.rows) == 60 * 8 + 1
     assert all(f"layers/{i}/up" in report.details() for i in range(60))
