@@ -13,13 +13,19 @@ TITLES = {
     "llama_8b_layers": "Llama 8B, 4 layers",
     "vit_b": "ViT-B/16",
     "resnet_50": "ResNet-50",
+    "gpt2_data": "GPT-2, 8 cards",
+    "llama_fsdp": "Llama, FSDP",
+    "dpo": "Llama, DPO",
+    "soft_cap": "Soft cap",
+    "experts": "Mixture of experts",
 }
 COLOURS = {"mixed_bfloat16": "#1f5fa8", "mixed_float8": "#e08a1e"}
 
 
 def draw(rows: list[dict]) -> Figure:
     """Returns bars of each workload's time and memory, as ratios to the expert's."""
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    rows = [row for row in rows if row["workload"] in TITLES]
     names = list(dict.fromkeys(row["workload"] for row in rows))
     panels = {"time ratio": "Estimated time", "temp ratio": "Temporary memory"}
     for axes, column in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
@@ -30,7 +36,7 @@ def draw(rows: list[dict]) -> Figure:
             bars = axes.barh(places, values, 0.38, color=COLOURS[policy], label=policy)
             axes.bar_label(bars, fmt="%.2f", padding=-26, color="white", fontsize=9)
         axes.axvline(1, color="black", linestyle="--", linewidth=1, label="cast by hand")
-        axes.set(title=panels[column], xlim=(0, 1.25))
+        axes.set(title=panels[column], xlim=(0, 1.3))
         axes.set_yticks(range(len(names)), [TITLES[name] for name in names])
         axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()

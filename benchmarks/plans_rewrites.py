@@ -42,9 +42,10 @@ STEPS: dict[str, tuple[Callable[[], Workload], dict[str, Any], str]] = {
     "gpt2": (
         WORKLOADS["gpt2"],
         FUSED,
-        "fused_attention fused_loss joint_projection stream_sums biases online_softmax "
+        "fused_attention fused_loss joint_projection biases online_softmax "
         "label_comparison rematerialization",
     ),
+    "vit_b": (WORKLOADS["vit_b"], FUSED, "stream_sums"),
     "gpt2, int8": (_GPT2, dict(FUSED, saved_activations="int8"), "int8_activations"),
     "llama_1b": (WORKLOADS["llama_1b"], FUSED, "scan_weights bfloat16_gradients"),
     "llama_1b, 8-bit Adam": (

@@ -1,11 +1,11 @@
-"""Lets a dense layer's matmul add its result to a float32 residual stream, on one GPU.
+"""Lets a dense layer's matmul add its result to a float32 residual stream, on a GPU.
 
     x = x + (h @ w + bias)
 
-Conditions: nothing else reads the layer's result, which is then not rounded to 16 bits.
+Conditions: nothing else reads the layer's result. On one card it is then not rounded to 16 bits.
 
-Gain: the matmul writes the float32 sum itself. Otherwise it writes a 16-bit result, which a second
-kernel adds to the stream.
+Gain: cuBLASLt writes the float32 sum itself, and with Triton the next norm's kernel does. The sum
+is saved, and one kernel writes its cotangent in both precisions.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul
 def find(context: Context) -> Iterator[Match]:
     if not context.rewrites or context.options.recompute:  # That option saves fewer sums.
         return
-    if not context.on_gpu or is_partitioned(context.graph.mesh):
+    if not context.on_gpu:
         return
     for node in sorted(residual_adds(context.graph), key=lambda node: node.position):
         if not is_float32_sum(node) or len(node.outputs[0].shape) < 2:
@@ -40,7 +40,8 @@ def find(context: Context) -> Iterator[Match]:
             dot = _dense_layer(node.inputs[operand])
             rewrite = context.rewrites.get(dot.index) if dot else None
             if dot and isinstance(rewrite, DowncastMatmul) and rewrite.can_add_to_stream:
-                yield Match((dot.index,), dataclasses.replace(rewrite, adds_to_stream=True))
+                if not is_partitioned(context.graph.mesh):  # Devices might exchange the result.
+                    yield Match((dot.index,), dataclasses.replace(rewrite, adds_to_stream=True))
                 yield Match((node.index,), StreamSum(operand, rewrite.recipe.result))
                 break
 
@@ -61,7 +62,7 @@ def _dense_layer(value: Value) -> Node | None:
 
 @dataclasses.dataclass(frozen=True)
 class StreamSum(Rewrite):
-    """An addition in the form that XLA fuses into a matmul.
+    """An addition that is saved, and whose cotangent is rounded once for the matmul.
 
     Attributes:
         operand: The index of the operand that is the matmul's result.
@@ -80,10 +81,7 @@ class StreamSum(Rewrite):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _add(dtype: np.dtype, branch: Array, stream: Array) -> Array:
-    a, b = (x.reshape(-1, x.shape[-1]) for x in (branch, stream))
-    # With the barrier as a second reader, XLA leaves the old stream intact. Otherwise it would add
-    # in place, after copying the stream for the backward pass.
-    return lax.optimization_barrier((a + b, b))[0].reshape(stream.shape)
+    return branch + stream
 
 
 @_add.defjvp
