@@ -151,7 +151,7 @@ def available(chip: str) -> bool:
 def require(chip: str) -> None:
     """Ends the program if the compiler for a chip is not installed."""
     if needed := missing(chip):
-        raise SystemExit(f"error: a plan for the {chip} needs {needed}. See docs/benchmarks.md.")
+        raise SystemExit(f"error: a plan for the {chip} needs {needed}. See benchmarks/README.md.")
 
 
 def mesh(chip: str, count: int = 1) -> jax.sharding.Mesh:
