@@ -5,6 +5,7 @@ Wrappers further out must pass such a parameter in as it is stored, and widen al
 """
 
 import contextvars
+import re
 from collections.abc import Callable
 
 import jax
@@ -13,6 +14,8 @@ import optax
 from jmp_scaling._base.tree import PyTree, is_narrow, split, widen
 
 _announced = contextvars.ContextVar[list[object] | None]("announced", default=None)
+# Python names one argument, as 'a'. A line search lists them all, as ['a', 'b'].
+_REJECTED_NAMES = re.compile(r"unexpected keyword argument.*?('\w+'(, '\w+')*)", re.IGNORECASE)
 
 
 def as_transformation(
@@ -44,14 +47,16 @@ def update_with_optional_args(
 ) -> tuple[PyTree, optax.OptState]:
     """Calls `optimizer.update`, leaving out any `optional` keyword arguments that it rejects.
 
-    optax asks transformations to ignore extra arguments that they do not use, but a user's may not.
-    Inside a chain its signature is hidden, so only the text of the `TypeError` names the argument.
+    optax asks transformations to ignore extra arguments that they do not use, but a user's may not,
+    and optax's line searches do not. Inside a chain the signature is hidden, so only the text of
+    the `TypeError` names the arguments.
     """
     try:
         return optimizer.update(*args, **(optional | required))
     except TypeError as error:
-        rest = {k: v for k, v in optional.items() if f"keyword argument '{k}'" not in str(error)}
-        if "unexpected" not in str(error) or len(rest) == len(optional):
+        match = _REJECTED_NAMES.search(str(error))
+        rest = {k: v for k, v in optional.items() if not match or f"'{k}'" not in match[1]}
+        if len(rest) == len(optional):
             raise
     return update_with_optional_args(optimizer, rest, *args, **required)
 

@@ -59,6 +59,19 @@ def test_a_line_search_with_frozen_and_16_bit_parameters_descends_and_skips(poli
     assert bits(js.inner_state(step(state, poisoned(mlp_batch()))[0].opt_state)) == before
 
 
+@pytest.mark.parametrize("name", ["lbfgs", "backtracking"])
+def test_a_line_search_on_several_devices(name):
+    init, step = js.make_train_step(mlp_loss, OPTIMIZERS[name], "float32", axis_name="data")
+    mesh = jax.make_mesh(
+        (2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    step = jax.shard_map(step, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    state, step = init(mlp_params()), jax.jit(step)
+    for _ in range(3):
+        state, _ = step(state, mlp_batch())
+    assert error(state.params, plain_optax(OPTIMIZERS[name], 3)) < 1e-4
+
+
 def test_a_link_after_the_scaler_gets_the_value_too():
     optimizer = optax.chain(
         js.with_loss_scaling(optax.sgd(0.1), SCALED), contrib.reduce_on_plateau()
