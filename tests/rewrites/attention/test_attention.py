@@ -251,7 +251,7 @@ def softmax_over(axis):
 @pytest.mark.parametrize(
     "treat, softmax, reason, in_blocks",
     [
-        (lambda s: 5 * jnp.tanh(s / 5), jax.nn.softmax, "go through tanh", True),
+        (lambda s: 5 * jnp.tanh(s / 5), jax.nn.softmax, "a soft cap", True),
         (lambda s: jnp.where(spellings.distance(s) < 0, -1e9, s), with_dropout, "dropout", True),
         (lambda s: jnp.where(spellings.distance(s) < 0, -3.0, s), jax.nn.softmax, "select_n", True),
         (

@@ -154,7 +154,7 @@ def capped(*xs):
 @pytest.mark.parametrize(
     "fn, policy, features, reason",
     [
-        (capped, BF16, 8, "its scores go through tanh"),
+        (capped, BF16, 8, "a soft cap"),
         (loss, "float32", 8, "do not run in one 16-bit type"),
         (loss, BF16, 264, "a head of 264 features"),
     ],
