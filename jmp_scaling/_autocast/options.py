@@ -57,6 +57,11 @@ class Options:
         rewrites: Rewrites = True,
         **unknown: object,
     ) -> "Options":
+        if "loss_scale" in unknown:
+            raise TypeError(
+                "Only autocast and diagnose take loss_scale. Leave it out. A train step scales the "
+                "loss itself: to choose its scale, wrap the optimizer in with_loss_scaling."
+            )
         if unknown:
             raise TypeError(
                 f"Got an unexpected keyword argument {next(iter(unknown))!r}. Check its spelling "

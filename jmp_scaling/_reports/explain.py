@@ -207,7 +207,7 @@ def explain(
         fn: The function, as written.
         policy: As for `autocast`.
         trainable: As for `make_train_step`. It implies `widen_params=True`.
-        **options: Any of `autocast`'s options, such as `rules`.
+        **options: Any of `autocast`'s options but `loss_scale`, such as `rules`.
 
     Returns:
         A function of `fn`'s arguments, in which `jax.ShapeDtypeStruct` may stand for any array.

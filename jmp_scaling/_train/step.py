@@ -88,7 +88,7 @@ def make_train_step(
         param_specs: With `axis_name` and `check_vma=False`, the `PartitionSpec`s of parameters
             that are not replicated.
         donate: Whether the step reuses the memory of `state`, which then must not be used again.
-        **options: Any option of `autocast`, such as `rules` and `recompute`.
+        **options: Any option of `autocast` but `loss_scale`, such as `rules` and `recompute`.
 
     Returns:
         `(init, step)`. `init(params)`, or `init(params, model_state)`, copies all but the frozen

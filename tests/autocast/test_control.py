@@ -184,6 +184,13 @@ def test_explain_shows_what_the_patterns_found():
 )
 def test_every_option_of_autocast_is_taken_everywhere(make):
     parameters = inspect.signature(js.autocast).parameters.values()
-    assert make(jnp.sum, F16, **{p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY})
+    options = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
+    del options["loss_scale"]  # It is for trainers that take the gradient themselves.
+    assert make(jnp.sum, F16, **options)
     with pytest.raises(TypeError, match="'rule'"):
         make(jnp.sum, F16, rule={})
+
+
+def test_a_train_step_says_where_its_loss_scale_is_set():
+    with pytest.raises(TypeError, match="wrap the optimizer in with_loss_scaling"):
+        js.make_train_step(jnp.sum, optax.sgd(1.0), F16, loss_scale=1024)
