@@ -35,8 +35,8 @@ def test_matmuls_add_to_the_stream():
     kernels = plan_of(workloads.llama(scanned=False, **sizes)).kernels
     adding = [k.instruction for k in kernels if k.kind == "matmul" and k.instruction.operands[2:]]
     sums = [str(x.results[0]) for x in adding if x.results[0].shape == (320, 256)]
-    assert sorted(sums) == ["f32[320,256]"] * 2
-    assert not [k for k in kernels if k.signature == "copy -> f32[320,256]"]
+    # The last two add up the cotangents of a cast that several matmuls share.
+    assert sums == ["f32[320,256]"] * 2 + ["bf16[320,256]"] * 2
 
 
 @pytest.mark.parametrize("cards", [1, 8])

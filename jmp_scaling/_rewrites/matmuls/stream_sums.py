@@ -5,7 +5,8 @@
 Conditions: nothing else reads the layer's result. On one card it is then not rounded to 16 bits.
 
 Gain: cuBLASLt writes the float32 sum itself, and with Triton the next norm's kernel does. The sum
-is saved, and one kernel writes its cotangent in both precisions.
+is saved, and one kernel writes its cotangent in both precisions. cuBLASLt adds in place, so XLA
+copies a stream that is saved. A barrier would prevent the copy, but also Triton's fusion.
 """
 
 import dataclasses
