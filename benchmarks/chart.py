@@ -35,7 +35,7 @@ def draw(rows: list[dict]) -> Figure:
             values = [row[column] for row in own]
             bars = axes.barh(places, values, 0.38, color=COLOURS[policy], label=policy)
             axes.bar_label(bars, fmt="%.2f", padding=-26, color="white", fontsize=9)
-        axes.axvline(1, color="black", linestyle="--", linewidth=1, label="cast by hand")
+        axes.axvline(1, color="black", linestyle="--", linewidth=1, zorder=0, label="cast by hand")
         axes.set(title=panels[column], xlim=(0, 1.3))
         axes.set_yticks(range(len(names)), [TITLES[name] for name in names])
         axes.spines[["top", "right"]].set_visible(False)
