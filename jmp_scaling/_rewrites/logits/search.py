@@ -23,6 +23,9 @@ from jmp_scaling._roles.role import Role
 # For each device. Every block reads the weight and adds to its float32 gradient. With this many
 # rows, that takes less time than the block's arithmetic.
 _ROWS_IN_A_BLOCK = 2048
+# A narrow layer needs fewer: with 16 rows for each feature, the weight is small beside the logits.
+_ROWS_FOR_EACH_FEATURE = 16
+_ROWS_IN_A_NARROW_BLOCK = 512  # At least, because each block launches its own kernels.
 _LEAST_BLOCKS = 4
 LEAST_LOGITS = 2**22  # Fewer take too little memory to matter.
 
@@ -71,7 +74,8 @@ def _blocks(context: Context, matmul: Matmul, dot: Node) -> Blocks:
     loop, axis = _find_loop(context, dot, devices)
     columns, width = loop.downstream.row_size, matmul.sizes.contracted
     rows_per_position = logits.size // columns // axis.length(logits.shape)
-    most = max(_ROWS_IN_A_BLOCK * devices // rows_per_position, 1)
+    rows = min(max(_ROWS_FOR_EACH_FEATURE * width, _ROWS_IN_A_NARROW_BLOCK), _ROWS_IN_A_BLOCK)
+    most = max(rows * devices // rows_per_position, 1)
     # With fewer rows than this, adding up the weight's gradient costs more than blocks save.
     least = 1 if insists else math.ceil(width / 2 * devices / rows_per_position)
     size = min(most, max(least, math.ceil(len(loop.rows) / _LEAST_BLOCKS)))

@@ -114,3 +114,14 @@ def test_a_sharded_batch_is_not_gathered(mode, shape):
         compiled = jax.jit(jax.grad(lowered(loss, F16, logits="blockwise"))).lower(*args).compile()
         assert error(compiled(*args), expected) < 3e-3
     assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize(("width", "rows"), [(8, 512), (64, 1024), (128, 2048), (1024, 2048)])
+def test_a_narrow_layer_has_smaller_blocks(width, rows):
+    def loss(w, x, labels):
+        return cross_entropy(x @ w, labels).mean()
+
+    shapes = (width, 65536), (16384, width)
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    labels = jax.ShapeDtypeStruct((16384,), jnp.int32)
+    assert max(sizes(jax.grad(js.autocast(loss, BF16)), *args, labels)) == rows * 65536
