@@ -7,7 +7,7 @@ form. `empty_rows.py` has the general case.
 Every mask here has the axes batch, heads, queries and keys, any of which may be 1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -28,14 +28,19 @@ def normalised(bias: Array) -> Array:
     return jnp.where(bias <= MASKED, -jnp.inf, bias - largest)
 
 
-def mean_in_empty_rows(out: Array, v: Array, is_empty: Array, fill: float) -> Array:
+def mean_in_empty_rows(
+    out: Array, v: Array, is_empty: Array, fill: float, also_spoiled: Sequence[Array] = ()
+) -> Array:
     """Corrects the empty rows of a model whose masks all replace a score by `fill`.
 
     The weights of such a row are equal, so it gets the mean of `v`, or NaN if `fill` is -inf.
+    That NaN reaches the gradient of `v`, and those of the arrays in `also_spoiled`.
     """
     is_empty = is_empty.swapaxes(1, 2)
     mean = jnp.repeat(v.mean(1, FLOAT32, keepdims=True), out.shape[2] // v.shape[2], 2)
     if fill == -jnp.inf:
+        # Only rows that are NaN read this sum, so it changes no result.
+        mean += sum(x.mean((1, 2, 3), FLOAT32, keepdims=True) for x in also_spoiled)
         mean = _with_nan(mean, is_empty.any(1, keepdims=True))
     return jnp.where(is_empty, mean.astype(out.dtype), out)
 

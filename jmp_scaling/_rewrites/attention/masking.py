@@ -164,6 +164,8 @@ class GeneralMasking(Masking):
             are then summed into one bias, which varies along these axes.
         fill: The score that every masked key gets, if all masks agree on it. An empty row then has
             uniform weights, or NaN for -inf, so its scores need not be computed.
+        are_added: Whether all masks are added. A NaN then reaches the gradients of `q` and `k`,
+            which a `where` would keep it from.
     """
 
     row_masks: tuple[_Part, ...] = ()
@@ -171,6 +173,7 @@ class GeneralMasking(Masking):
     biases: tuple[_Part, ...] = ()
     summed: frozenset[SubAxis] | None = None
     fill: float | None = None
+    are_added: bool = False
 
     def arrays(self, source: MaskSource, spec: AttentionSpec) -> list[Array]:
         """Returns which rows are empty, and then the kernel's extra array if it has one."""
@@ -196,7 +199,8 @@ class GeneralMasking(Masking):
     def finish(self, source: MaskSource, out: Array, *arrays: Array) -> Array:
         q, k, v, is_empty = arrays[:4]
         if self.fill is not None:
-            return attention_masks.mean_in_empty_rows(out, v, is_empty, self.fill)
+            spoiled = (q, k) if self.are_added else ()
+            return attention_masks.mean_in_empty_rows(out, v, is_empty, self.fill, spoiled)
         modify, sources = source.score_mod(empty_rows.block_size(q.shape, k.shape[1]))
         return empty_rows.with_empty_rows(modify, out, is_empty, q, k, v, *sources)
 
@@ -257,8 +261,10 @@ def choose_masking(
             row_masks.append(part)
         else:  # A bias could cancel a mask that is added, so they are summed.
             (biases if term.is_added and not are_masks else masks).append(part)
-    fill = _common_fill([*(each.term for each in bands), *others]) if are_unclamped_masks else None
-    masking = GeneralMasking(tuple(row_masks), tuple(masks), tuple(biases), None, fill)
+    all_terms = [*(each.term for each in bands), *others]
+    fill = _common_fill(all_terms) if are_unclamped_masks else None
+    are_added = all(term.is_added for term in all_terms)
+    masking = GeneralMasking(tuple(row_masks), tuple(masks), tuple(biases), None, fill, are_added)
     axes = {axis for part in (*masks, *biases) for axis, _ in part.axis_map}
     if masks and not biases and all(_is_right_padding(x, attention) for x in masks):
         spec = dataclasses.replace(spec, is_right_padding=True)
