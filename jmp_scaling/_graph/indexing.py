@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_scaling._base.tree import PyTree, is_inexact
+from jmp_scaling._base.tree import is_inexact
 from jmp_scaling._jax import calls, traits
-from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.derivatives import with_cotangent_through
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn, Shape
 from jmp_scaling._jax.versions import opened
@@ -269,24 +269,14 @@ def with_bounds(gather: Eqn, indices: jax.Array, result: jax.Array) -> jax.Array
     is_valid = jnp.expand_dims(is_valid, numbers.offset_dims)
     if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         return jnp.where(is_valid, result, jnp.asarray(params["fill_value"], result.dtype))
-    return _with_gradient_where(result, is_valid) if is_inexact(result) else result
+    if not is_inexact(result):
+        return result
+    # In forward mode JAX keeps the nearest element's tangent, which a second derivative sees.
+    return with_cotangent_through(_masked, result, is_valid, at_every_order=True)
 
 
-@jax.custom_jvp
-def _with_gradient_where(x: jax.Array, is_valid: jax.Array) -> jax.Array:
-    return x
-
-
-@_with_gradient_where.defjvp
-def _drop_in_reverse_mode(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
-    """In forward mode JAX keeps the nearest element's tangent, which a second derivative sees."""
-    x, is_valid = primals
-
-    def transpose(cotangent: jax.Array, is_valid: jax.Array) -> list[jax.Array]:
-        return [jnp.where(is_valid, cotangent, jnp.zeros_like(cotangent))]
-
-    tangent = linear(lambda xs, _: xs[0], transpose, [tangents[0]], [is_valid], like=x)
-    return _with_gradient_where(x, is_valid), tangent
+def _masked(x: jax.Array, mask: jax.Array) -> jax.Array:
+    return jnp.where(mask, x, jnp.zeros_like(x))
 
 
 def unsharded(eqn: Eqn) -> Eqn:

@@ -14,14 +14,15 @@ from typing import TypeAlias
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jmp_scaling._base.blame import with_derivative
-from jmp_scaling._base.tree import PyTree, replaced, split
+from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._jax import calls, versions
+from jmp_scaling._jax.derivatives import nonzero, of_arguments
 from jmp_scaling._jax.evaluate import evaluate, inputs_of, run_equations, variables
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.trace import trace
@@ -56,11 +57,10 @@ def checkpoint(
         return x.dtype.itemsize >= 4 or x.shape not in outside_barrier
 
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
-        active = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
-        results, linear = linearize(
-            lambda *xs: fn(*replaced(primals, active, xs)), *(primals[i] for i in active)
-        )
-        active_tangents = [tangents[i] for i in active]
+        active = nonzero(tangents)
+        of_active, active_primals = of_arguments(fn, active, primals)
+        results, linear = linearize(of_active, *active_primals)
+        active_tangents = list(active.values())
 
         def behind_barrier(linear: FlatFunction, tangents: list[Array]) -> Sequence[Array]:
             saved, rebuild = split(linear, needs_barrier)
@@ -72,8 +72,8 @@ def checkpoint(
         # could otherwise read in place.
         out_tangents = in_backward_pass(behind_barrier, linear, active_tangents)
         return results, [
-            tangent if nonzero else zero_from_primal(result, symbolic_zeros=True)
-            for result, tangent, nonzero in zip(results, out_tangents, is_nonzero, strict=True)
+            tangent if flag else zero_from_primal(result, symbolic_zeros=True)
+            for result, tangent, flag in zip(results, out_tangents, is_nonzero, strict=True)
         ]
 
     return with_derivative(fn, derivative)(*args)

@@ -27,7 +27,7 @@ import numpy as np
 from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import is_floating, replaced, widen
 from jmp_scaling._jax import matmuls
-from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.derivatives import with_cotangent_through
 from jmp_scaling._jax.markers import tap, tapped
 from jmp_scaling._jax.types import Eqn, Jaxpr, Shape
 from jmp_scaling._measure.passes import AS_WRITTEN, Passes, loss_of
@@ -109,18 +109,8 @@ class _Tapped(Rewrite):
     number: int
 
     def apply(self, subgraph: Subgraph, args: Arrays) -> list[jax.Array]:
-        def transpose(cotangent: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-            return [tap(cotangent, *operands, number=self.number)]
-
-        def jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
-            result, *operands = primals
-            return result, linear(
-                lambda xs, *_: xs[0], transpose, tangents[:1], operands, like=result
-            )
-
-        identity = jax.custom_jvp(lambda result, *operands: result)
-        identity.defjvp(jvp)
-        return [identity(*Exact().apply(subgraph, args), *args)]
+        (result,) = Exact().apply(subgraph, args)
+        return [with_cotangent_through(functools.partial(tap, number=self.number), result, *args)]
 
 
 class _TapReader(Stepper):

@@ -12,13 +12,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jmp_scaling._base.axes import varying, varying_alike
 from jmp_scaling._base.blame import with_derivative
-from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax import calls
+from jmp_scaling._jax.derivatives import differentiated_as, nonzero, of_arguments, partial_gradients
 from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.linear import linear
 from jmp_scaling._rewrites.attention.attention_spec import scores_of, weighted_values
@@ -125,9 +124,8 @@ class _EmptyRows:
             part = jnp.where(
                 self._slice(index, is_empty) & is_new, self._slice(index, cotangent), 0
             )
-            block = lambda *xs: self._attend_block(index, *replaced(arrays, argnums, xs))
-            _, pullback = jax.vjp(block, *(arrays[i] for i in argnums))
-            return list(map(jnp.add, totals, pullback(part)))
+            block = functools.partial(self._attend_block, index)
+            return list(map(jnp.add, totals, partial_gradients(block, argnums, part, *arrays)))
 
         # Most losses ignore padding, and then this loop does nothing.
         marks = is_empty & (cotangent != 0).any(3, keepdims=True)
@@ -138,28 +136,20 @@ class _EmptyRows:
 @functools.partial(jax.jit, static_argnums=0)  # So that equal layers are traced once.
 def _with_empty_rows(rows: _EmptyRows, out: Array, is_empty: Array, *arrays: Array) -> Array:
     def derivative(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-        (out, *fixed), (out_tangent, _, *others) = args, tangents
-        argnums = [i for i, t in enumerate(others) if not isinstance(t, SymbolicZero)]
+        out, *fixed = args
+        active = {0: jnp.zeros_like(out)} | nonzero(tangents)
+        argnums, of_arrays = list(active), [i - 2 for i in active if i]
 
-        def of_differentiated(fixed: Sequence[Array], out: Array, *xs: Array) -> Array:
-            return rows.in_every_block(out, fixed[0], *replaced(fixed[1:], argnums, xs))
+        # The result is linear in `out`, so its derivative may take any array in place of that.
+        def forward_mode(dots: list[Array], *fixed: Array) -> Array:
+            return jax.jvp(*of_arguments(rows.in_every_block, argnums, [dots[0], *fixed]), dots)[1]
 
-        def forward_mode(active: list[Array], *fixed: Array) -> Array:
-            primals = [active[0], *(fixed[1 + i] for i in argnums)]  # It is linear in `out`.
-            return jax.jvp(functools.partial(of_differentiated, fixed), primals, active)[1]
-
-        def backward_by_autodiff(cotangent: Array, *fixed: Array) -> list[Array]:
-            primals = [cotangent, *(fixed[1 + i] for i in argnums)]
-            return list(
-                jax.vjp(functools.partial(of_differentiated, fixed), *primals)[1](cotangent)
-            )
+        def by_autodiff(cotangent: Array, *fixed: Array) -> list[Array]:
+            return partial_gradients(rows.in_every_block, argnums, cotangent, cotangent, *fixed)
 
         # The loop in `backward` has a dynamic length, so second derivatives use the fixed one.
-        backward = jax.custom_jvp(functools.partial(rows.backward, argnums))
-        backward.defjvp(lambda xs, ts: (backward(*xs), jax.jvp(backward_by_autodiff, xs, ts)[1]))
-        out_tangent = jnp.zeros_like(out) if isinstance(out_tangent, SymbolicZero) else out_tangent
-        active = [out_tangent, *(others[i] for i in argnums)]
-        return with_rule(*args), linear(forward_mode, backward, active, fixed, like=out)
+        backward = differentiated_as(by_autodiff, functools.partial(rows.backward, of_arrays))
+        return with_rule(*args), linear(forward_mode, backward, list(active.values()), fixed, out)
 
     with_rule = with_derivative(rows.forward, derivative)
     return with_rule(out, is_empty, *arrays)

@@ -11,17 +11,19 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from jmp_scaling._base.blame import with_derivative
-from jmp_scaling._base.tree import replaced
 from jmp_scaling._jax import shards
+from jmp_scaling._jax.derivatives import (
+    nonzero,
+    partial_gradients,
+    tangent_with_gradients,
+)
 from jmp_scaling._jax.kernel import NoKernel, select_kernel
-from jmp_scaling._jax.linear import linear
 from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, in_blocks, plain
-from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel, partial_vjp
+from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel
 
 # The axes that `on_shards` may shard: b is the batch, h the keys' heads, and g the queries' heads
 # within each group. An underscore is an axis that stays whole.
@@ -87,6 +89,9 @@ class FusedAttention:
     def _without_kernel(self, *arrays: Array) -> list[Array]:
         return (in_blocks if self.blockwise else plain)(self.spec, *arrays)
 
+    def _plain_result(self, *arrays: Array) -> Array:
+        return self._without_kernel(*arrays)[0]
+
     def _forward(self, argnums: Sequence[int], *arrays: Array) -> list[Array]:
         """Returns the result and the scores' logsumexp."""
 
@@ -109,8 +114,7 @@ class FusedAttention:
         """Returns the gradients. `args` are the cotangent, `_forward`'s results and the arrays."""
 
         def without_kernel(cotangent: Array, out: Array, lse: Array, *arrays: Array) -> list[Array]:
-            attend = lambda *xs: self._without_kernel(*xs)[0]
-            return list(partial_vjp(attend, argnums, arrays)[1](cotangent))
+            return partial_gradients(self._plain_result, argnums, cotangent, *arrays)
 
         def behind_barrier(cotangent: Array, out: Array, lse: Array, *arrays: Array) -> list[Array]:
             return without_kernel(cotangent, out, lse, *lax.optimization_barrier(arrays))
@@ -141,16 +145,14 @@ class FusedAttention:
     def _derivative(
         self, arrays: Sequence[Array], tangents: Sequence[Array]
     ) -> tuple[Array, Array]:
-        argnums = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
+        active = nonzero(tangents)
+        results = self._forward(tuple(active), *arrays)
 
-        def forward_mode(active: list[Array], out: Array, lse: Array, *arrays: Array) -> Array:
-            fn = lambda *xs: self._without_kernel(*replaced(arrays, argnums, xs))[0]
-            return jax.jvp(fn, [arrays[i] for i in argnums], active)[1]
+        def gradients(cotangent: Array, *fixed: Array) -> list[Array]:
+            return self._backward(tuple(active), cotangent, *fixed[-2:], *fixed[:-2])
 
-        out, logsumexp = self._forward(argnums, *arrays)
-        saved = [*lax.stop_gradient([out, logsumexp]), *arrays]
-        backward = functools.partial(self._backward, argnums)
-        return out, linear(forward_mode, backward, [tangents[i] for i in argnums], saved, like=out)
+        out, kept = results[0], lax.stop_gradient(results)
+        return out, tangent_with_gradients(self._plain_result, gradients, arrays, active, out, kept)
 
     @property
     def _axes(self) -> list[str]:

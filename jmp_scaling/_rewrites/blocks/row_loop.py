@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,6 +13,7 @@ from jmp_scaling._graph.graph import Graph, Node, Value
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import BlockEvaluator, Known, Window, without_explicit_axes
 from jmp_scaling._jax import calls
+from jmp_scaling._jax.derivatives import with_tangent_of
 from jmp_scaling._jax.names import MATMULS, Op
 from jmp_scaling._rewrites.blocks import label_comparison
 from jmp_scaling._rewrites.blocks.downstream import Downstream
@@ -170,7 +170,8 @@ class Blockwise(Rewrite):
         wide = {value: widen(x) for value, x in known.items() if is_narrow(x)}
 
         def block(rows: Window, keys: Window | None) -> list[Array]:
-            narrow = {v: _with_gradient_to(lax.stop_gradient(known[v]), x) for v, x in wide.items()}
+            # The gradients go to the float32 copies, so that the blocks are summed in float32.
+            narrow = {v: with_tangent_of(lax.stop_gradient(known[v]), x) for v, x in wide.items()}
             return self._run_block({**known, **narrow}, rows, keys)
 
         spans = self.skipping.spans if self.skipping else None
@@ -208,12 +209,3 @@ class Blockwise(Rewrite):
             return None
         eqn, rewrite = indexing.unsharded(node.eqn), dict(self.matmuls).get(node.index)
         return rewrite.apply(Subgraph.of_equation(eqn), args) if rewrite else calls.bind(eqn, args)
-
-
-@jax.custom_jvp
-def _with_gradient_to(narrow: Array, wide: Array) -> Array:
-    """Returns `narrow`, but sends its gradient to `wide`, so that blocks are summed in float32."""
-    return narrow
-
-
-_with_gradient_to.defjvps(None, lambda tangent, result, *_: tangent.astype(result.dtype))

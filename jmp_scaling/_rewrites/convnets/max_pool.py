@@ -24,7 +24,7 @@ from jax.core import ShapedArray
 
 from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.derivatives import tangent_with_gradients
 from jmp_scaling._jax.pooling import Window, max_pool_window
 from jmp_scaling._jax.target import by_target
 from jmp_scaling._jax.types import FlatFunction, Shape
@@ -86,8 +86,11 @@ class MaxPool:
 
         @attach.defjvp
         def rule(xs: Sequence[Array], ts: Sequence[Array]) -> tuple[Array, Array]:
-            fixed = lax.stop_gradient(xs[0]), xs[2]
-            return attach(*xs), linear(self._tangent, self._backward, ts[:1], fixed, like=xs[1])
+            args, active = [lax.stop_gradient(xs[0])], {0: ts[0]}
+            tangent = tangent_with_gradients(
+                self._plain, self._backward, args, active, xs[1], xs[2:]
+            )
+            return attach(*xs), tangent
 
         return rule((*primals, result, labels), tangents)
 
@@ -114,9 +117,6 @@ class MaxPool:
             if size > 1:
                 labels = labels * size + _coordinates(shape, axis)
         return (labels % _LABELS).astype(np.int8)
-
-    def _tangent(self, tangents: list[Array], x: Array, _: Array) -> Array:
-        return jax.jvp(self._plain, [x], tangents)[1]
 
     def _backward(self, cotangent: Array, x: Array, labels: Array) -> list[Array]:
         def scatter(cotangent: Array, x: Array, _: Array) -> list[Array]:

@@ -4,14 +4,11 @@ XLA removes a cast to bfloat16 and back. It then writes the array in float32, or
 from everything before it. So a barrier stands between the two casts.
 """
 
-from collections.abc import Sequence
-
-import jax
 from jax import Array, lax
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._graph.remat import barrier
-from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.derivatives import with_cotangent_through
 
 
 def stored_narrow(x: Array) -> Array:
@@ -19,13 +16,6 @@ def stored_narrow(x: Array) -> Array:
     return lax.convert_element_type(barrier(lax.convert_element_type(x, BFLOAT16)), FLOAT32)
 
 
-@jax.custom_jvp
 def with_narrow_gradient(x: Array) -> Array:
     """Returns `x` unchanged. Its gradient is rounded to bfloat16."""
-    return x
-
-
-@with_narrow_gradient.defjvp
-def _derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    (x,) = primals
-    return x, linear(lambda ts: ts[0], lambda g: [stored_narrow(g)], tangents, [], like=x)
+    return with_cotangent_through(stored_narrow, x)

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 from jax import Array
 
-from jmp_scaling._base.tree import replaced
 from jmp_scaling._graph.graph import Value
 from jmp_scaling._graph.windows import (
     BlockEvaluator,
@@ -17,7 +15,7 @@ from jmp_scaling._graph.windows import (
     Window,
     without_explicit_axes,
 )
-from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.derivatives import partial_gradients, tangent_with_gradients
 from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._jax.wrapper import unless_read
@@ -136,12 +134,9 @@ class LossInBlocks(Blockwise):
     ) -> list[Array]:
         return list(map(self._evaluator(known, rows).get, self.loop.results))
 
-    def _result_as_function(
-        self, subgraph: Subgraph, index: int, args: Sequence[Array], active: Iterable[int]
-    ) -> Callable[..., Array]:
-        """Returns one of the loop's results, as a function of the `active` arguments."""
-
-        return lambda *primals: self._results(subgraph, *replaced(args, active, primals))[index]
+    def _result(self, subgraph: Subgraph, index: int) -> Callable[..., Array]:
+        """Returns one of the loop's results, as a function of the subgraph's inputs."""
+        return lambda *args: self._results(subgraph, *args)[index]
 
     def _tangent_by_recomputing(
         self,
@@ -152,18 +147,6 @@ class LossInBlocks(Blockwise):
         tangents: Mapping[int, Array],
     ) -> Array:
         """Returns the tangent of a result. The loop runs again only if that is differentiated."""
-        forward = functools.partial(self._jvp, subgraph, index, list(tangents))
-        backward = functools.partial(self._vjp, subgraph, index, list(tangents))
-        return linear(forward, backward, list(tangents.values()), args, like=result)
-
-    def _jvp(
-        self, subgraph: Subgraph, index: int, active: list[int], tangents: list[Array], *args: Array
-    ) -> Array:
-        fn = self._result_as_function(subgraph, index, args, active)
-        return jax.jvp(fn, [args[i] for i in active], tangents)[1]
-
-    def _vjp(
-        self, subgraph: Subgraph, index: int, active: list[int], cotangent: Array, *args: Array
-    ) -> list[Array]:
-        fn = self._result_as_function(subgraph, index, args, active)
-        return list(jax.vjp(fn, *(args[i] for i in active))[1](cotangent))
+        fn = self._result(subgraph, index)
+        gradients = functools.partial(partial_gradients, fn, list(tangents))
+        return tangent_with_gradients(fn, gradients, args, tangents, result)

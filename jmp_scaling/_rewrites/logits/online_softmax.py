@@ -13,7 +13,6 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -23,6 +22,7 @@ from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.windows import BlockEvaluator, Known, as_known
 from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.derivatives import with_tangent_of
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.target import by_target, on_gpu
 from jmp_scaling._rewrites.blocks.row_loop import RowLoop
@@ -80,8 +80,8 @@ def evaluate_softmax_sum(node: Node, block: BlockEvaluator[str], known: dict[Val
     known[found.largest] = as_known(largest)
     # The model's shift may differ from the maximum, as it does in a row that is all -inf.
     shift = lax.stop_gradient(block.get(found.shift)).squeeze(found.axes)
-    shifted = _sum_with_value(found.axes, total * jnp.exp(largest - shift), block.get(found.exp))
-    known[found.total] = as_known(shifted)
+    shifted, as_written = total * jnp.exp(largest - shift), block.get(found.exp).sum(found.axes)
+    known[found.total] = as_known(with_tangent_of(shifted, as_written))
 
 
 def _is_constant_shift(largest: Value) -> bool:
@@ -117,12 +117,3 @@ def _in_one_pass(axes: tuple[int, ...], logits: Array) -> list[Array]:
 
     start = np.float32(-np.inf), np.float32(0)
     return list(lax.reduce((logits, jnp.ones_like(logits)), start, combine, axes))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sum_with_value(axes: tuple[int, ...], value: Array, terms: Array) -> Array:
-    """Returns `value`, which equals `terms.sum(axes)` and has that sum's derivative."""
-    return value
-
-
-_sum_with_value.defjvp(lambda axes, xs, ts: (_sum_with_value(axes, *xs), ts[1].sum(axes)))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 
 from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import PyTree, widen
@@ -31,7 +31,12 @@ from jmp_scaling._graph.windows import (
     as_known,
     slice_of,
 )
-from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.derivatives import (
+    differentiated_as,
+    nonzero,
+    partial_gradients,
+    tangent_with_gradients,
+)
 from jmp_scaling._jax.names import Op
 from jmp_scaling._rewrites.blocks.downstream import Downstream, free_axes
 from jmp_scaling._rewrites.blocks.row_blocks import buffer_like, map_rows
@@ -127,7 +132,7 @@ class FusedTokenLosses(LossInBlocks):
         self, subgraph: Subgraph, args: Sequence[Array], tangents: Sequence[Array]
     ) -> PyTree:
         dot, losses = self.loop.downstream.dot, self.found.losses
-        active = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        active = nonzero(tangents)
         # An input that is read after the logits, such as a temperature, needs the loop again.
         read_later = inputs_with_gradient([losses], [*subgraph.inputs, *dot.outputs])
         read_later.discard(self.found.bias)
@@ -160,13 +165,8 @@ class FusedTokenLosses(LossInBlocks):
         def forward(*args: Array) -> list[Array]:
             return self._in_blocks(lambda own, known: own._forward(known, inputs), subgraph, args)
 
-        def second_derivative(args: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
-            found = with_rule(*args)
-            _, dots = jax.jvp(functools.partial(self._results, subgraph), args, tangents)
-            return found, [*dots, *map(jnp.zeros_like, found[len(dots) :])]  # See `_tangent`.
-
-        with_rule = with_derivative(forward, second_derivative, symbolic_zeros=False)
-        return with_rule(*args)
+        # What is kept needs no derivative: see `_tangent`.
+        return list(differentiated_as(functools.partial(self._results, subgraph), forward)(*args))
 
     def _forward(self, known: Mapping[Value, Array], active: list[Value]) -> list[Array]:
         loop = self.loop
@@ -206,23 +206,18 @@ class FusedTokenLosses(LossInBlocks):
         tangents: Mapping[int, Array],
     ) -> Array:
         """Returns the losses' tangent by the dot's operands. Its transpose reads `kept`."""
-        active, count = list(tangents), len(args)
+        fn, active, count = self._result(subgraph, index), list(tangents), len(args)
 
-        def forward(tangents: list[Array], *fixed: Array) -> Array:
-            return self._jvp(subgraph, index, active, tangents, *fixed[:count])
-
-        def backward(cotangent: Array, *fixed: Array) -> list[Array]:
+        def from_kept(cotangent: Array, *fixed: Array) -> list[Array]:
             known = dict(zip(subgraph.inputs, fixed, strict=False))
             inputs = [subgraph.inputs[i] for i in active]
             return self._gradients(known, inputs, cotangent, *fixed[count:])
 
-        def second_derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
-            by_recomputing = functools.partial(self._vjp, subgraph, index, active)
-            _, dots = jax.jvp(by_recomputing, primals[: 1 + count], tangents[: 1 + count])
-            return with_rule(*primals), dots
+        def by_recomputing(cotangent: Array, *fixed: Array) -> list[Array]:
+            return partial_gradients(fn, active, cotangent, *fixed[:count])
 
-        with_rule = with_derivative(backward, second_derivative, symbolic_zeros=False)
-        return linear(forward, with_rule, list(tangents.values()), [*args, *kept], like=losses)
+        gradients = differentiated_as(by_recomputing, from_kept)
+        return tangent_with_gradients(fn, gradients, args, tangents, losses, kept)
 
     def _gradients(
         self, known: Mapping[Value, Array], active: list[Value], cotangent: Array, *kept: Array

@@ -18,11 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 
 from jmp_scaling._base.axes import vary
 from jmp_scaling._base.blame import with_derivative
-from jmp_scaling._base.tree import PyTree, is_floating, replaced, widen
+from jmp_scaling._base.tree import PyTree, replaced, widen
 from jmp_scaling._graph.graph import Value, upstream
 from jmp_scaling._graph.windows import (
     BlockEvaluator,
@@ -31,6 +31,7 @@ from jmp_scaling._graph.windows import (
     as_known,
     slice_of,
 )
+from jmp_scaling._jax.derivatives import differentiated_as, nonzero, of_arguments
 from jmp_scaling._jax.markers import UNROUNDED, mark
 from jmp_scaling._rewrites.blocks.row_blocks import map_rows
 from jmp_scaling._rewrites.interface import Subgraph
@@ -66,30 +67,23 @@ class FusedWeightedSum(LossInBlocks):
     def _derivative(
         self, subgraph: Subgraph, args: Sequence[Array], tangents: Sequence[Array]
     ) -> PyTree:
-        active = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
-        primals, active_tangents = [args[i] for i in active], [tangents[i] for i in active]
-
-        def known_with(args: Sequence[Array], primals: Sequence[Array]) -> _Known:
-            return dict(zip(subgraph.inputs, replaced(args, active, primals), strict=True))
-
+        active = nonzero(tangents)
         # Any other input gets no gradient from the loop, not even a zero that a NaN could spoil.
         read = inputs_with_gradient(self.found.terms, subgraph.inputs)
         in_loop = [i for i in active if subgraph.inputs[i] in read]
         *found, is_reached = self._results_and_gradients(subgraph, in_loop, args)
         results, gradients = found[: len(self.loop.results)], found[len(self.loop.results) :]
         # The total may depend on inputs outside the loop too, such as its terms' weights.
-        total, total_tangent = jax.jvp(
-            lambda xs: self._total(known_with(args, xs), results), [primals], [active_tangents]
-        )
+        of_inputs = lambda *xs: self._total(dict(zip(subgraph.inputs, xs, strict=True)), results)
+        total, total_tangent = jax.jvp(*of_arguments(of_inputs, active, args), [*active.values()])
         for n, (i, gradient) in enumerate(zip(in_loop, gradients, strict=True)):
             change = jnp.sum(widen(mark(gradient, UNROUNDED)) * widen(tangents[i]))
             if self.found.before_masks is not None:
                 change = jnp.where(is_reached[n] > 0, change, 0)
             total_tangent += change.astype(total.dtype)
 
-        by_position = dict(zip(active, active_tangents, strict=True))
         result_tangents = [
-            self._tangent_by_recomputing(subgraph, index, results[index], args, by_position)
+            self._tangent_by_recomputing(subgraph, index, results[index], args, active)
             if value in self.found.differentiable and value is not self.found.total and active
             else zero_from_primal(results[index], symbolic_zeros=True)
             for index, value in enumerate(self.loop.results)
@@ -105,7 +99,6 @@ class FusedWeightedSum(LossInBlocks):
         """
         inputs = [subgraph.inputs[i] for i in active]
 
-        @jax.custom_jvp
         def in_one_pass(*args: Array) -> list[Array]:
             return self._in_blocks(lambda own, known: own._one_pass(known, inputs), subgraph, args)
 
@@ -118,14 +111,8 @@ class FusedWeightedSum(LossInBlocks):
             gradients, results = jax.grad(total, has_aux=True)([args[i] for i in active])
             return [*results, *gradients]
 
-        @in_one_pass.defjvp
-        def second_derivative(args: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
-            # Tangents would not survive the scaling that the one pass gives to float16.
-            found, (_, dots) = in_one_pass(*args), jax.jvp(by_recomputing, args, tangents)
-            pairs = zip(found, [*dots, jnp.zeros_like(found[-1])], strict=True)
-            return found, [dot.astype(x.dtype) if is_floating(x) else dot for x, dot in pairs]
-
-        return in_one_pass(*args)
+        # Tangents would not survive the scaling that the one pass gives to float16.
+        return list(differentiated_as(by_recomputing, in_one_pass)(*args))
 
     def _term_weights(self, known: Mapping[Value, Known], cotangent: float) -> dict[Value, Array]:
         """Returns each term's cotangent, given the total's. It does not depend on the terms."""

@@ -16,15 +16,16 @@ Gain: that gradient is a sum over the batch, which XLA handles badly in two ways
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
+from jmp_scaling._jax.derivatives import with_tangent_of
 from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
@@ -93,7 +94,7 @@ class BiasAdd(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         bias, other = args[self.operand], args[1 - self.operand]
         if self.rounds_bias:
-            bias = _rounded(bias)
+            bias = with_tangent_of(via_bfloat16(lax.stop_gradient(bias)), bias)
         whole = lax.add(lax.full_like(other, -0.0), bias)  # With the sharding of `other`.
         return [lax.add(other, with_gradient_hint(whole, self))]
 
@@ -110,12 +111,3 @@ class BiasAdd(Rewrite):
         if self.fixes_layout:
             x = with_layout_constraint(x, Layout(tuple(range(x.ndim))))
         return x.astype(cotangent.dtype)
-
-
-@jax.custom_jvp
-def _rounded(x: Array) -> Array:
-    """Rounds `x` to bfloat16, but not its gradient."""
-    return lax.optimization_barrier(x.astype(BFLOAT16)).astype(x.dtype)
-
-
-_rounded.defjvp(lambda xs, tangents: (_rounded(*xs), tangents[0]))

@@ -12,12 +12,12 @@ and copy their gradients into one array again. Splitting the weight moves far fe
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import jax
 from jax import Array, lax
 
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import matmuls, traits
+from jmp_scaling._jax.derivatives import with_tangent_of
 from jmp_scaling._jax.gradient_hints import with_gradient_hint
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Shape
@@ -114,9 +114,7 @@ class SplitProjection(Rewrite):
     def _with_bias(self, y: Array, bias: Array) -> Array:
         """Adds in 16 bits, with the derivative of a float32 addition."""
         dtype = self.dot.recipe.result
-        add = jax.custom_jvp(lambda y, b: (y.astype(dtype) + b.astype(dtype)).astype(y.dtype))
-        add.defjvp(lambda xs, tangents: (add(*xs), tangents[0] + tangents[1]))
-        return add(y, bias)
+        return with_tangent_of((y.astype(dtype) + bias.astype(dtype)).astype(y.dtype), y + bias)
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
         whole = self.dot.shapes_shared_with_backward(Subgraph.of_equation(subgraph.eqns[0]))

@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 from jax.extend import core
 
 from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import PyTree, replaced
 from jmp_scaling._graph import remat
 from jmp_scaling._jax import calls, linear, matmuls
+from jmp_scaling._jax.derivatives import nonzero
 from jmp_scaling._jax.evaluate import (
     evaluate,
     inputs_of,
@@ -104,7 +105,7 @@ def keeping(
     """Returns `fn(*args)`. Its backward pass recomputes all but the values that `choose` keeps."""
 
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
-        active = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        active = nonzero(tangents)
         whole = Linearization.of(fn, primals, active)
         body, kept = opened(whole.jaxpr), choose(whole)
         count = len(body.outvars) // 2
@@ -114,12 +115,12 @@ def keeping(
         stored = [_pack(form, x) if form else [x] for (form, *_), x in pairs]
 
         out_tangents = enumerate(body.outvars[count:])
-        nonzero = {i: v for i, v in out_tangents if whole.tangents.intersection(variables([v]))}
-        of_stored = functools.partial(_tangents, whole, kept, list(nonzero.values()))
+        wanted = {i: v for i, v in out_tangents if whole.tangents.intersection(variables([v]))}
+        of_stored = functools.partial(_tangents, whole, kept, list(wanted.values()))
         backward = functools.partial(on_demand, of_stored)
-        found = remat.in_backward_pass(backward, stored, list(active.values())) if nonzero else []
+        found = remat.in_backward_pass(backward, stored, list(active.values())) if wanted else []
         zeros = [zero_from_primal(x, symbolic_zeros=True) for x in results]
-        return results, replaced(zeros, nonzero, found)
+        return results, replaced(zeros, wanted, found)
 
     return with_derivative(fn, derivative)(*args)
 

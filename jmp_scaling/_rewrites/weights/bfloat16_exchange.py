@@ -24,7 +24,7 @@ from jmp_scaling._graph import indexing, parts
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._graph.windows import without_explicit_axes
 from jmp_scaling._jax import traits
-from jmp_scaling._jax.linear import linear
+from jmp_scaling._jax.derivatives import tangent_with_gradients
 from jmp_scaling._jax.partial_sums import by_shard, most_shards, sum_of_shards
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
 
@@ -69,9 +69,8 @@ class _Lookup(Rewrite):
 
         def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
             rows, sharding = look_up(*primals), jax.typeof(primals[0]).sharding
-            forward = lambda xs, _, ids: look_up(xs[0], ids)
-            transpose = without_explicit_axes(backward, [sharding])
-            return rows, linear(forward, transpose, tangents[:1], primals, like=rows)
+            gradients = without_explicit_axes(backward, [sharding])
+            return rows, tangent_with_gradients(look_up, gradients, primals, {0: tangents[0]}, rows)
 
         return [with_derivative(look_up, derivative)(*args)]
 

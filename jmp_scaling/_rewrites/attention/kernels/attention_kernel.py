@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmp_scaling._base.tree import replaced
+from jmp_scaling._jax.derivatives import partial_gradients, partial_vjp
 from jmp_scaling._jax.kernel import Kernel
 from jmp_scaling._jax.kernel_check import compile_for, disagreement, find_problem
 from jmp_scaling._jax.target import Target
@@ -140,15 +140,7 @@ class DifferentiableKernel(AttentionKernel):
         logsumexp: Array,
         *arrays: Array,
     ) -> list[Array]:
-        _, pullback = partial_vjp(functools.partial(self.attend, spec), argnums, arrays)
-        return list(pullback(cotangent))
-
-
-def partial_vjp(
-    fn: Callable[..., Array], argnums: Sequence[int], arrays: Sequence[Array]
-) -> tuple[Array, Callable[[Array], Sequence[Array]]]:
-    """Returns `jax.vjp` of `fn(*arrays)` with respect to the arrays at `argnums` only."""
-    return jax.vjp(lambda *xs: fn(*replaced(arrays, argnums, xs)), *(arrays[i] for i in argnums))
+        return partial_gradients(functools.partial(self.attend, spec), argnums, cotangent, *arrays)
 
 
 def zero_logsumexp(spec: AttentionSpec) -> Array:

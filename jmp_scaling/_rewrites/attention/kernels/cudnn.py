@@ -10,14 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
+from jmp_scaling._jax.derivatives import partial_vjp
 from jmp_scaling._jax.target import Target
 from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, Band
 from jmp_scaling._rewrites.attention.kernels import cudnn_masks
-from jmp_scaling._rewrites.attention.kernels.attention_kernel import (
-    AttentionKernel,
-    partial_vjp,
-    zero_logsumexp,
-)
+from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel, zero_logsumexp
 from jmp_scaling._rewrites.attention.kernels.cudnn_masks import CudnnArguments
 
 _LARGEST_GRID = 65535  # CUDA's limit on the two axes of a launch that hold the batch and the heads.
