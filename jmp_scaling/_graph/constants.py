@@ -14,7 +14,7 @@ from jax.extend import core
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._base.tree import is_key
 from jmp_scaling._graph import indexing
-from jmp_scaling._graph.graph import Graph, Value, graph_of
+from jmp_scaling._graph.graph import Graph, Value, graph_of, walk
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import Window, slice_of, varying_axes
 from jmp_scaling._jax import cache, calls, traits, versions
@@ -64,17 +64,11 @@ class Constants:
 
     def is_fixed(self, value: Value) -> bool:
         """Whether a value depends on no argument."""
-        seen, pending = set(), [value]
-        while pending:
-            value = self.resolved(pending.pop())
-            if value in seen or value in self.arrays or value.literal is not None:
-                continue
-            node = value.maker
-            if node is None or node.op == Op.DOT or not indexing.is_understood(node.eqn):
-                return False
-            seen.add(value)
-            pending += node.inputs
-        return True
+        found = walk([self.resolved(value)], lambda x: map(self.resolved, x.operands))
+        makers = (x.maker for x in found if x not in self.arrays and x.literal is None)
+        return all(
+            node and node.op != Op.DOT and indexing.is_understood(node.eqn) for node in makers
+        )
 
     def number(self, value: Value) -> float | None:
         """Returns the constant that every element of a value equals, or None if there is none."""

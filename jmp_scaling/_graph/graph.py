@@ -8,7 +8,7 @@ import bisect
 import dataclasses
 import functools
 import weakref
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
+from jmp_scaling._base.tree import T
 from jmp_scaling._jax import calls, matmuls, traits
 from jmp_scaling._jax.evaluate import reached_from, variables
 from jmp_scaling._jax.names import LOGSUMEXP_FUNCTION, SOFTMAX_FUNCTION, Op, op
@@ -62,6 +63,11 @@ class Value:
     def only_user(self) -> "Node | None":
         """The node that reads it, if there is just one and the jaxpr does not return it."""
         return self.users[0] if len(self.users) == 1 and not self.is_output else None
+
+    @property
+    def operands(self) -> Sequence["Value"]:
+        """The inputs of its maker, if it has one."""
+        return self.maker.inputs if self.maker else ()
 
     def made_by(self, *ops: str) -> "Node | None":
         """Returns its maker, if that is one of these operations."""
@@ -171,14 +177,19 @@ def _read(known: dict[Atom, Value], atoms: Iterable[Atom]) -> list[Value]:
     ]
 
 
+def walk(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yields each item of `start`, and each that `neighbours` leads to, once and depth first."""
+    seen, pending = set(), list(start)
+    while pending:
+        if (item := pending.pop()) not in seen:
+            seen.add(item)
+            yield item
+            pending += neighbours(item)
+
+
 def upstream(values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
     """Returns `values` and all that they are computed from, but nothing behind `stop`."""
-    found, pending = dict[Value, None](), list(values)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found[value] = None
-            pending += value.maker.inputs if value.maker and value not in stop else ()
-    return list(found)
+    return list(walk(values, lambda x: x.operands if x not in stop else ()))
 
 
 def _flattened(eqns: Iterable[Eqn]) -> Iterator[Eqn]:

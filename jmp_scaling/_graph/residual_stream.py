@@ -1,7 +1,7 @@
 """Recognising the additions that make up a residual stream: `x + f(x)`, where `f` has a matmul."""
 
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._graph.graph import Graph, Node, Value
+from jmp_scaling._graph.graph import Graph, Node, Value, walk
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 
@@ -46,15 +46,13 @@ def _unscaled(value: Value) -> Value:
 
 def _feeds_through_a_matmul(source: Value, result: Value) -> bool:
     """Whether there is a path from `source` to `result` with a matmul on it."""
-    if len(source.users) < 2:  # One user is the addition.
-        return False
-    earliest, seen, pending = source.users[0].position, set(), [(result, False)]
-    while pending:
-        value, has_matmul = state = pending.pop()
-        if value is source and has_matmul:
-            return True
-        if state not in seen and (node := value.maker) and node.position >= earliest:
-            seen.add(state)
-            has_matmul = has_matmul or matmuls.may_hold_matmul(node.eqn)
-            pending += [(x, has_matmul) for x in node.inputs]
-    return False
+
+    def step_back(state: tuple[Value, bool]) -> list[tuple[Value, bool]]:
+        value, has_matmul = state
+        if not (node := value.maker) or node.position < source.users[0].position:
+            return []
+        has_matmul = has_matmul or matmuls.may_hold_matmul(node.eqn)
+        return [(x, has_matmul) for x in node.inputs]
+
+    # One user is the addition.
+    return len(source.users) > 1 and (source, True) in walk([(result, False)], step_back)

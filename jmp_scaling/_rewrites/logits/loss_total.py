@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jmp_scaling._graph.constants import Constants
-from jmp_scaling._graph.graph import Node, Value, upstream
+from jmp_scaling._graph.graph import Node, Value, upstream, walk
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import mask_operand
 from jmp_scaling._jax import traits
@@ -49,17 +49,15 @@ class WeightedSum(NamedTuple):
         downstream = Downstream.of(graph, start.dot, start.row_size, total.maker.index)
         loop = RowLoop.of(downstream, axis)
         dependents = {x for node in downstream.nodes for x in node.outputs}
-        terms, seen, pending = [], {total}, [total]
-        while pending:
-            if (value := pending.pop()) in loop.results:
-                terms.append(value)
-                continue
-            assert value.maker is not None
-            if not _is_linear(value.maker, dependents):
-                raise Unsupported(f"its loss goes through {value.maker.op} after a sum over rows")
-            new = [x for x in value.maker.inputs if x in differentiable and x not in seen]
-            seen.update(new)
-            pending += dict.fromkeys(new)
+
+        def summands(value: Value) -> list[Value]:
+            if value in loop.results or not (node := value.maker):
+                return []
+            if not _is_linear(node, dependents):
+                raise Unsupported(f"its loss goes through {node.op} after a sum over rows")
+            return [x for x in node.inputs if x in differentiable]
+
+        terms = [x for x in walk([total], summands) if x in loop.results]
         before_masks = _before_masks(loop, total, terms, context.analysis.constants)
         return cls(loop, total, terms, differentiable, before_masks)
 

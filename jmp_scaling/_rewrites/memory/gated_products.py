@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jax import Array
 
-from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.graph import Node, Value, walk
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.markers import recomputed_cast
 from jmp_scaling._jax.names import Op
@@ -30,19 +30,6 @@ def find(context: Context) -> Iterator[Match]:
         found = context.rewrites.get(node.index) if node.op == Op.DOT else None
         return found if isinstance(found, HalfMatmul) and len(found.weights) == 1 else None
 
-    def sources(value: Value) -> set[Node | None]:
-        """The nodes that an elementwise function starts from, with None for an input."""
-        found, pending, seen = set[Node | None](), [value], {value}
-        while pending:
-            node = pending.pop().maker
-            if node and node.op in traits.ELEMENTWISE:
-                whole = {x for x in node.inputs if x.shape == value.shape} - seen
-                seen |= whole
-                pending += whole
-            else:
-                found.add(node)
-        return found
-
     for node in context.graph.nodes:
         if node.op != Op.MULTIPLY or node.inside or traits.has_partial_sums(node.eqn):
             continue
@@ -52,9 +39,18 @@ def find(context: Context) -> Iterator[Match]:
         operand = user.inputs.index(product)
         if dot.wide_result or dot.in_jvp_rule or operand in (*dot.weights, *dot.wide_gradients):
             continue
-        makers = sources(product)
+        makers = _sources(product)
         if len(makers) == 2 and all(maker and half_dot(maker) for maker in makers):
             yield Match((node.index,), _RecomputedProduct(dot.recipe.result))
+
+
+def _sources(value: Value) -> set[Node | None]:
+    """Returns the nodes that an elementwise function starts from, with None for an input."""
+
+    def whole_operands(x: Value) -> list[Value]:
+        return [y for y in x.operands if y.shape == value.shape and x.made_by(*traits.ELEMENTWISE)]
+
+    return {x.maker for x in walk([value], whole_operands) if not x.made_by(*traits.ELEMENTWISE)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,15 @@ from jax.interpreters import ad
 
 from jmp_scaling._base.axes import varying
 from jmp_scaling._base.tree import PyTree, is_floating, replaced
+from jmp_scaling._graph.graph import walk
 from jmp_scaling._jax import calls, matmuls, traits
-from jmp_scaling._jax.evaluate import inputs_of, only_for_outputs, run_equations, variables
+from jmp_scaling._jax.evaluate import (
+    inputs_of,
+    only_for_outputs,
+    reached_from,
+    run_equations,
+    variables,
+)
 from jmp_scaling._jax.markers import ON_DEMAND, label_of
 from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.trace import trace
@@ -60,26 +67,15 @@ def _in_order_of_need(
 ) -> list[Array]:
     """Evaluates a jaxpr. What depends on no cotangent runs just before its first reader."""
     body = opened(jaxpr)
-    reached, waiting, order = set(body.invars[len(fixed) :]), dict[Atom, int](), list[Eqn]()
+    reached, order = reached_from(body.eqns, body.invars[len(fixed) :]), dict[int, None]()
+    maker = {v: index for index, eqn in enumerate(body.eqns) for v in eqn.outvars}
 
-    def add_makers(atoms: Sequence[Atom]) -> None:
-        found, pending = set[int](), variables(atoms)
-        while pending:
-            if (index := waiting.get(pending.pop())) is not None:
-                found.add(index)
-                pending += variables(body.eqns[index].invars)
-                for v in body.eqns[index].outvars:
-                    del waiting[v]
-        order.extend(body.eqns[index] for index in sorted(found))
+    def waiting_makers(atoms: Sequence[Atom]) -> list[int]:
+        return [maker[v] for v in variables(atoms) if v in maker and maker[v] not in order]
 
-    for index, eqn in enumerate(body.eqns):
-        if reached.isdisjoint(variables(eqn.invars)):
-            waiting |= dict.fromkeys(eqn.outvars, index)
-        else:
-            reached.update(eqn.outvars)
-            add_makers(eqn.invars)
-            order.append(eqn)
-    add_makers(body.outvars)
+    for wanted in (*(e.outvars for e in body.eqns if reached.issuperset(e.outvars)), body.outvars):
+        needed = walk(waiting_makers(wanted), lambda i: waiting_makers(body.eqns[i].invars))
+        order |= dict.fromkeys(sorted(needed))
     latest = list(filter(is_floating, cotangents))[:1]
 
     def apply(eqn: Eqn, args: list[Array]) -> Sequence[Array]:
@@ -92,7 +88,8 @@ def _in_order_of_need(
                 latest[:] = list(filter(is_floating, results))[:1] or latest
         return results
 
-    return run_equations(order, inputs_of(jaxpr, [*fixed, *cotangents]), body.outvars, apply)
+    eqns = [body.eqns[index] for index in order]
+    return run_equations(eqns, inputs_of(jaxpr, [*fixed, *cotangents]), body.outvars, apply)
 
 
 @jax.jit(inline=True)  # Traced once for equal layers.

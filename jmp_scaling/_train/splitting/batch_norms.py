@@ -9,13 +9,14 @@ from collections.abc import Callable
 
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call, Flow, Frame
-from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.graph import Node, Value, walk
 from jmp_scaling._jax import matmuls, traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._train.splitting.rows import RowFlow
 from jmp_scaling._train.splitting.two_sizes import MAY_VANISH
 
 ROOTS = frozenset({"rsqrt", "sqrt", Op.POWER})
+_ARITHMETIC = traits.ELEMENTWISE | MAY_VANISH | {Op.REDUCE_SUM}
 _GAIN, _LAYER = 1, 2  # What follows a value.
 
 
@@ -59,11 +60,11 @@ def _is_one_number(value: Value) -> bool:
 
 def _summands(call: Call, flow: RowFlow) -> set[tuple[Frame, Value]]:
     """Returns the floating arrays from which simple arithmetic makes the terms of a sum."""
-    found, pending = set(), list(call.node.inputs)
-    while pending:
-        value = pending.pop()
-        if value.is_float and (slot := (call.frame, value)) in flow.rows and slot not in found:
-            found.add(slot)
-            if node := value.made_by(*traits.ELEMENTWISE, *MAY_VANISH, Op.REDUCE_SUM):
-                pending += node.inputs
-    return found
+
+    def with_rows(node: Node | None) -> list[Value]:
+        return (
+            [x for x in node.inputs if x.is_float and (call.frame, x) in flow.rows] if node else []
+        )
+
+    found = walk(with_rows(call.node), lambda x: with_rows(x.made_by(*_ARITHMETIC)))
+    return {(call.frame, x) for x in found}
