@@ -14,13 +14,11 @@ from jax.extend import core
 from jmp_scaling._base.eager import run_now
 from jmp_scaling._base.tree import is_key
 from jmp_scaling._graph import indexing
-from jmp_scaling._graph.graph import Graph, Value, graph_of, walk
+from jmp_scaling._graph.graph import Value, walk
 from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import Window, slice_of, varying_axes
-from jmp_scaling._jax import cache, calls, traits, versions
+from jmp_scaling._jax import cache, traits
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.types import Eqn, Jaxpr
-from jmp_scaling._jax.versions import opened
 
 _CAPACITY = 64
 # The latest results of `Constants.compute`, by a digest of the computation.
@@ -34,27 +32,10 @@ class Constants:
     Attributes:
         arrays: The concrete arrays that the jaxpr, or an enclosing jaxpr, closes over.
         aliases: Maps an input to the value in the enclosing jaxpr that is always passed for it.
-            A loop's carry, for example, has no alias.
     """
 
     arrays: Mapping[Value, jax.Array | np.ndarray] = dataclasses.field(default_factory=dict)
     aliases: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
-
-    def with_closure_of(self, jaxpr: Jaxpr) -> "Constants":
-        """Returns a copy that also knows the arrays that `jaxpr` closes over."""
-        pairs = zip(graph_of(jaxpr).inputs, versions.consts_of(jaxpr), strict=False)
-        arrays = {v: x for v, x in pairs if _is_concrete(x)}
-        return Constants({**self.arrays, **arrays}, self.aliases) if arrays else self
-
-    def inside(self, graph: Graph, eqn: Eqn, body: calls.Body) -> "Constants":
-        """Returns what is known inside a body of `eqn`, which is an equation of `graph`."""
-        fixed = calls.fixed_operands(eqn)
-        outer = graph.values(eqn.invars)
-        inner = graph_of(body.jaxpr).values(opened(body.jaxpr).invars)
-        pairs = zip(inner, body.positions, strict=True)
-        # A `shard_map` gives its body only a part of a value that it splits.
-        new = {x: outer[i] for x, i in pairs if i < fixed and x.shape == outer[i].shape}
-        return Constants(self.arrays, {**self.aliases, **new})
 
     def resolved(self, value: Value) -> Value:
         """Returns the outermost value that `value` is an alias of, or else `value`."""
@@ -105,7 +86,7 @@ class Constants:
         return _results[key]
 
 
-def _is_concrete(x: object) -> bool:
+def is_concrete(x: object) -> bool:
     """Whether `x` is a concrete array of numbers that can be read from a single device."""
     if isinstance(x, jax.Array):
         return not (isinstance(x, jax.core.Tracer) or is_key(x)) and len(x.devices()) == 1

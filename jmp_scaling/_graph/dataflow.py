@@ -15,10 +15,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
+from jmp_scaling._graph.constants import Constants, is_concrete
 from jmp_scaling._graph.graph import Node, Value, graph_of
 from jmp_scaling._jax import calls, versions
 from jmp_scaling._jax.names import ACTIVATION_FUNCTIONS, Op
-from jmp_scaling._jax.types import Jaxpr
+from jmp_scaling._jax.types import Eqn, Jaxpr
 
 Fact = TypeVar("Fact")
 
@@ -28,27 +29,52 @@ class Frame:
 
     Attributes:
         inputs: The values that a caller passes. The graph's constants are not among them.
+        callers: The calls, loops and branches around it, innermost first.
         bodies: For each call, loop or branch in the graph, the frames of its bodies. An activation
             function such as `relu` counts as a primitive.
     """
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.jaxpr, self.graph = jaxpr, graph_of(jaxpr)
+    def __init__(self, jaxpr: Jaxpr, callers: tuple["Call", ...] = ()) -> None:
+        self.jaxpr, self.graph, self.callers = jaxpr, graph_of(jaxpr), callers
         self.inputs = self.graph.values(versions.opened(jaxpr).invars)
         self.bodies = {
-            node: [Frame(body.jaxpr) for body in bodies]
+            node: [Frame(body.jaxpr, (Call(self, node), *callers)) for body in bodies]
             for node in self.graph.nodes
             if (bodies := calls.bodies(node.eqn))
             and calls.plain_rule_name(node.eqn) not in ACTIVATION_FUNCTIONS
         }
 
-    def primitives(self) -> Iterator["Call"]:
-        """Yields the nodes that have no body, at any depth and in program order."""
+    def calls(self) -> Iterator["Call"]:
+        """Yields the nodes at any depth, in program order. A call comes after its bodies' nodes."""
         for node in self.graph.nodes:
-            if node not in self.bodies:
-                yield Call(self, node)
             for body in self.bodies.get(node, ()):
-                yield from body.primitives()
+                yield from body.calls()
+            yield Call(self, node)
+
+    def primitives(self) -> Iterator["Call"]:
+        """Yields those of `calls` that have no body."""
+        return (call for call in self.calls() if call.node not in call.frame.bodies)
+
+    @functools.cached_property
+    def aliases(self) -> dict[Value, Value]:
+        """The caller's value for each input that always equals one. A loop's carry does not."""
+        if not self.callers:
+            return {}
+        outer, node = self.callers[0]
+        body = calls.bodies(node.eqn)[outer.bodies[node].index(self)]
+        pairs, fixed = zip(self.inputs, body.positions, strict=True), calls.fixed_operands(node.eqn)
+        # A `shard_map` gives its body only a part of a value that it splits.
+        return {
+            x: node.inputs[i] for x, i in pairs if i < fixed and x.shape == node.inputs[i].shape
+        }
+
+    @functools.cached_property
+    def constants(self) -> Constants:
+        """What is known of its inputs while tracing."""
+        outer = self.callers[0].frame.constants if self.callers else Constants()
+        pairs = zip(self.graph.inputs, versions.consts_of(self.jaxpr), strict=False)
+        arrays = {value: x for value, x in pairs if is_concrete(x)}
+        return Constants({**outer.arrays, **arrays}, {**outer.aliases, **self.aliases})
 
 
 class Call(NamedTuple):
@@ -56,6 +82,11 @@ class Call(NamedTuple):
 
     frame: Frame
     node: Node
+
+    @property
+    def eqns(self) -> list[Eqn]:
+        """Its equation, and then those of the calls around it, innermost first."""
+        return [self.node.eqn, *self.node.inside[::-1], *(x.node.eqn for x in self.frame.callers)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -104,7 +104,7 @@ def analyze(
         outputs: The uses of its outputs. One that is only logged has `Use.NONE`.
         location: What surrounds it.
     """
-    return _Analyzer(frame, inputs, outputs).describe(frame, location, Constants())
+    return _Analyzer(frame, inputs, outputs).describe(frame, location)
 
 
 class _Analyzer:
@@ -136,10 +136,10 @@ class _Analyzer:
         joined = (functools.reduce(operator.or_, uses, Use.NONE) for uses in each)
         return next(filter(None, joined), Use.NONE)
 
-    def describe(self, frame: Frame, location: Location, constants: Constants) -> Analysis:
+    def describe(self, frame: Frame, location: Location) -> Analysis:
         result = Analysis(
             frame.jaxpr,
-            constants.with_closure_of(frame.jaxpr),
+            frame.constants,
             lambda value: not self.uses[0].of(frame, [value])[0],
             lambda value: self.provenance.of(frame, [value])[0].kind == Kind.COPY,
         )
@@ -148,16 +148,16 @@ class _Analyzer:
             if node.inside:  # The graph inlines only calls that have nothing to downcast.
                 continue
             if call in self.weights:
-                matmul = self._matmul(call, location.enter(eqn), result.constants)
+                matmul = self._matmul(call, location.enter(eqn))
                 self.matmuls.append(matmul)
                 result.found[node.index] = matmul
             elif node in frame.bodies or node.op == Op.CUSTOM_VJP_TANGENT:
-                result.found[node.index] = self._call(call, location.enter(eqn), result.constants)
+                result.found[node.index] = self._call(call, location.enter(eqn))
             elif matmuls.may_hold_matmul(eqn):
                 result.found[node.index] = Opaque(eqn, location.enter(eqn))
         return result
 
-    def _matmul(self, call: Call, location: Location, constants: Constants) -> Matmul:
+    def _matmul(self, call: Call, location: Location) -> Matmul:
         weights, uses = self.weights[call], self.uses_of(call)
         form = _form(call.node.eqn) if location.in_custom_vjp and not location.backward else None
         known = location.primal_matmuls or ()
@@ -176,7 +176,7 @@ class _Analyzer:
             role = role_of(call, weights, uses, self.attention)
             is_layer = role in (Role.WEIGHT, Role.HEAD, Role.PROJECTION, Role.ROUTER)
             pairs = zip(call.node.inputs, operands, strict=False)
-            if is_layer and any(is_operator(*pair, constants) for pair in pairs):
+            if is_layer and any(is_operator(*pair, call.frame.constants) for pair in pairs):
                 role = Role.FIXED_OPERATOR
         uses |= self.uses_by_form.get(form, Use.NONE)
         if repeated and (original := repeated[0].original):
@@ -204,7 +204,7 @@ class _Analyzer:
             return next((role for role in Role if role.is_unsafe and role in roles), Role.GRADIENT)
         return Role.GRADIENT
 
-    def _call(self, call: Call, location: Location, constants: Constants) -> CallSite:
+    def _call(self, call: Call, location: Location) -> CallSite:
         frame, node = call
         is_differentiated = location.is_differentiated and node.op not in (*CUSTOM_RULES, Op.WHILE)
         if node.op == Op.CUSTOM_VJP and not location.in_custom_vjp:
@@ -220,10 +220,7 @@ class _Analyzer:
             is_differentiated=is_differentiated,
         )
         first = len(self.matmuls)
-        bodies = tuple(
-            self.describe(inner, location, constants.inside(frame.graph, node.eqn, body))
-            for inner, body in zip(frame.bodies.get(node, ()), calls.bodies(node.eqn), strict=True)
-        )
+        bodies = tuple(self.describe(body, location) for body in frame.bodies.get(node, ()))
         # A user's rule may hold matmuls even if the function has none.
         if not calls.has_user_rule(node.eqn) or location.in_inner_autocast:
             return CallSite(bodies, None)

@@ -12,28 +12,24 @@ import jax.numpy as jnp
 
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Facts, Flow, Frame
-from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.graph import Node
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.names import Op
 
 
 def find_loop_controls(frame: Frame) -> Facts[bool]:
     """Marks the values from which floating arithmetic leads to a loop's comparison."""
-    flow, outputs = Flow(False, operator.or_, _transfer), [False] * len(frame.graph.outputs)
-    if not (tests := _conditions(frame, in_loop=False)):
+    flow = Flow(False, operator.or_, _transfer)
+    # The conditions of the while loops, and those of the branches inside any loop.
+    tests = [
+        test
+        for call in frame.calls()
+        if (test := dataflow.condition(*call))
+        if any(node.op in (Op.WHILE, Op.SCAN) for _, node in (call, *call.frame.callers))
+    ]
+    if not tests:
         return Facts(flow, is_backward=True)
-    return dataflow.backward(flow, frame, outputs, dict.fromkeys(tests, True))
-
-
-def _conditions(frame: Frame, in_loop: bool) -> list[tuple[Frame, Value]]:
-    """Returns the conditions of the while loops, and those of the branches inside any loop."""
-    found = []
-    for node, bodies in frame.bodies.items():
-        if (in_loop or node.op == Op.WHILE) and (test := dataflow.condition(frame, node)):
-            found.append(test)
-        for body in bodies:
-            found += _conditions(body, in_loop or node.op in (Op.WHILE, Op.SCAN))
-    return found
+    return dataflow.backward(flow, frame, others=dict.fromkeys(tests, True))
 
 
 def _transfer(_: Frame, node: Node, results: list[bool]) -> list[bool]:

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jmp_scaling._base.tree import PyTree, is_inexact_array, path_name, split
-from jmp_scaling._graph.constants import Constants
 from jmp_scaling._graph.dataflow import Facts, Flow, Frame, forward
-from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.graph import Node, Value, walk
 from jmp_scaling._jax import calls, sources, traits
 from jmp_scaling._jax.names import MATMULS, Op, op
 from jmp_scaling._jax.trace import trace
@@ -143,31 +142,21 @@ def _degrees_of_result(node: Node, operands: list[_Degrees]) -> _Degrees:
     return every if all(values) else every and _Degrees({_FACTOR_ONLY})
 
 
-def _frames(frame: Frame, outer: Constants) -> Iterator[tuple[Frame, Constants]]:
-    """Yields a frame and its bodies at any depth, each with the constants that it can see."""
-    constants = outer.with_closure_of(frame.jaxpr)
-    yield frame, constants
-    for node, bodies in frame.bodies.items():
-        for inner, body in zip(bodies, calls.bodies(node.eqn), strict=True):
-            yield from _frames(inner, constants.inside(frame.graph, node.eqn, body))
-
-
 def _constant_terms(root: Frame) -> Iterator[tuple[tuple[Frame, Value], _Degrees]]:
     """Yields the literals and constants that are not zero, with their degrees."""
-    for frame, constants in _frames(root, Constants()):
+    for frame in walk([root], lambda x: itertools.chain(*x.bodies.values())):
         inputs, operands = set(frame.inputs), (x for node in frame.graph.nodes for x in node.inputs)
         for value in (*operands, *frame.graph.outputs):
             if not value.maker and value not in inputs:
-                number = constants.number(value) if value.is_float else None
+                number = frame.constants.number(value) if value.is_float else None
                 if number != 0:
                     yield (frame, value), _Degrees({0 if _counts(number) else _FACTOR_ONLY})
 
 
 def _thresholds(root: Frame, facts: Facts[_Degrees]) -> Iterator[tuple[Node, float]]:
     """Yields each node that compares a value of known degree with a constant, and the constant."""
-    for frame, constants in _frames(root, Constants()):
-        for node in (x for x in frame.graph.nodes if x.op in _COMPARISONS):
-            if any(d - _UNSCALED and _UNKNOWN not in d for d in facts.of(frame, node.inputs)):
-                for limit in filter(None, map(constants.number, node.inputs)):
-                    if _counts(limit):
-                        yield node, limit
+    for frame, node in root.primitives():
+        degrees = facts.of(frame, node.inputs) if node.op in _COMPARISONS else ()
+        if any(d - _UNSCALED and _UNKNOWN not in d for d in degrees):
+            limits = filter(None, map(frame.constants.number, node.inputs))
+            yield from ((node, limit) for limit in limits if _counts(limit))

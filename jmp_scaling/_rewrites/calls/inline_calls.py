@@ -12,7 +12,7 @@ Gain: that of every rewrite that the call's boundary would have cut. XLA inlines
 
 import collections
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jax import Array
 
@@ -30,7 +30,7 @@ from jmp_scaling._jax.versions import is_hijax_call, opened
 def with_calls_inlined(jaxpr: Jaxpr) -> Jaxpr:
     """Returns an equivalent jaxpr, or `jaxpr` itself if it has no call to inline."""
     root = Frame(jaxpr)
-    found = list(_jit_calls(root))
+    found = list(filter(_can_inline, root.calls()))
     if not found:
         return jaxpr
     counts = collections.Counter(_body_of(call) for call in found)
@@ -49,13 +49,9 @@ def with_calls_inlined(jaxpr: Jaxpr) -> Jaxpr:
     return _rewritten(jaxpr, inlined, {})
 
 
-def _jit_calls(frame: Frame) -> Iterator[Call]:
-    """Yields the calls that could be inlined, at any depth."""
-    for node, bodies in frame.bodies.items():
-        if _is_entered(node.eqn):
-            if node.op == Op.JIT and not calls.has_own_shardings(node.eqn):
-                yield Call(frame, node)
-            yield from (call for body in bodies for call in _jit_calls(body))
+def _can_inline(call: Call) -> bool:
+    is_plain_jit = call.node.op == Op.JIT and not calls.has_own_shardings(call.node.eqn)
+    return is_plain_jit and all(_is_entered(node.eqn) for _, node in (call, *call.frame.callers))
 
 
 def _is_entered(eqn: Eqn) -> bool:

@@ -24,8 +24,8 @@ from jmp_scaling._train.splitting import batch_norms
 from jmp_scaling._train.splitting.loss_tail import degree_of_loss, is_affine
 from jmp_scaling._train.splitting.row_rules import combiner
 from jmp_scaling._train.splitting.rows import RowFlow
-from jmp_scaling._train.splitting.taps import Operand, Tap, call_of, within_reach
-from jmp_scaling._train.splitting.two_sizes import TwoSizes
+from jmp_scaling._train.splitting.taps import Operand, Tap, call_of, can_tap, scan_lengths
+from jmp_scaling._train.splitting.two_sizes import JoinsRows, TwoSizes
 
 
 class BatchSums(NamedTuple):
@@ -153,10 +153,10 @@ class _Analysis:
 
     def result(self) -> BatchSums:
         traces, sums = self.traces, []
-        needs = {x: self._need(x.frame, x.node.outputs) for x in _in_order(traces.whole)}
+        needs = {x: self._need(x.frame, x.node.outputs) for x in traces.whole.calls()}
         for call, need in needs.items():
             if need and call in self.flow.obstacles:
-                raise traces.error(call, self.flow.obstacles[call])
+                raise JoinsRows(call, self.flow.obstacles[call])
         for call, need in needs.items():
             if need:
                 self._hand_constants(call)
@@ -168,14 +168,13 @@ class _Analysis:
         if not counts and not self.handed:
             if (degree := degree_of_loss(traces, terms) or 0) in (0, 1):
                 return BatchSums([], terms, {}, degree)
-        reachable = within_reach(traces.whole) | within_reach(traces.part)
         for call in (*sums, *map(call_of, self.handed)):
             twin = traces.in_part.get(call)
-            if not twin or traces.scan_lengths(call) != traces.scan_lengths(twin):
-                raise traces.error(call, "needs the whole batch, whose trace differs there")
-            if not reachable.issuperset([call.frame, twin.frame]):
+            if not twin or scan_lengths(call) != scan_lengths(twin):
+                raise JoinsRows(call, "needs the whole batch, whose trace differs there")
+            if not (can_tap(call) and can_tap(twin)):
                 where = "a branch, a while loop, a shard_map or a custom derivative rule"
-                raise traces.error(call, f"needs the whole batch, and is inside {where}")
+                raise JoinsRows(call, f"needs the whole batch, and is inside {where}")
         return BatchSums(counts, terms, self.handed, None)
 
     def _hand_constants(self, call: Call) -> None:
@@ -185,34 +184,36 @@ class _Analysis:
             need = self._need(frame, [x])
             if not x.maker and self.traces.constants.get((frame, x)) and Need.SLICE in need:
                 if not twin or twin.node.inputs[position].shape != x.shape or Need.OWN in need:
-                    raise self.traces.error(call, "reads a constant of the batch's size")
+                    raise JoinsRows(call, "reads a constant of the batch's size")
                 self.handed[Operand(call, position)] = frozenset()
 
     def _check(self, call: Call, need: Need) -> None:
         """Raises if slices could not give the loss what it needs from a node."""
-        (frame, node), error, is_handed = call, self.traces.error, call in self.handed
+        (frame, node), is_handed = call, call in self.handed
         terms = self.of_model & self._reads(frame, node.outputs[0])
         is_for_rows = Need.SLICE in need or not terms.isdisjoint(self.statistics)
         if is_for_rows and node not in frame.bodies and (others := terms - self.statistics):
             term = min(others, key=lambda x: x.node.position)
-            raise error(term, "reduces the model's results over the batch, and each row reads that")
+            raise JoinsRows(
+                term, "reduces the model's results over the batch, and each row reads that"
+            )
         if call in self.partial:
-            raise error(call, "reads only some rows of the batch")
+            raise JoinsRows(call, "reads only some rows of the batch")
         if call in self.flow.sums:
             if Need.SLICE in need and not is_handed and call not in self.statistics:
-                raise error(call, "reduces over the batch, and each row reads that")
+                raise JoinsRows(call, "reduces over the batch, and each row reads that")
             if Need.TAIL in need and terms and combiner(node) != "sum":
-                raise error(call, "compares the model's results for different rows")
+                raise JoinsRows(call, "compares the model's results for different rows")
         elif Need.TAIL in need:
             self._check_affine(call)
         if is_handed and Need.OWN in need:
-            raise error(call, "is read both by a batch norm and by the loss")
+            raise JoinsRows(call, "is read both by a batch norm and by the loss")
         ranks = [x for x in node.outputs if (frame, x) in self.flow.indices.ranks]
         if Need.SLICE in self._need(frame, ranks):
-            raise error(call, "ranks the rows of the batch")
+            raise JoinsRows(call, "ranks the rows of the batch")
         if node.op == Op.RAGGED_DOT and (frame, node.outputs[0]) in self.flow.rows:
             if not _sums(self._reads(frame, node.inputs[2])):
-                raise error(call, "has group sizes that are not counted from the batch")
+                raise JoinsRows(call, "has group sizes that are not counted from the batch")
 
     def _check_affine(self, call: Call) -> None:
         frame, node = call
@@ -223,18 +224,8 @@ class _Analysis:
             if Need.TAIL in self._need(frame, [x])
         ]
         if operands and not is_affine(node, operands):
-            raise self.traces.error(call, "is a nonlinear function of a sum over the batch")
+            raise JoinsRows(call, "is a nonlinear function of a sum over the batch")
 
 
 def _sums(reads: _Reads) -> frozenset[Call]:
     return frozenset(x for x in reads if isinstance(x, Call))
-
-
-def _in_order(frame: Frame) -> list[Call]:
-    """Returns the nodes at any depth. A call comes after the nodes of its bodies."""
-    found = []
-    for node in frame.graph.nodes:
-        for body in frame.bodies.get(node, ()):
-            found += _in_order(body)
-        found.append(Call(frame, node))
-    return found

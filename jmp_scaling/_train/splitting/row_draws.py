@@ -10,8 +10,8 @@ from jmp_scaling._base.axes import Axes
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Call
 from jmp_scaling._jax import traits
-from jmp_scaling._train.splitting.taps import find_needed, within_reach
-from jmp_scaling._train.splitting.two_sizes import TwoSizes
+from jmp_scaling._train.splitting.taps import can_tap, find_needed
+from jmp_scaling._train.splitting.two_sizes import JoinsRows, TwoSizes
 
 
 def shared_draws(traces: TwoSizes, is_fresh: Sequence[bool] | None, axes: Axes) -> list[Call]:
@@ -33,14 +33,14 @@ def shared_draws(traces: TwoSizes, is_fresh: Sequence[bool] | None, axes: Axes) 
     if not draws:
         return []
     needed = find_needed(whole, [i == 0 for i in range(len(whole.graph.outputs))], (), ())
-    fresh, reachable = dataflow.reached(part, is_fresh or ()), within_reach(part)
+    fresh = dataflow.reached(part, is_fresh or ())
     for call, twin in draws:
         key = twin.node.inputs[0]
         is_new = is_fresh is None or fresh.of(twin.frame, [key])[0]
         is_shared = not is_new or not key.aval.manual_axis_type.varying.issuperset(axes)
         if is_shared and needed.of(call.frame, call.node.outputs)[0]:
-            if twin.frame not in reachable:
+            if not can_tap(twin):
                 where = "a branch, a while loop or a custom derivative rule"
-                raise traces.error(call, f"would draw the same numbers for each part, in {where}")
+                raise JoinsRows(call, f"would draw the same numbers for each part, in {where}")
             found.append(twin)
     return found

@@ -49,15 +49,11 @@ class Indices:
 
     Attributes:
         arrays: The values of the constants.
-        aliases: For an input of a body, the operand that it always equals.
         own: The operands that a slice must compute for itself, because they hold its positions.
         ranks: The results of a sort that are positions, and so are only fit to serve as indices.
     """
 
     arrays: Mapping[Value, object]
-    aliases: dict[tuple[Frame, Value], tuple[Frame, Value]] = dataclasses.field(
-        default_factory=dict
-    )
     own: dict[Call, set[int]] = dataclasses.field(default_factory=dict)
     ranks: set[tuple[Frame, Value]] = dataclasses.field(default_factory=set)
     _known: dict[tuple[Frame, Value], np.ndarray | None] = dataclasses.field(default_factory=dict)
@@ -89,8 +85,8 @@ class Indices:
 
     def numbers(self, frame: Frame, value: Value) -> np.ndarray | None:
         """Returns a value that depends on no data. In a table of indices, data columns are NaN."""
-        while (frame, value) in self.aliases:
-            frame, value = self.aliases[frame, value]
+        while value in frame.aliases:
+            frame, value = frame.callers[0].frame, frame.aliases[value]
         if (frame, value) not in self._known:
             is_static = not value.is_float and all(isinstance(n, int) for n in value.shape)
             self._known[frame, value] = self._compute(frame, value) if is_static else None

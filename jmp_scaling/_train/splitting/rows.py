@@ -133,12 +133,7 @@ class RowFlow:
         frame, node = call
         bodies, shapes = frame.bodies[node], _shapes(node.outputs)
         count = calls.fixed_operands(node.eqn)
-        arguments = []
-        for inner, body in zip(bodies, calls.bodies(node.eqn), strict=True):
-            arguments.append(body.positions)
-            for value, position in zip(inner.inputs, body.positions, strict=True):
-                if position < count and value.shape == node.inputs[position].shape:
-                    self.indices.aliases[inner, value] = frame, node.inputs[position]
+        arguments = [body.positions for body in calls.bodies(node.eqn)]
 
         def run(index: int, given: Sequence[Fact]) -> list[Fact]:
             return self._run(bodies[index], [given[i] for i in arguments[index]])

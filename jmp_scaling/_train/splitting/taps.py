@@ -66,10 +66,14 @@ def find_needed(
     return dataflow.backward(Flow(False, operator.or_, transfer, True), frame, outputs)
 
 
-def within_reach(frame: Frame) -> set[Frame]:
-    """Returns the frames whose nodes `run_tapped` can read and replace."""
-    bodies = (body for node, (body, *_) in frame.bodies.items() if node.op in _OPENED)
-    return {frame}.union(*map(within_reach, bodies))
+def can_tap(call: Call) -> bool:
+    """Whether `run_tapped` can read and replace a node."""
+    return all(caller.node.op in _OPENED for caller in call.frame.callers)
+
+
+def scan_lengths(call: Call) -> list[int]:
+    """Returns the lengths of the scans that a node is inside."""
+    return [calls.repeats(node.eqn) for _, node in call.frame.callers if node.op == Op.SCAN]
 
 
 def run_tapped(
@@ -155,7 +159,7 @@ class _Evaluation:
         self, frame: Frame, node: Node, args: _Arrays, given: _Results
     ) -> tuple[_Arrays, _Results]:
         (body,) = frame.bodies[node]
-        inner = (i for inside in body.graph.nodes for i in self._marks(body, inside))
+        inner = (i for call in body.calls() for i in self.marks.get(call, {}).values())
         given = {i: given[i] for i in inner if i in given}
         if node.op == Op.SCAN:
             return self._scan(node.eqn, body, args, given)
@@ -183,9 +187,10 @@ class _Evaluation:
 
     def _marks(self, frame: Frame, node: Node) -> list[int]:
         """Returns the numbers of the tapped and given nodes among a node and its bodies."""
-        own = self.marks.get(Call(frame, node), {}).values()
-        inside = ((body, x) for body in frame.bodies.get(node, ()) for x in body.graph.nodes)
-        return [*own, *(number for body, x in inside for number in self._marks(body, x))]
+        inside = (call for body in frame.bodies.get(node, ()) for call in body.calls())
+        return [
+            n for call in (Call(frame, node), *inside) for n in self.marks.get(call, {}).values()
+        ]
 
     def _is_needed(self, frame: Frame, node: Node) -> bool:
         is_read = self.needed is None or any(self.needed.of(frame, node.outputs))

@@ -16,9 +16,8 @@ import numpy as np
 from jmp_scaling._base.tree import is_inexact, is_key
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Value
-from jmp_scaling._jax import calls, sources, traits, versions
+from jmp_scaling._jax import sources, traits, versions
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.types import Eqn
 from jmp_scaling._train.splitting.taps import Operand, Tap, call_of, find_needed
 
 # A value has degree `d` if it is proportional to `rows ** d`. So a sum over the batch has degree 1,
@@ -35,15 +34,10 @@ _OTHER_CODE = "runs only at some sizes of the batch"
 
 
 class JoinsRows(Exception):
-    """The loss of the whole batch cannot be put together from slices.
+    """The whole batch's loss cannot be put together from slices. `reason` says what `call` does."""
 
-    Attributes:
-        eqns: The operation at fault, and then the calls around it.
-        reason: A phrase that has the operation as its subject.
-    """
-
-    def __init__(self, eqns: tuple[Eqn, ...], reason: str) -> None:
-        self.eqns, self.reason = eqns, reason
+    def __init__(self, call: Call, reason: str) -> None:
+        super().__init__(f"{call.node.op!r} at {sources.source_line(*call.eqns)} {reason}")
 
 
 class TwoSizes:
@@ -64,7 +58,6 @@ class TwoSizes:
         self.obstacles: dict[Call, str] = {}
         self.repeated: set[Call] = set()
         self.arrays: dict[Value, object] = {}
-        self._callers: dict[Frame, Call] = {}
         self._groups: dict[Call, Hashable] = {}
         theirs = self._grouped(part)
         self._shared = set(map(id, self.arrays.values()))
@@ -82,20 +75,7 @@ class TwoSizes:
             needed = find_needed(part, is_loss, (), ())
             for call in extra:
                 if any(needed.of(call.frame, call.node.outputs)):
-                    raise self.error(call, _OTHER_CODE)
-
-    def error(self, call: Call, reason: str) -> JoinsRows:
-        around = (caller.node.eqn for caller in self._around(call))
-        return JoinsRows((call.node.eqn, *reversed(call.node.inside), *around), reason)
-
-    def scan_lengths(self, call: Call) -> list[int]:
-        """Returns the lengths of the scans that a node of either trace is inside."""
-        return [calls.repeats(x.node.eqn) for x in self._around(call) if x.node.op == Op.SCAN]
-
-    def _around(self, call: Call) -> Iterator[Call]:
-        while call.frame in self._callers:
-            call = self._callers[call.frame]
-            yield call
+                    raise JoinsRows(call, _OTHER_CODE)
 
     def tap_in_part(self, tap: Tap) -> Tap:
         if isinstance(tap, Operand):
@@ -116,7 +96,6 @@ class TwoSizes:
                 self._groups[call := Call(frame, node)] = key
                 groups[key].append(call)
                 for body in frame.bodies.get(node, ()):
-                    self._callers[body] = call
                     visit(body, line)
 
         visit(root, None)

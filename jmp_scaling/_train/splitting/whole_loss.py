@@ -29,9 +29,7 @@ from jmp_scaling._autocast.quantized import dequantized
 from jmp_scaling._base.axes import Axes, vary
 from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph import dataflow
-from jmp_scaling._jax import sources
 from jmp_scaling._jax.markers import typed_like
-from jmp_scaling._jax.names import op
 from jmp_scaling._jax.trace import Traced, is_input
 from jmp_scaling._train.model_state import always_advances
 from jmp_scaling._train.splitting.batch import Call, Slices
@@ -44,9 +42,10 @@ from jmp_scaling._train.splitting.taps import (
     Salt,
     Tap,
     call_of,
+    can_tap,
     find_needed,
     run_tapped,
-    within_reach,
+    scan_lengths,
 )
 from jmp_scaling._train.splitting.two_sizes import JoinsRows, TwoSizes
 
@@ -114,8 +113,7 @@ def slice_loss(
         whole_loss = _WholeLoss(traces, sums, axes, shared_draws(traces, is_fresh, axes))
         totals, is_empty = whole_loss.count(model, slices, streams)
     except JoinsRows as error:
-        where = f"{op(error.eqns[0])!r} at {sources.source_line(*error.eqns)}"
-        raise refusal(f"{where} {error.reason}") from None
+        raise refusal(str(error)) from None
     share = devices if sums.degree else averaged.share
     if sums.degree is not None and not whole_loss.draws:  # A plain mean or sum needs no rewriting.
         return averaged._replace(share=share)
@@ -209,7 +207,7 @@ class _WholeLoss:
         salt = jnp.asarray(index, jnp.int32)
         if self.axes:  # The trace has the types of a replicated key.
             salt = typed_like(salt * lax.axis_size(self.axes) + lax.axis_index(self.axes), salt)
-        return {Salt(x): jnp.broadcast_to(salt, self.traces.scan_lengths(x)) for x in self.draws}
+        return {Salt(x): jnp.broadcast_to(salt, scan_lengths(x)) for x in self.draws}
 
     def _without_rows(self, inputs: list[jax.Array]) -> list[jax.Array | None]:
         pairs = zip(inputs, self.traces.whole.inputs, strict=True)
@@ -294,7 +292,7 @@ def _first_counts(whole: dataflow.Frame, counts: list[dataflow.Call]) -> list[da
     later = dataflow.reached(whole, [], [(x.frame, x.node.outputs[0]) for x in counts])
     if ready := [x for x in counts if not any(later.of(x.frame, x.node.inputs))]:
         return ready
-    raise JoinsRows((counts[0].node.eqn,), "reads its own result from an earlier iteration")
+    raise JoinsRows(counts[0], "reads its own result from an earlier iteration")
 
 
 def _affected_outputs(
@@ -310,17 +308,12 @@ def _affected_outputs(
     results = [(call.frame, x) for call in map(call_of, handed) for x in call.node.outputs]
     affected = dataflow.reached(part, [], results)
     flags = [False, *affected.of(part, outputs[1:])]
-    needed, reachable = find_needed(part, flags, (), ()), within_reach(part)
+    needed = find_needed(part, flags, (), ())
     shared: list[Tap] = []
     for call in part.primitives():
         frame, node = call
         is_repeated = any(affected.of(frame, node.outputs)) and any(needed.of(frame, node.outputs))
-        if (
-            is_repeated
-            and frame in reachable
-            and not traces.scan_lengths(call)
-            and call not in handed
-        ):
+        if is_repeated and can_tap(call) and not scan_lengths(call) and call not in handed:
             for position, x in enumerate(node.inputs):
                 if x.maker and not affected.of(frame, [x])[0]:
                     shared.append(Operand(call, position))
