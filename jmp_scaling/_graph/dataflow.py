@@ -4,7 +4,7 @@ An analysis gives each value a *fact*, such as "this reaches a softmax". It says
 cross one primitive, and how two facts combine. This engine carries them into and out of bodies, and
 repeats a loop's body until they stop changing. This finds what depends on the first input:
 
-    tainted = Flow(False, operator.or_, lambda frame, node, xs: [any(xs)] * len(node.outputs))
+    tainted = Flow(False, lambda frame, node, xs: [any(xs)] * len(node.outputs))
     facts = forward(tainted, Frame(jaxpr), [True, False, False])
 """
 
@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from jmp_scaling._graph.constants import Constants, is_concrete
 from jmp_scaling._graph.graph import Node, Value, graph_of
@@ -95,17 +95,17 @@ class Flow(Generic[Fact]):
 
     Attributes:
         empty: The fact of a value about which nothing is known yet.
-        join: Combines two facts. It must be able to grow a fact only a finite number of times.
         transfer: Going forward, maps the facts of a primitive's operands to those of its results.
             Going backward, the reverse.
+        join: Combines two facts. It must be able to grow a fact only a finite number of times.
         predicate: Going backward, the fact for the condition of a branch or a loop whose results
             have any fact.
         through_conditions: Whether facts also pass between that condition and those results.
     """
 
     empty: Fact
-    join: Callable[[Fact, Fact], Fact]
     transfer: Callable[[Frame, Node, list[Fact]], Sequence[Fact]]
+    join: Callable[[Fact, Fact], Fact] = operator.or_
     predicate: Fact | None = None
     through_conditions: bool = False
 
@@ -125,6 +125,18 @@ class Facts(Generic[Fact]):
         """Returns the facts of some of a frame's values."""
         known = self._known[frame]
         return [known.get(value, self._flow.empty) for value in values]
+
+    def joined(self, frame: Frame, values: Iterable[Value]) -> Fact:
+        """Returns the fact of some values together."""
+        return functools.reduce(self._flow.join, self.of(frame, values), self._flow.empty)
+
+    def _run(
+        self, frame: Frame, ends: Iterable[tuple[Value, Fact]], others: Mapping[_Slot, Fact]
+    ) -> Self:
+        for (owner, value), fact in (*others.items(), *(((frame, x), y) for x, y in ends)):
+            self._add(owner, [value], [fact])
+        self._visit(frame)
+        return self
 
     def _add(self, frame: Frame, values: Iterable[Value], facts: Iterable[Fact]) -> bool:
         """Joins new facts into the known ones, and returns whether any changed."""
@@ -149,10 +161,7 @@ class Facts(Generic[Fact]):
             exits += [(test, (frame, result)) for result in node.outputs]
         self._cross(exits if self._is_backward else entries)
         if self._flow.predicate is not None and (test := condition(frame, node)):
-            results = functools.reduce(
-                self._flow.join, self.of(frame, node.outputs), self._flow.empty
-            )
-            if results != self._flow.empty:
+            if self.joined(frame, node.outputs) != self._flow.empty:
                 self._add(test[0], [test[1]], [self._flow.predicate])
         changed = True
         while changed:
@@ -171,33 +180,19 @@ class Facts(Generic[Fact]):
 
 
 def forward(
-    flow: Flow[Fact],
-    frame: Frame,
-    inputs: Sequence[Fact] = (),
-    constants: Mapping[_Slot, Fact] | None = None,
+    flow: Flow[Fact], frame: Frame, inputs: Sequence[Fact] = (), others: Mapping[_Slot, Fact] = {}
 ) -> Facts[Fact]:
-    """Runs an analysis from facts about the graph's last `len(inputs)` inputs, and `constants`."""
-    facts = Facts(flow, is_backward=False)
-    for (owner, value), fact in (constants or {}).items():
-        facts._add(owner, [value], [fact])
-    facts._add(frame, frame.graph.inputs[len(frame.graph.inputs) - len(inputs) :], inputs)
-    facts._visit(frame)
-    return facts
+    """Runs an analysis from facts about the graph's last inputs, and about any `others`."""
+    last = zip(frame.graph.inputs[::-1], inputs[::-1], strict=False)
+    return Facts(flow, is_backward=False)._run(frame, last, others)
 
 
 def backward(
-    flow: Flow[Fact],
-    frame: Frame,
-    outputs: Sequence[Fact],
-    others: Mapping[_Slot, Fact] | None = None,
+    flow: Flow[Fact], frame: Frame, outputs: Sequence[Fact] = (), others: Mapping[_Slot, Fact] = {}
 ) -> Facts[Fact]:
-    """Runs an analysis from facts about the graph's outputs, and about any `others`."""
-    facts = Facts(flow, is_backward=True)
-    for (owner, value), fact in (others or {}).items():
-        facts._add(owner, [value], [fact])
-    facts._add(frame, frame.graph.outputs, outputs)
-    facts._visit(frame)
-    return facts
+    """Runs an analysis from facts about the graph's first outputs, and about any `others`."""
+    first = zip(frame.graph.outputs, outputs, strict=False)
+    return Facts(flow, is_backward=True)._run(frame, first, others)
 
 
 def reached(frame: Frame, inputs: Sequence[bool], sources: Iterable[_Slot] = ()) -> Facts[bool]:
@@ -206,7 +201,7 @@ def reached(frame: Frame, inputs: Sequence[bool], sources: Iterable[_Slot] = ())
     def transfer(_: Frame, node: Node, operands: list[bool]) -> list[bool]:
         return [any(operands)] * len(node.outputs)
 
-    flow = Flow(False, operator.or_, transfer, through_conditions=True)
+    flow = Flow(False, transfer, through_conditions=True)
     return forward(flow, frame, inputs, dict.fromkeys(sources, True))
 
 

@@ -82,7 +82,7 @@ def find_uses(
         use |= Use.MATMUL if matmuls.may_hold_matmul(node.eqn) else _USE_BY_OP.get(node.op, use)
         return [use] * len(node.inputs)
 
-    return dataflow.backward(Flow(Use.NONE, operator.or_, transfer, Use.OUTPUT), frame, outputs)
+    return dataflow.backward(Flow(Use.NONE, transfer, predicate=Use.OUTPUT), frame, outputs)
 
 
 def uses_of_inputs(jaxpr: Jaxpr) -> list[Use]:
@@ -108,7 +108,5 @@ def is_read_as_data(jaxpr: Jaxpr) -> list[bool]:
         return [is_key] * len(node.inputs)
 
     frame = Frame(jaxpr)
-    flow = Flow(False, operator.or_, transfer)
-    facts = dataflow.backward(flow, frame, [False] * len(frame.graph.outputs))
-    keys = facts.of(frame, frame.inputs)
+    keys = dataflow.backward(Flow(False, transfer), frame).of(frame, frame.inputs)
     return [bool(x.users or x.is_output) and not k for x, k in zip(frame.inputs, keys, strict=True)]

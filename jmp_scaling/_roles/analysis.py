@@ -8,7 +8,6 @@ linear recurrence (`recurrence`). It then describes each jaxpr in the function w
 import collections
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -132,9 +131,8 @@ class _Analyzer:
         return tuple(self.provenance.of(call.frame, call.node.inputs))
 
     def uses_of(self, call: Call) -> Use:
-        each = (uses.of(call.frame, call.node.outputs) for uses in self.uses)
-        joined = (functools.reduce(operator.or_, uses, Use.NONE) for uses in each)
-        return next(filter(None, joined), Use.NONE)
+        each = (uses.joined(call.frame, call.node.outputs) for uses in self.uses)
+        return next(filter(None, each), Use.NONE)
 
     def describe(self, frame: Frame, location: Location) -> Analysis:
         result = Analysis(

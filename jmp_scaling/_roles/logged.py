@@ -3,8 +3,6 @@
 Returning a statistic, such as the median of a layer's output, must not change how that layer runs.
 """
 
-import operator
-
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._graph import dataflow
 from jmp_scaling._graph.dataflow import Flow, Frame
@@ -24,7 +22,7 @@ def main_outputs(frame: Frame, result: PyTree) -> list[bool]:
     outputs = frame.graph.outputs
     if len(outputs) < 2 or all(x.shape for x in outputs):
         return [True] * len(outputs)
-    flow = Flow(False, operator.or_, _has_gradient)
+    flow = Flow(False, _has_gradient)
     facts = dataflow.forward(flow, frame, [x.is_inexact for x in frame.graph.inputs])
     has_gradient = dict(zip(outputs, facts.of(frame, outputs), strict=True))
     while isinstance(result, tuple | list) and result:

@@ -6,8 +6,6 @@ runs far longer, and the gradient through its choices is wrong. A sampling loop 
 decides there is a token, and the path from the matmuls goes through an integer.
 """
 
-import operator
-
 import jax.numpy as jnp
 
 from jmp_scaling._graph import dataflow
@@ -19,7 +17,7 @@ from jmp_scaling._jax.names import Op
 
 def find_loop_controls(frame: Frame) -> Facts[bool]:
     """Marks the values from which floating arithmetic leads to a loop's comparison."""
-    flow = Flow(False, operator.or_, _transfer)
+    flow = Flow(False, _transfer)
     # The conditions of the while loops, and those of the branches inside any loop.
     tests = [
         test

@@ -100,7 +100,7 @@ class Provenance(NamedTuple):
 
 def find_provenance(frame: Frame, inputs: Sequence[Provenance]) -> Facts[Provenance]:
     """Finds the provenance of every value, from that of the jaxpr's constants and inputs."""
-    return dataflow.forward(Flow(Provenance(), Provenance.join, _transfer), frame, inputs)
+    return dataflow.forward(Flow(Provenance(), _transfer, Provenance.join), frame, inputs)
 
 
 def weight_operands(node: Node, lhs: Provenance, rhs: Provenance) -> tuple[int, ...]:

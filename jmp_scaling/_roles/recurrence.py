@@ -47,7 +47,7 @@ def find_recurrences(frame: Frame, weight_of: Mapping[Call, Hashable]) -> Recurr
         own = same_weight[weight_of[call]] if (call := Call(frame, node)) in bit else 0
         return [_union(operands) | own] * len(node.outputs)
 
-    upstream = dataflow.forward(Flow(0, operator.or_, upstream_of), frame)
+    upstream = dataflow.forward(Flow(0, upstream_of), frame)
 
     def linear_in(frame: Frame, node: Node, operands: list[int]) -> list[int]:
         """Transfers the matmuls whose results reach a value through linear operations alone."""
@@ -60,7 +60,7 @@ def find_recurrences(frame: Frame, weight_of: Mapping[Call, Hashable]) -> Recurr
             found = operands[0] & ~right | (0 if node.op == Op.DIVIDE else operands[1] & ~left)
         return [found | bit.get(Call(frame, node), 0)] * len(node.outputs)
 
-    linear = dataflow.forward(Flow(0, operator.or_, linear_in), frame)
+    linear = dataflow.forward(Flow(0, linear_in), frame)
     looped, in_long_chains = set(), 0
     at_step = [0] * MOST_HARMLESS_STEPS  # The matmuls with at least this many before them.
     for call, weight in weight_of.items():

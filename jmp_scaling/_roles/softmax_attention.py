@@ -60,10 +60,10 @@ def find_attention(
     frame: Frame, weights: Mapping[Call, tuple[int, ...]], provenance: Facts[Provenance]
 ) -> AttentionMatmuls:
     """Finds the parts of every attention. `weights` has each matmul's weight operands."""
-    facts = dataflow.forward(Flow(_Sources(), _Sources.join, _transfer), frame)
+    facts = dataflow.forward(Flow(_Sources(), _transfer, _Sources.join), frame)
 
     def sources_of(call: Call) -> _Sources:
-        return functools.reduce(_Sources.join, facts.of(call.frame, call.node.inputs), _Sources())
+        return facts.joined(call.frame, call.node.inputs)
 
     primitives = list(frame.primitives())
     sums = (call for call in primitives if call.node.op == Op.REDUCE_SUM)

@@ -65,7 +65,7 @@ def check_backward_rules(
     frame = Frame(jax.make_jaxpr(jax.grad(scaled))(weights, jnp.ones(())))
     starts = dict(_constant_terms(frame))
     inputs = [_Degrees({0})] * len(weights) + [_Degrees({1})]
-    facts = forward(Flow(_Degrees(), operator.or_, _degrees), frame, inputs, starts)
+    facts = forward(Flow(_Degrees(), _degrees), frame, inputs, starts)
     for node, limit in () if may_clip else _thresholds(frame, facts):
         raise ValueError(
             f"A custom backward rule ({sources.source_line(node.eqn, *node.inside[::-1])}) "

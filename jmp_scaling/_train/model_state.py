@@ -1,6 +1,5 @@
 """Checking and restoring the state that a model updates itself, such as BatchNorm's statistics."""
 
-import operator
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -65,7 +64,7 @@ def check_no_narrow_sums(advance: Callable[[PyTree], PyTree], state: PyTree) -> 
         return
     frame = Frame(jax.make_jaxpr(lambda xs: split(advance(rebuild(xs)), is_narrow)[0])(narrow))
     starts = [frozenset({(i, False)}) for i in range(len(narrow))]
-    facts = forward(Flow(_Terms(), operator.or_, _follow_terms), frame, starts)
+    facts = forward(Flow(_Terms(), _follow_terms), frame, starts)
     paths = [path for path, x in jax.tree.leaves_with_path(state) if is_narrow(x)]
     for i, terms in enumerate(facts.of(frame, frame.graph.outputs)):
         if (i, True) in terms:

@@ -11,7 +11,6 @@ Gain: that of every rewrite that the call's boundary would have cut. XLA inlines
 """
 
 import collections
-import operator
 from collections.abc import Sequence
 
 from jax import Array
@@ -35,7 +34,7 @@ def with_calls_inlined(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
     counts = collections.Counter(_body_of(call) for call in found)
     uses = find_uses(root, [Use.OUTPUT] * len(root.graph.outputs), {})
-    after_exp = dataflow.forward(Flow(False, operator.or_, _follows_exp), root)
+    after_exp = dataflow.forward(Flow(False, _follows_exp), root)
 
     def is_shared_layer(call: Call) -> bool:
         frame, node = call

@@ -64,7 +64,7 @@ class Origins:
 
     def __init__(self, frame: Frame, inputs: Sequence[Origin]) -> None:
         self._provenance = find_provenance(frame, [x.provenance for x in inputs])
-        flow = Flow(False, operator.or_, _has_even_range)
+        flow = Flow(False, _has_even_range)
         self._even = dataflow.forward(flow, frame, [x.has_even_range for x in inputs])
 
     def of(self, frame: Frame, values: Sequence[Value]) -> list[Origin]:
@@ -122,8 +122,7 @@ def find_needs(
         for node, bodies in frame.bodies.items()
         if node.index in in_backward and not is_in_inner_autocast(node.eqn)
     }
-    flow_back = Flow(Need.NONE, operator.or_, transfer)
-    return dataflow.backward(flow_back, frame, [Need.NONE] * len(frame.graph.outputs))
+    return dataflow.backward(Flow(Need.NONE, transfer), frame)
 
 
 def is_in_inner_autocast(eqn: Eqn) -> bool:

@@ -11,7 +11,6 @@ most of their gradient.
 """
 
 import dataclasses
-import operator
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -59,9 +58,7 @@ class _Table(Deferred):
 def with_casts_after_lookups(jaxpr: Jaxpr, parameters: Iterable[int]) -> Jaxpr:
     """Moves each cast of the inputs at `parameters` past the lookups that follow it."""
     frame = Frame(jaxpr)
-    flow = Flow(False, operator.or_, _reaches_16_bit_lookup)
-    facts = dataflow.backward(flow, frame, [False] * len(frame.graph.outputs))
-    is_table = facts.of(frame, frame.inputs)
+    is_table = dataflow.backward(Flow(False, _reaches_16_bit_lookup), frame).of(frame, frame.inputs)
     tables = {i for i in parameters if is_table[i] and frame.inputs[i].aval.dtype == FLOAT32}
 
     def run(*xs: Array) -> list[Array]:

@@ -10,7 +10,6 @@ Conditions: none. The two are equal for any dot, so a mistake here could only co
 Gain: the update is not lost in rounding the sum, and no gradient has the size of the weight.
 """
 
-import operator
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
@@ -53,7 +52,7 @@ def find_adapters(jaxpr: Jaxpr, inputs: Sequence[Input]) -> Sites:
                 terms |= {(dot, True) for dot, _ in update if _is_base(base, dot, sources)}
         return [terms] * len(node.outputs)
 
-    facts = dataflow.forward(Flow(_Terms(), operator.or_, transfer), frame)
+    facts = dataflow.forward(Flow(_Terms(), transfer), frame)
     found = set[Call]()
     for user in frame.primitives():
         if matmuls.is_matmul(user.node.eqn) or user.node.op == Op.GATHER:

@@ -44,7 +44,7 @@ def find_statistics(
                 follows = max(follows, _LAYER if matmuls.is_matmul(node.eqn) else _GAIN)
         return [follows] * len(node.inputs)
 
-    following = dataflow.backward(Flow(0, max, transfer), whole, [0] * len(whole.graph.outputs))
+    following = dataflow.backward(Flow(0, transfer, max), whole)
     summands = {
         call: _summands(call, flow)
         for call in candidates

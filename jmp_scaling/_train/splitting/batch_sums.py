@@ -98,9 +98,8 @@ class _Analysis:
         )
         self.handed: dict[Tap, frozenset[Call]] = {}
         self.partial: set[Call] = set()  # The nodes whose rows reach the tail without a sum.
-        outputs = [Need.TAIL] + [Need.NOBODY] * (len(whole.graph.outputs) - 1)
-        flow = Flow(Need.NOBODY, operator.or_, self._needs_of_operands, through_conditions=True)
-        self.needs = dataflow.backward(flow, whole, outputs)
+        flow = Flow(Need.NOBODY, self._needs_of_operands, through_conditions=True)
+        self.needs = dataflow.backward(flow, whole, [Need.TAIL])
 
     def _find_reads(self, is_model: Sequence[bool]) -> Facts[_Reads]:
         """Finds what each value without rows is computed from, by way of other such values."""
@@ -117,7 +116,7 @@ class _Analysis:
 
         inputs = [_Reads([Source.MODEL] if flag else []) for flag in is_model]
         sized = {slot: _Reads([Source.SIZE]) for slot, d in self.traces.constants.items() if d}
-        flow = Flow(_Reads(), operator.or_, transfer, through_conditions=True)
+        flow = Flow(_Reads(), transfer, through_conditions=True)
         return dataflow.forward(flow, self.traces.whole, inputs, sized)
 
     def _reads(self, frame: Frame, value: Value) -> _Reads:
@@ -148,12 +147,9 @@ class _Analysis:
         twin, outputs = self.traces.in_part.get(call), call.node.outputs
         return bool(twin and len(outputs) == 1 and outputs[0].shape == twin.node.outputs[0].shape)
 
-    def _need(self, frame: Frame, values: Sequence[Value]) -> Need:
-        return functools.reduce(operator.or_, self.needs.of(frame, values), Need.NOBODY)
-
     def result(self) -> BatchSums:
         traces, sums = self.traces, []
-        needs = {x: self._need(x.frame, x.node.outputs) for x in traces.whole.calls()}
+        needs = {x: self.needs.joined(x.frame, x.node.outputs) for x in traces.whole.calls()}
         for call, need in needs.items():
             if need and call in self.flow.obstacles:
                 raise JoinsRows(call, self.flow.obstacles[call])
@@ -181,7 +177,7 @@ class _Analysis:
         """Hands the slices a node's constants that depend on the size, as in `e / len(e)`."""
         (frame, node), twin = call, self.traces.in_part.get(call)
         for position, x in enumerate(node.inputs):
-            need = self._need(frame, [x])
+            need = self.needs.joined(frame, [x])
             if not x.maker and self.traces.constants.get((frame, x)) and Need.SLICE in need:
                 if not twin or twin.node.inputs[position].shape != x.shape or Need.OWN in need:
                     raise JoinsRows(call, "reads a constant of the batch's size")
@@ -209,7 +205,7 @@ class _Analysis:
         if is_handed and Need.OWN in need:
             raise JoinsRows(call, "is read both by a batch norm and by the loss")
         ranks = [x for x in node.outputs if (frame, x) in self.flow.indices.ranks]
-        if Need.SLICE in self._need(frame, ranks):
+        if Need.SLICE in self.needs.joined(frame, ranks):
             raise JoinsRows(call, "ranks the rows of the batch")
         if node.op == Op.RAGGED_DOT and (frame, node.outputs[0]) in self.flow.rows:
             if not _sums(self._reads(frame, node.inputs[2])):
@@ -221,7 +217,7 @@ class _Analysis:
             position
             for position, x in enumerate(node.inputs)
             if not self.of_model.isdisjoint(self._reads(frame, x))
-            if Need.TAIL in self._need(frame, [x])
+            if Need.TAIL in self.needs.joined(frame, [x])
         ]
         if operands and not is_affine(node, operands):
             raise JoinsRows(call, "is a nonlinear function of a sum over the batch")

@@ -28,8 +28,7 @@ def axes_with_own_collectives(frame: Frame, is_batch: Sequence[bool]) -> set[Has
         reach = max(results, default=0)
         return [_LAYER if reach and matmuls.is_matmul_like(node.eqn) else reach] * len(node.inputs)
 
-    outputs = [_LOSS] + [0] * (len(frame.graph.outputs) - 1)
-    reach = dataflow.backward(Flow(0, max, transfer, through_conditions=True), frame, outputs)
+    reach = dataflow.backward(Flow(0, transfer, max, through_conditions=True), frame, [_LOSS])
     from_batch, axes = dataflow.reached(frame, is_batch), set[Hashable]()
     for inner, node in frame.primitives():
         if node.op in _COLLECTIVES and any(from_batch.of(inner, node.inputs)):

@@ -49,7 +49,7 @@ def degree_of_loss(traces: TwoSizes, terms: Collection[Call]) -> Degree:
             return [None]
         return [_degree_of_result(node, operands)] * len(node.outputs)
 
-    whole, flow = traces.whole, Flow[Degree](None, join_degrees, transfer, through_conditions=True)
+    whole, flow = traces.whole, Flow[Degree](None, transfer, join_degrees, through_conditions=True)
     degrees = dataflow.forward(flow, whole, [0] * len(whole.inputs), traces.constants)
     return degrees.of(whole, whole.graph.outputs[:1])[0]
 

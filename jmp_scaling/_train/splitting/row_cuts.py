@@ -5,7 +5,6 @@ themselves. `lax.map` and a Python loop cut the batch anywhere too, and then joi
 """
 
 import dataclasses
-import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -48,7 +47,7 @@ class Cuts:
 
         if not self._cuts:
             return []
-        cut = dataflow.forward(Flow(frozenset[int](), operator.or_, transfer), whole)
+        cut = dataflow.forward(Flow(frozenset[int](), transfer), whole)
         return [call for call in sums if any(cut.of(call.frame, call.node.inputs))]
 
 

@@ -32,7 +32,7 @@ def shared_draws(traces: TwoSizes, is_fresh: Sequence[bool] | None, axes: Axes) 
     ]
     if not draws:
         return []
-    needed = find_needed(whole, [i == 0 for i in range(len(whole.graph.outputs))], (), ())
+    needed = find_needed(whole, [True])
     fresh = dataflow.reached(part, is_fresh or ())
     for call, twin in draws:
         key = twin.node.inputs[0]

@@ -7,7 +7,6 @@ axis of iterations.
 import contextlib
 import dataclasses
 import itertools
-import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -52,7 +51,7 @@ def call_of(tap: Tap) -> Call:
 
 
 def find_needed(
-    frame: Frame, outputs: Sequence[bool], given: Collection[Tap], taps: Collection[Tap]
+    frame: Frame, outputs: Sequence[bool], given: Collection[Tap] = (), taps: Collection[Tap] = ()
 ) -> Facts[bool]:
     """Finds the values that some outputs and the `taps` need, if those in `given` are known."""
     given, taps = set(given), set(taps)
@@ -63,7 +62,7 @@ def find_needed(
         operands = (Operand(call, i) for i in range(len(node.inputs)))
         return [x in taps or (runs and x not in given) for x in operands]
 
-    return dataflow.backward(Flow(False, operator.or_, transfer, True), frame, outputs)
+    return dataflow.backward(Flow(False, transfer, predicate=True), frame, outputs)
 
 
 def can_tap(call: Call) -> bool:
@@ -90,7 +89,7 @@ def run_tapped(
         inputs: Its inputs. One that is not needed may be None.
         given: Arrays to use in place of some results and operands.
         taps: What to read. Differentiate the values returned for these, and not the outputs.
-        outputs: Which outputs are needed. Nothing else is then computed. None runs everything.
+        outputs: Which of the first outputs are needed. Nothing else is then computed. None runs everything.
     """
     numbers = {tap: i for i, tap in enumerate([*taps, *given])}
     marks: dict[Call, dict[int | None, int]] = {}
@@ -98,7 +97,7 @@ def run_tapped(
         position = tap.position if isinstance(tap, Operand) else None
         marks.setdefault(call_of(tap), {})[_SALT if isinstance(tap, Salt) else position] = number
     needed = None if outputs is None else find_needed(frame, outputs, given, taps)
-    feeds_tap = find_needed(frame, [False] * len(frame.graph.outputs), given, taps)
+    feeds_tap = find_needed(frame, [], given, taps)
     known = {numbers[tap]: x for tap, x in given.items()}
     results, tapped = _Evaluation(marks, needed, feeds_tap).run(frame, inputs, known)
     return results, [tapped[i] for i in range(len(taps))]

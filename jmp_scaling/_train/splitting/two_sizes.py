@@ -71,8 +71,7 @@ class TwoSizes:
                 self._compare_constants(call, theirs.get(key, []))
         self.obstacles |= dict.fromkeys(_on_other_lines(ours, theirs), _OTHER_CODE)
         if extra := list(_on_other_lines(theirs, ours)):
-            is_loss = [i == 0 for i in range(len(part.graph.outputs))]
-            needed = find_needed(part, is_loss, (), ())
+            needed = find_needed(part, [True])
             for call in extra:
                 if any(needed.of(call.frame, call.node.outputs)):
                     raise JoinsRows(call, _OTHER_CODE)

@@ -194,10 +194,8 @@ class _WholeLoss:
         given = {
             term: _off_zero(term, x * traces.count) for term, x in zip(terms, tapped, strict=False)
         }
-        is_loss = [i == 0 for i in range(len(traces.whole.graph.outputs))]
-        (loss, *_), _ = run_tapped(
-            traces.whole, self._without_rows(inputs), {**totals, **given}, [], is_loss
-        )
+        shared_inputs = self._without_rows(inputs)
+        (loss, *_), _ = run_tapped(traces.whole, shared_inputs, {**totals, **given}, [], [True])
         return [loss, *outputs[1:]]
 
     def _salts(self, index: ArrayLike) -> dict[Tap, jax.Array]:
@@ -221,8 +219,7 @@ class _WholeLoss:
         if not taps:
             return {}
         whole, computed = self.traces.whole, [tap for tap in taps if tap not in totals]
-        no_outputs = [False] * len(whole.graph.outputs)
-        _, values = run_tapped(whole, self._without_rows(inputs), totals, computed, no_outputs)
+        _, values = run_tapped(whole, self._without_rows(inputs), totals, computed, [])
         known = {**totals, **dict(zip(computed, values, strict=True))}
         return {self.traces.tap_in_part(tap): known[tap] for tap in taps}
 
@@ -308,7 +305,7 @@ def _affected_outputs(
     results = [(call.frame, x) for call in map(call_of, handed) for x in call.node.outputs]
     affected = dataflow.reached(part, [], results)
     flags = [False, *affected.of(part, outputs[1:])]
-    needed = find_needed(part, flags, (), ())
+    needed = find_needed(part, flags)
     shared: list[Tap] = []
     for call in part.primitives():
         frame, node = call
@@ -350,6 +347,6 @@ def _random_streams(
     state = [(flag, new) for old, flag, new in zip(*leaves, strict=False) if is_input(old)]
     start = len(split(model.args[0], is_input)[0])
     streams = {start + i: outputs.index(new) for i, (flag, new) in enumerate(state) if flag}
-    needed = find_needed(frame, [i in streams.values() for i in range(len(outputs))], (), ())
+    needed = find_needed(frame, [i in streams.values() for i in range(len(outputs))])
     reads = (i for i, flag in enumerate(needed.of(frame, frame.inputs)) if flag)
     return {} if any(is_model[i] and i not in streams for i in reads) else streams
