@@ -4,6 +4,7 @@ With `check_vma=True`, an array's type records the axes over which the array is 
 means that it may differ from one device to the next. These functions read and change that record.
 """
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
@@ -48,6 +49,11 @@ def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
 def spec_axes(spec: jax.P) -> frozenset[Hashable]:
     """Returns the mesh axes that a `PartitionSpec` names."""
     return frozenset(axis for entry in spec for axis in as_axes(entry))
+
+
+def explicit_shards(aval: jax.core.ShapedArray, axis: int) -> int:
+    """Returns into how many shards an array's type says that one of its axes is split."""
+    return math.prod(aval.sharding.mesh.shape[name] for name in as_axes(aval.sharding.spec[axis]))
 
 
 def sharded_axes(tree: PyTree, axes: Axes, specs: PyTree) -> PyTree:

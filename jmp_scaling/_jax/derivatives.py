@@ -1,6 +1,7 @@
 """Giving a value or a function another derivative than JAX would."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -103,3 +104,12 @@ def with_cotangent_through(
 
     with_rule = with_derivative(lambda x, *_: x, derivative, symbolic_zeros=False)
     return with_rule(x, *fixed)
+
+
+def without_derivative(error: Callable[[], Exception], x: Array) -> Array:
+    """Returns `x`, and raises `error()` if that is differentiated. It is for what is rounded."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise error()
+
+    return with_derivative(lambda x: x, refuse)(x)

@@ -5,7 +5,6 @@ short. These functions preserve explicit shardings, except where a block would s
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jmp_scaling._base.axes import as_axes
+from jmp_scaling._base.axes import explicit_shards
 
 # The signs were drawn at random once. Without them, the Hadamard transform would turn a block of
 # equal values into a single outlier.
@@ -34,12 +33,12 @@ def best_axis(shape: Sequence[int], axes: Sequence[int], length: int) -> int:
 
 def block_max(x: jax.Array, axis: int, length: int) -> jax.Array:
     """Returns the maximum of each block. `x` must not be negative, as the padding is zeros."""
-    return _in_blocks(x, axis, length).max(axis + 1)
+    return in_blocks(x, axis, length).max(axis + 1)
 
 
 def block_maxima(xs: Sequence[jax.Array], axis: int, length: int) -> list[jax.Array]:
     """Returns `block_max` of several arrays in one reduction, which a CPU fuses with its inputs."""
-    blocks, zeros = [_in_blocks(x, axis, length) for x in xs], [np.zeros((), x.dtype) for x in xs]
+    blocks, zeros = [in_blocks(x, axis, length) for x in xs], [np.zeros((), x.dtype) for x in xs]
     return lax.reduce(blocks, zeros, _pairwise_max, [axis + 1])
 
 
@@ -54,7 +53,7 @@ def spread(scale: jax.Array, shape: Sequence[int], length: int) -> jax.Array:
             blocks = jnp.expand_dims(scale, axis + 1)
             wide = (*scale.shape[: axis + 1], length, *scale.shape[axis + 1 :])
             blocks = jnp.broadcast_to(blocks, wide, out_sharding=_sharding(scale, axis + 1))
-            scale = _joined(blocks, axis, size)
+            scale = joined(blocks, axis, size)
     return scale
 
 
@@ -68,26 +67,25 @@ def spread_over(scale: jax.Array, x: jax.Array, length: int) -> jax.Array:
 
 def rotated(x: jax.Array, axis: int) -> jax.Array:
     """Applies an orthonormal Hadamard transform to each block of 16, after padding the axis."""
-    return _joined(_times_matrix(x, axis, _ROTATION), axis)
+    return joined(_times_matrix(x, axis, _ROTATION), axis)
 
 
 def unrotated(x: jax.Array, axis: int, size: int) -> jax.Array:
     """Inverts `rotated`, for an axis whose size before padding was `size`."""
-    return _joined(_times_matrix(x, axis, _ROTATION.T), axis, size)
+    return joined(_times_matrix(x, axis, _ROTATION.T), axis, size)
 
 
 def _times_matrix(x: jax.Array, axis: int, matrix: np.ndarray) -> jax.Array:
-    """Multiplies each block by `matrix`, and returns the blocks as `_in_blocks` does."""
+    """Multiplies each block by `matrix`, and returns the blocks as `in_blocks` does."""
     # A product and a sum fuse with the preceding operations. A matmul would be a separate kernel.
-    blocks = jnp.expand_dims(_in_blocks(x, axis, len(matrix)), axis + 2)
+    blocks = jnp.expand_dims(in_blocks(x, axis, len(matrix)), axis + 2)
     others = tuple(i for i in range(blocks.ndim) if i not in (axis + 1, axis + 2))
     return (blocks * np.expand_dims(matrix, others)).sum(axis + 1)
 
 
-def _in_blocks(x: jax.Array, axis: int, length: int) -> jax.Array:
+def in_blocks(x: jax.Array, axis: int, length: int) -> jax.Array:
     """Pads `axis` with zeros to whole blocks, and reshapes it to two axes, `(blocks, length)`."""
-    size, sharding = x.shape[axis], jax.typeof(x).sharding
-    shards = math.prod(sharding.mesh.shape[name] for name in as_axes(sharding.spec[axis]))
+    size, shards = x.shape[axis], explicit_shards(jax.typeof(x), axis)
     if shards > 1 and size % (length * shards):  # A block would lie on two devices.
         x = _unsharded_along(x, axis)
     padding = [(0, -size % length if i == axis else 0, 0) for i in range(x.ndim)]
@@ -96,16 +94,14 @@ def _in_blocks(x: jax.Array, axis: int, length: int) -> jax.Array:
     return lax.reshape(x, shape, out_sharding=_sharding(x, axis + 1))
 
 
-def _joined(blocks: jax.Array, axis: int, size: int | None = None) -> jax.Array:
-    """Inverts `_in_blocks`. Removes the padding if the axis's original `size` is given."""
+def joined(blocks: jax.Array, axis: int, size: int | None = None) -> jax.Array:
+    """Inverts `in_blocks`. Removes the padding if the axis's original `size` is given."""
     full = blocks.shape[axis] * blocks.shape[axis + 1]
     shape = (*blocks.shape[:axis], full, *blocks.shape[axis + 2 :])
     x = lax.reshape(blocks, shape, out_sharding=_sharding(blocks, axis + 1, drop=True))
-    return (
-        x
-        if size in (None, full)
-        else lax.slice_in_dim(_unsharded_along(x, axis), 0, size, axis=axis)
-    )
+    if size in (None, full):
+        return x
+    return lax.slice_in_dim(_unsharded_along(x, axis), 0, size, axis=axis)
 
 
 def _sharding(x: jax.Array, at: int, drop: bool = False) -> jax.NamedSharding | None:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jmp_scaling._formats.format import (
     largest_of,
 )
 from jmp_scaling._formats.rounding import round_hashed, round_to_e2m1, via_bfloat16
+from jmp_scaling._jax.derivatives import without_derivative
 from jmp_scaling._quantized import blocks
 from jmp_scaling._quantized.restored import check_format
 
@@ -187,20 +188,14 @@ def times_block_scales(values: jax.Array, scales: jax.Array | None, dtype: np.dt
     return values.astype(dtype) * blocks.spread(scales.astype(dtype), values.shape, length)
 
 
-@jax.custom_jvp
 def forbid_derivative(x: jax.Array) -> jax.Array:
-    """Returns `x`, with a clear error in place of the derivative of what is computed from it."""
-    return x
-
-
-@forbid_derivative.defjvp
-def _no_derivative(*args: object) -> NoReturn:
-    # JAX's own rule would round tangents to FP8 with no scale of their own, and lose most of them.
-    raise TypeError(
+    """JAX's rule would round tangents to FP8 with no scale of their own, and lose most of them."""
+    message = (
         "Rounding to 8 or 4 bits has no derivative, so such matmuls have first derivatives only. "
         "For a second one, such as a gradient penalty, put that part under "
         "precision_scope('mixed_bfloat16'). For quantize itself, stop the gradient of its input."
     )
+    return without_derivative(lambda: TypeError(message), x)
 
 
 def dequantize(tree: PyTree) -> PyTree:

@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jmp_scaling._base.axes import as_axes
+from jmp_scaling._base.axes import explicit_shards
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32
+from jmp_scaling._jax.derivatives import without_derivative
+from jmp_scaling._quantized.blocks import in_blocks, joined
 
 _BLOCK = 32
 _SHORTEST_BLOCK = 7
@@ -39,7 +40,7 @@ class Int8Blocks:
         """Returns the form for an array, or None if the axis cannot be divided into blocks."""
         if not isinstance(length := aval.shape[axis], int):
             return None
-        on_device = _length_on_device(aval, axis)
+        on_device = length // explicit_shards(aval, axis)
         block = max(n for n in range(1, _BLOCK + 1) if on_device % n == 0)
         if block < _BLOCK // 2 and on_device == length > 2 * _BLOCK:
             block = _BLOCK  # With padding.
@@ -54,7 +55,9 @@ class Int8Blocks:
             widths = [(0, missing * (axis == self.axis)) for axis in range(x.ndim)]
             x = jnp.pad(x, widths, mode="edge")
         inner = self.axis + 1
-        blocks = _split_axis(_refusing_derivatives(x), self.axis, self.block).astype(FLOAT32)
+        blocks = in_blocks(without_derivative(_second_derivative, x), self.axis, self.block).astype(
+            FLOAT32
+        )
         low = blocks.min(inner, keepdims=True)
         # Not every backend's maximum propagates a NaN.
         high = jnp.where(jnp.isfinite(blocks), blocks, jnp.inf).max(inner, keepdims=True)
@@ -64,13 +67,12 @@ class Int8Blocks:
         offset = jnp.round((high / 2 + low / 2) / scale)
         values = jnp.clip(jnp.round(blocks / scale) - offset, -128, 127).astype(jnp.int8)
         scale = jnp.where(jnp.isfinite(high), scale, jnp.nan)
-        return [_merge_axes(values, self.axis), scale.astype(BFLOAT16), offset.astype(jnp.int16)]
+        return [joined(values, self.axis), scale.astype(BFLOAT16), offset.astype(jnp.int16)]
 
     def unpack(self, parts: Sequence[Array]) -> Array:
         values, scale, offset = (part.astype(FLOAT32) for part in parts)
-        x = _merge_axes((_split_axis(values, self.axis, self.block) + offset) * scale, self.axis)
-        if x.shape != self.aval.shape:
-            x = lax.slice_in_dim(x, 0, self.aval.shape[self.axis], axis=self.axis)
+        blocks = (in_blocks(values, self.axis, self.block) + offset) * scale
+        x = joined(blocks, self.axis, self.aval.shape[self.axis])
         if self.aval.dtype == FLOAT16:  # Rounding up must not overflow.
             x = jnp.clip(x, jnp.finfo(FLOAT16).min, jnp.finfo(FLOAT16).max)
         return x.astype(self.aval.dtype)
@@ -84,56 +86,27 @@ class Bits:
 
     @classmethod
     def fitting(cls, aval: ShapedArray) -> "Bits | None":
-        fits = isinstance(aval.shape[-1], int) and _length_on_device(aval, aval.ndim - 1) % 8 == 0
+        fits = (
+            isinstance(aval.shape[-1], int)
+            and aval.shape[-1] % (8 * explicit_shards(aval, -1)) == 0
+        )
         return cls() if fits else None
 
     def pack(self, x: Array) -> list[Array]:
-        bits = _split_axis(x, x.ndim - 1, 8).astype(jnp.uint8)
+        bits = in_blocks(x, x.ndim - 1, 8).astype(jnp.uint8)
         return [(bits << _positions(bits)).sum(-1, dtype=jnp.uint8)]
 
     def unpack(self, parts: Sequence[Array]) -> Array:
         packed = parts[0][..., None]
-        return _merge_axes((packed >> _positions(packed)) & 1, packed.ndim - 2).astype(bool)
+        return joined((packed >> _positions(packed)) & 1, packed.ndim - 2).astype(bool)
 
 
 def _positions(like: Array) -> Array:
     return lax.broadcasted_iota(jnp.uint8, (*[1] * (like.ndim - 1), 8), like.ndim - 1)
 
 
-def _length_on_device(aval: ShapedArray, axis: int) -> int:
-    """Returns the length of one shard, as far as the type shows the sharding."""
-    length = aval.shape[axis]
-    for name in as_axes(aval.sharding.spec[axis]):
-        length //= aval.sharding.mesh.shape[name]
-    return length
-
-
-def _split_axis(x: Array, axis: int, block: int) -> Array:
-    shape, spec = list(x.shape), list(jax.typeof(x).sharding.spec)
-    shape[axis : axis + 1] = shape[axis] // block, block
-    return _reshape(x, shape, [*spec[: axis + 1], None, *spec[axis + 1 :]])
-
-
-def _merge_axes(x: Array, axis: int) -> Array:
-    shape, spec = list(x.shape), list(jax.typeof(x).sharding.spec)
-    shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
-    return _reshape(x, shape, [*spec[: axis + 1], *spec[axis + 2 :]])
-
-
-def _reshape(x: Array, shape: Sequence[int], spec: Sequence[object]) -> Array:
-    sharding = jax.typeof(x).sharding.update(spec=jax.P(*spec)) if any(spec) else None
-    return lax.reshape(x, shape, out_sharding=sharding)
-
-
-@jax.custom_jvp
-def _refusing_derivatives(x: Array) -> Array:
-    """Returns `x`. The derivative of rounding is zero, so a second derivative would be wrong."""
-    return x
-
-
-@_refusing_derivatives.defjvp
-def _refuse(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    raise ValueError(
+def _second_derivative() -> ValueError:
+    return ValueError(
         "saved_activations='int8' rounds the values that the gradient is computed from, so that "
         "gradient cannot be differentiated again. For a second derivative, leave the option out, "
         "or take the inner gradient inside the function that has the option."

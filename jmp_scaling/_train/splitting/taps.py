@@ -89,7 +89,7 @@ def run_tapped(
         inputs: Its inputs. One that is not needed may be None.
         given: Arrays to use in place of some results and operands.
         taps: What to read. Differentiate the values returned for these, and not the outputs.
-        outputs: Which of the first outputs are needed. Nothing else is then computed. None runs everything.
+        outputs: Which of the first outputs to compute, with what they need. None runs everything.
     """
     numbers = {tap: i for i, tap in enumerate([*taps, *given])}
     marks: dict[Call, dict[int | None, int]] = {}
