@@ -79,7 +79,7 @@ def contract(
     axes: DotAxes,
     *arrays: Array,
     precision: lax.PrecisionLike = lax.Precision.DEFAULT,
-    dtype: DTypeLike = jnp.bfloat16,
+    dtype: DTypeLike | None = jnp.bfloat16,
 ) -> Array:
     """Returns the dot of two operands, which is ragged if a third array gives the group sizes.
 

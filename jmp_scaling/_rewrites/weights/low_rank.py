@@ -7,7 +7,7 @@ weight. The classes here are `Deferred`, so the model may receive the sum in any
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,13 @@ from jmp_scaling._graph.deferred import Deferred, Value, as_array, like, move
 from jmp_scaling._jax import calls, matmuls, traits
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn
+from jmp_scaling._quantized.dot_axes import Axes, DotAxes, contract
 from jmp_scaling._rewrites.weights.late_upcast import Upcast
 
 _RANK = -1  # The label of the axis that the two factors share.
 SCALINGS = frozenset({Op.MULTIPLY, Op.DIVIDE, "neg"})
+
+_Labelled: TypeAlias = tuple[Array, Sequence[int]]  # An array, and a label for each axis.
 
 
 class _Update(Deferred):
@@ -95,7 +98,7 @@ class LowRank(_Update):
     def compute(self) -> Array:
         axes = range(len(self.shape))
         a, b = (self._labelled(x.astype(jnp.float32), axes) for x in (self.a, self.b))
-        return self._scaled(_contract(a, b, axes).in_order(axes)).astype(self.dtype)
+        return self._scaled(_einsum(a, b, axes)).astype(self.dtype)
 
     def astype(self, dtype: np.dtype) -> "LowRank":
         return dataclasses.replace(self, dtype=dtype)
@@ -124,10 +127,11 @@ class LowRank(_Update):
         contracted = matmuls.dimension_numbers(eqn)[0][position]
         factors.sort(key=lambda f: -traits.rough_size(f.shape[i] for i in contracted))
         first, second = (self._labelled(f, labels[position]) for f in factors)
-        inputs, precision = _Labelled(x, labels[1 - position]), eqn.params["precision"]
-        inner = _contract(inputs, first, [*result, *second.labels], precision)
+        of_x, precision = labels[1 - position], eqn.params["precision"]
+        kept = [i for i in dict.fromkeys([*of_x, *first[1]]) if i in result or i in second[1]]
+        inner = _einsum((x, of_x), first, kept, precision), kept
         pair = (inner, second) if position else (second, inner)
-        return _contract(*pair, result, precision, eqn.outvars[0].aval.dtype).in_order(result)
+        return _einsum(*pair, result, precision, eqn.outvars[0].aval.dtype)
 
     def _convolution_or_ragged_dot(
         self, eqn: Eqn, others: Sequence[Array], factors: list[Array]
@@ -158,15 +162,15 @@ class LowRank(_Update):
                 inner = inner.T
             return calls.bind_varying_alike(eqn, [inner, second, *rest])[0]
         channel, axes = params["dimension_numbers"].out_spec[1], range(inner.ndim)
-        inputs = _Labelled(inner, [_RANK if i == channel else i for i in axes])
-        weight = _Labelled(second.reshape(-1, second.shape[-1]), [channel, _RANK])
-        return _contract(inputs, weight, axes, params["precision"], inner.dtype).in_order(axes)
+        inputs = inner, [_RANK if i == channel else i for i in axes]
+        weight = second.reshape(-1, second.shape[-1]), [channel, _RANK]
+        return _einsum(inputs, weight, axes, params["precision"], inner.dtype)
 
-    def _labelled(self, factor: Array, labels: Sequence[int]) -> "_Labelled":
+    def _labelled(self, factor: Array, labels: Sequence[int]) -> _Labelled:
         """Drops the axes that belong to the other factor. `labels` are those of the result."""
         others = [i for i, size in enumerate(self.shape) if factor.shape[i] != size]
         own = [label for i, label in enumerate(labels) if i not in others]
-        return _Labelled(lax.squeeze(factor, others), [*own, _RANK])
+        return lax.squeeze(factor, others), [*own, _RANK]
 
     def _scaled(self, x: Array) -> Array:
         return x if self.scale == 1 else x * self.scale
@@ -229,16 +233,6 @@ def _product(eqn: Eqn, weight: Value, position: int, others: Sequence[Array]) ->
     return calls.bind(eqn, [*others[:position], whole, *others[position:]])[0]
 
 
-class _Labelled(NamedTuple):
-    """An array with a label for each axis, as in `einsum`, which would add a named scope."""
-
-    array: Array
-    labels: Sequence[int]
-
-    def in_order(self, labels: Sequence[int]) -> Array:
-        return lax.transpose(self.array, [self.labels.index(label) for label in labels])
-
-
 def _labels(dot: Eqn) -> tuple[list[list[int]], range]:
     """Labels the axes of a dot's operands by their places in its result. Contracted axes follow."""
     lhs, rhs = (v.aval.ndim for v in dot.invars)
@@ -247,17 +241,13 @@ def _labels(dot: Eqn) -> tuple[list[list[int]], range]:
     return [list(map(order.index, each)) for each in operands], range(len(result))
 
 
-def _contract(
+def _einsum(
     x: _Labelled,
     y: _Labelled,
-    kept: Sequence[int],
+    result: Sequence[int],
     precision: lax.PrecisionLike = None,
     dtype: np.dtype | None = None,
-) -> _Labelled:
-    """Multiplies two arrays, and sums over the labels that both have and that are not `kept`."""
-    batch = [label for label in x.labels if label in y.labels and label in kept]
-    summed = [label for label in x.labels if label in y.labels and label not in kept]
-    axes = lambda labels: ([*map(x.labels.index, labels)], [*map(y.labels.index, labels)])
-    free = [label for label in (*x.labels, *y.labels) if label not in (*batch, *summed)]
-    numbers = axes(summed), axes(batch)
-    return _Labelled(lax.dot_general(x.array, y.array, numbers, precision, dtype), batch + free)
+) -> Array:
+    """Multiplies two arrays. `jnp.einsum` would add a named scope, which rules would see."""
+    axes = DotAxes(*(Axes(tuple(labels)) for labels in (x[1], y[1], result)))
+    return contract(axes, x[0], y[0], precision=precision, dtype=dtype)
