@@ -5,23 +5,29 @@ finds at run time that it has no such kernel. Float32 operands give the same num
 that a checkpoint policy which saves dots does not see this dot.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.interpreters import batching, mlir
 
+from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax import versions, wrapper
 from jmp_scaling._jax.types import Jaxpr
 
+_WIDENING = BFLOAT16, FLOAT32
 _widened_p = wrapper.wrapper_primitive("widened_on_cpu")
 
 
-def wide_dot(dot: Callable[..., Array], *args: Array) -> Array:
-    """Returns `dot(*args)`, for a dot with 16-bit operands and a float32 result."""
-    is_old_cpu = versions.cpu_may_lack_bfloat16_dots()
-    return _bind(dot, *args) if is_old_cpu and args[0].dtype == jnp.bfloat16 else dot(*args)
+def multiply(product: Callable[..., Array], *args: Array, dtype: np.dtype) -> Array:
+    """Returns `product(*args, dtype=dtype)`, for a matmul with 16-bit operands."""
+    dot, is_widening = functools.partial(product, dtype=dtype), (args[0].dtype, dtype) == _WIDENING
+    return (
+        _bind(dot, *args) if is_widening and versions.cpu_may_lack_bfloat16_dots() else dot(*args)
+    )
 
 
 def _bind(dot: Callable[..., Array], *args: Array) -> Array:

@@ -20,8 +20,7 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._quantized.dot_axes import ROWS, Axes, DotAxes, align, contract, split_contraction
 from jmp_scaling._quantized.gpu_quantize import laid_out, quantize_tensor
-from jmp_scaling._quantized.kernels.fp8 import Fp8Kernel
-from jmp_scaling._quantized.kernels.ragged_fp8 import RaggedFp8Kernel
+from jmp_scaling._quantized.kernels.fp8 import Fp8Kernel, RaggedFp8Kernel
 from jmp_scaling._quantized.quantize import round_with_scale, scale_for, to_format
 from jmp_scaling._quantized.scaled_dot import ScaledDot
 

@@ -1,19 +1,18 @@
 """The block-scaled matmul of MXFP8 and NVFP4: `lax.scaled_dot`, on Blackwell and newer GPUs."""
 
 import dataclasses
-import functools
 import math
 from typing import Self
 
 import jax
 from jax import Array, lax
 
-from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS, FLOAT32
+from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS
 from jmp_scaling._jax.markers import QUANTIZED_SCOPE
 from jmp_scaling._jax.shards import on_shards
-from jmp_scaling._jax.target import Target, by_target
+from jmp_scaling._jax.target import Target
 from jmp_scaling._jax.types import FlatFunction
-from jmp_scaling._quantized.dot_axes import Axes, DotAxes
+from jmp_scaling._quantized.dot_axes import Axes
 from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
 from jmp_scaling._quantized.quantize import times_block_scales
 
@@ -22,16 +21,10 @@ from jmp_scaling._quantized.quantize import times_block_scales
 class BlockScaledKernel(DotKernel):
     """Multiplies operands that have a scale for each short block along the contraction.
 
-    It takes `a, b, a_scales, b_scales`, and returns float32.
+    It takes `a, b, a_scales, b_scales`.
     """
 
     name = "scaled dot"
-
-    def __call__(self, axes: DotAxes, *arrays: Array) -> Array:
-        spec = DotSpec.of(axes, *arrays)
-        reference = functools.partial(self.reference, spec)
-        (product,) = by_target(reference, functools.partial(self.select, spec), *arrays)
-        return product.astype(FLOAT32)
 
     def on(self, target: Target) -> Self | None:
         can_partition = target.devices == 1 or target.mesh is not None  # See `run`.

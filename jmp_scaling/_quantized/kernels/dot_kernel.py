@@ -10,18 +10,18 @@ cast to float32 only after `by_target`, because a backward pass saves the result
 import abc
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS
+from jmp_scaling._formats.format import BFLOAT16, BLOCK_LENGTHS, FLOAT32
 from jmp_scaling._jax.kernel import Kernel, NoKernel, select_kernel
 from jmp_scaling._jax.kernel_check import disagreement, find_problem
 from jmp_scaling._jax.markers import QUANTIZED_SCOPE
-from jmp_scaling._jax.target import Target
+from jmp_scaling._jax.target import Target, by_target
 from jmp_scaling._jax.types import FlatFunction, Shape
 from jmp_scaling._quantized.dot_axes import GROUPS, Axes, DotAxes, contract
 
@@ -42,7 +42,23 @@ class DotSpec(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DotKernel(Kernel[DotSpec]):
-    """A matmul of narrow operands. It has no derivative: `ScaledDot` provides that."""
+    """A matmul of narrow operands, which returns float32. `ScaledDot` provides its derivative."""
+
+    # Whether `run` is right on any device. Eager calls and `vmap` then get it, and not `reference`.
+    runs_anywhere: ClassVar[bool] = False
+
+    def __call__(self, axes: DotAxes, *arrays: Array) -> Array:
+        spec = DotSpec.of(axes, *arrays)
+        traced = reference = functools.partial(self.reference, spec)
+        if self.runs_anywhere:
+            traced = functools.partial(self.run, spec, Target("", None))
+
+        def choose(target: Target) -> FlatFunction | None:
+            if isinstance(select_kernel([self], spec, target), NoKernel):
+                return reference if self.runs_anywhere else None
+            return None if self.runs_anywhere else functools.partial(self.run, spec, target)
+
+        return by_target(traced, choose, *arrays)[0].astype(FLOAT32)
 
     @abc.abstractmethod
     def run(self, spec: DotSpec, target: Target, *arrays: Array) -> list[Array]:
@@ -51,11 +67,6 @@ class DotKernel(Kernel[DotSpec]):
     def reference(self, spec: DotSpec, *arrays: Array) -> list[Array]:
         a, b, *sizes = arrays
         return [narrow_dot(spec.axes, a.astype(BFLOAT16), b.astype(BFLOAT16), *sizes)]
-
-    def select(self, spec: DotSpec, target: Target) -> FlatFunction | None:
-        """Returns `run` as a function of the arrays, or None if the caller must fall back."""
-        kernel = select_kernel([self], spec, target)
-        return None if isinstance(kernel, NoKernel) else functools.partial(kernel.run, spec, target)
 
     def check(self, spec: DotSpec, target: Target) -> str | None:
         # A ragged dot's three products are different operations. Other dots are alike.

@@ -1,7 +1,6 @@
-"""The FP8 matmul, which XLA runs in cuBLASLt or Triton on a GPU with FP8 arithmetic."""
+"""The FP8 matmuls, which XLA runs in cuBLASLt or Triton on a GPU with FP8 arithmetic."""
 
 import dataclasses
-import functools
 from typing import Self
 
 import numpy as np
@@ -9,7 +8,7 @@ from jax import Array, lax
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax import versions
-from jmp_scaling._jax.target import Target, by_target
+from jmp_scaling._jax.target import Target
 from jmp_scaling._quantized.dot_axes import DotAxes
 from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow_dot
 
@@ -32,12 +31,10 @@ class Fp8Kernel(DotKernel):
     exact: bool
     result: np.dtype = BFLOAT16
 
-    def __call__(self, axes: DotAxes, a: Array, b: Array) -> Array:
-        spec = DotSpec.of(axes, a, b)
-        reference = functools.partial(self.reference, spec)
+    def __call__(self, axes: DotAxes, *arrays: Array) -> Array:
         if not self.exact:  # XLA needs no options to choose its kernel for this dot.
-            return reference(a, b)[0].astype(FLOAT32)
-        return by_target(reference, functools.partial(self.select, spec), a, b)[0].astype(FLOAT32)
+            return self.reference(DotSpec.of(axes, *arrays), *arrays)[0].astype(FLOAT32)
+        return super().__call__(axes, *arrays)
 
     def on(self, target: Target) -> Self | None:
         return self if target.capability >= MIN_CAPABILITY else None
@@ -60,3 +57,18 @@ class Fp8Kernel(DotKernel):
 
     def check(self, spec: DotSpec, target: Target) -> None:
         """Checks nothing: `run` and `reference` are the same XLA operation with other options."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedFp8Kernel(DotKernel):
+    """Runs `lax.ragged_dot_general` on FP8 operands, on a TPU too. `exact` is as in `Fp8Kernel`."""
+
+    name, runs_anywhere = "ragged FP8", True
+    exact: bool
+
+    def on(self, target: Target) -> Self | None:
+        return self if target.capability >= MIN_CAPABILITY or target.platform == "tpu" else None
+
+    def run(self, spec: DotSpec, target: Target, *arrays: Array) -> list[Array]:
+        precision = lax.Precision.HIGHEST if self.exact else lax.Precision.DEFAULT
+        return [narrow_dot(spec.axes, *arrays, precision=precision)]

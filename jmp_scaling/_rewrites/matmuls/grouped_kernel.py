@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._jax import old_cpu
 from jmp_scaling._jax.kernel import Kernel, NoKernel, select_kernel
 from jmp_scaling._jax.kernel_check import compile_for, disagreement, find_problem
@@ -119,12 +118,7 @@ def grouped_matmul(product: Product, *arrays: Array, dtype: np.dtype) -> Array:
         kernel = select_kernel(KERNELS, spec, target)
         return None if isinstance(kernel, NoKernel) else functools.partial(kernel.run, spec)
 
-    def as_written(*arrays: Array) -> list[Array]:
-        if dtype != FLOAT32:
-            return [product(*arrays, dtype=dtype)]
-        return [old_cpu.wide_dot(lambda *xs: product(*xs, dtype=dtype), *arrays)]
-
-    return by_target(as_written, choose, *arrays)[0]
+    return by_target(lambda *xs: [old_cpu.multiply(product, *xs, dtype=dtype)], choose, *arrays)[0]
 
 
 def _aligned(x: Array) -> Array:

@@ -60,12 +60,8 @@ class HalfDot:
     def plain(self, lhs: Array, rhs: Array, *rest: Array) -> Array:
         """Returns the product, with JAX's default derivative."""
         args = _behind_barriers(self._narrow(lhs), self.barriers), self._narrow(rhs), *rest
-        if self.is_grouped:
-            dtype = FLOAT32 if self.wide_result else self.dtype
-            return grouped_matmul(self.product, *args, dtype=dtype)
-        if self.wide_result:
-            return old_cpu.wide_dot(lambda *xs: self.product(*xs, dtype=FLOAT32), *args)
-        return self.product(*args, dtype=self.dtype)
+        multiply = grouped_matmul if self.is_grouped else old_cpu.multiply
+        return multiply(self.product, *args, dtype=FLOAT32 if self.wide_result else self.dtype)
 
     def _derivative(
         self, primals: Sequence[Array], tangents: Sequence[Array]
@@ -143,11 +139,8 @@ class HalfDot:
         """Runs a backward product and returns float32, unrounded unless that would be slow."""
 
         def wide(*args: Array) -> list[Array]:
-            return [
-                HalfDot(product, self.dtype, True, is_grouped=self.is_grouped)._with_rule_attached(
-                    *args
-                )
-            ]
+            dot = HalfDot(product, self.dtype, True, is_grouped=self.is_grouped)
+            return [dot._with_rule_attached(*args)]
 
         def rounded(*args: Array) -> list[Array]:
             return [product(*args, dtype=self.dtype).astype(FLOAT32)]
