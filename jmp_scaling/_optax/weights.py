@@ -126,31 +126,17 @@ def _master_weights(
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps a float32 copy of each parameter leaf for which `choose(params)` has True."""
 
-    def init(params: PyTree) -> MasterWeightsState:
-        master = _init_per_parameter(widen, params, choose(params))
-        wide = _map(lambda p, m: p if m is None else widen(p), params, master)
-        return MasterWeightsState(master, jax.tree.map(strongly_typed, inner.init(wide)))
+    def value(p: jax.Array, master: jax.Array) -> jax.Array:
+        """Returns the master copy, or the parameter where the copy does not round to it."""
+        return jnp.where(round_nearest(master, p.dtype) == widen(p), master, widen(p))
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
-        _check_params(params)
-        stored = _per_parameter_state(state, MasterWeightsState, params, choose(params))
+    def step(
+        p: jax.Array, _: jax.Array, wide: jax.Array, update: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        master = _add(wide, update)
+        return round_nearest(master, p.dtype) - widen(p), master
 
-        def current(p: jax.Array, m: jax.Array | None) -> jax.Array:
-            """Returns the master copy `m`, or the parameter `p` where `m` does not round to `p`."""
-            return p if m is None else jnp.where(round_nearest(m, p.dtype) == widen(p), m, widen(p))
-
-        wide = _map(current, params, stored)
-        updates, inner_state = _run_inner(inner, updates, state, wide, extra)
-        master = _map(lambda m, w, u: m if m is None else _add(w, u), stored, wide, updates)
-        updates = _map(
-            lambda p, m, u: u if m is None else round_nearest(m, p.dtype) - widen(p),
-            params,
-            master,
-            updates,
-        )
-        return updates, MasterWeightsState(master, inner_state)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return _with_array_per_parameter(inner, MasterWeightsState, choose, widen, value, step)
 
 
 def with_kahan_summation(
@@ -165,39 +151,23 @@ def with_kahan_summation(
         A transformation whose `update` needs `params`. Apply its float32 updates with
         `optax.apply_updates`.
     """
-    tx = as_transformation(inner)
 
     def gain(p: jax.Array) -> float:
         # A float16 parameter's error would often be subnormal in float16, so it is stored scaled
         # up. The error is at most 16, so that cannot overflow.
         return 2.0**10 if p.dtype == jnp.float16 else 1.0
 
-    def init(params: PyTree) -> KahanSummationState:
-        compensation = _init_per_parameter(jnp.zeros_like, params, _narrow_mask(params))
-        return KahanSummationState(compensation, _init_wide(tx, params))
+    def step(
+        p: jax.Array, error: jax.Array, wide: jax.Array, update: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        compensated = _add(widen(error) / gain(p), update)
+        applied = round_nearest(wide + compensated, p.dtype) - wide
+        return applied, ((compensated - applied) * gain(p)).astype(p.dtype)
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
-        _check_params(params)
-        old = _per_parameter_state(state, KahanSummationState, params, _narrow_mask(params))
-        updates, inner_state = _run_inner(tx, updates, state, jax.tree.map(widen, params), extra)
-        compensated = _map(
-            lambda p, c, u: u if c is None else _add(widen(c) / gain(p), u), params, old, updates
-        )
-        applied = _map(
-            lambda p, c, u: u if c is None else round_nearest(widen(p) + u, p.dtype) - widen(p),
-            params,
-            old,
-            compensated,
-        )
-        new = _map(
-            lambda c, u, done: c if c is None else ((u - done) * gain(c)).astype(c.dtype),
-            old,
-            compensated,
-            applied,
-        )
-        return applied, KahanSummationState(new, inner_state)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    tx, value = as_transformation(inner), lambda p, _: widen(p)
+    return _with_array_per_parameter(
+        tx, KahanSummationState, _narrow_mask, jnp.zeros_like, value, step
+    )
 
 
 def with_stochastic_rounding(
@@ -223,7 +193,8 @@ def with_stochastic_rounding(
 
     def init(params: PyTree) -> StochasticRoundingState:
         announce(*(p for p in jax.tree.leaves(params) if is_narrow(p)))
-        return StochasticRoundingState(jnp.copy(jax.random.key_data(key)), _init_wide(tx, params))
+        inner_state = jax.tree.map(strongly_typed, tx.init(jax.tree.map(widen, params)))
+        return StochasticRoundingState(jnp.copy(jax.random.key_data(key)), inner_state)
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
         _check_params(params)
@@ -246,10 +217,6 @@ def _narrow_mask(params: PyTree) -> list[bool]:
     return [is_narrow(p) for p in jax.tree.leaves(params)]
 
 
-def _init_wide(inner: optax.GradientTransformation, params: PyTree) -> optax.OptState:
-    return jax.tree.map(strongly_typed, inner.init(jax.tree.map(widen, params)))
-
-
 def _run_inner(
     inner: optax.GradientTransformationExtraArgs,
     grads: PyTree,
@@ -262,17 +229,38 @@ def _run_inner(
     return updates, with_types_of(new, state.inner_state)
 
 
-def _init_per_parameter(
-    make: Callable[[jax.Array], jax.Array], params: PyTree, chosen: list[bool]
-) -> PyTree:
-    """Returns a tree of `make(p)` for the chosen parameters, and announces them as handled.
+def _with_array_per_parameter(
+    inner: optax.GradientTransformationExtraArgs,
+    kind: type[MasterWeightsState | KahanSummationState],
+    choose: Callable[[PyTree], list[bool]],
+    make: Callable[[jax.Array], jax.Array],
+    value: Callable[..., jax.Array],
+    step: Callable[..., tuple[jax.Array, jax.Array]],
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps `inner` in a state of this `kind`, which stores `make(p)` for each chosen parameter.
 
-    The other leaves are None.
+    `inner` sees `value(p, stored)` for it. `step(p, stored, that value, update)` returns the update
+    to apply, and what to store next.
     """
-    leaves, treedef = jax.tree.flatten(params)
-    pairs = list(zip(leaves, chosen, strict=True))
-    announce(*(p for p, take in pairs if take))
-    return jax.tree.unflatten(treedef, [make(p) if take else None for p, take in pairs])
+
+    def init(params: PyTree) -> optax.OptState:
+        pairs = list(zip(jax.tree.leaves(params), choose(params), strict=True))
+        announce(*(p for p, take in pairs if take))
+        stored = structure(params).unflatten([make(p) if take else None for p, take in pairs])
+        wide = _map(lambda p, x: p if x is None else widen(p), params, stored)
+        return kind(stored, jax.tree.map(strongly_typed, inner.init(wide)))
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: object) -> PyTree:
+        _check_params(params)
+        stored = _per_parameter_state(state, kind, params, choose(params))
+        wide = _map(lambda p, x: p if x is None else value(p, x), params, stored)
+        updates, inner_state = _run_inner(inner, updates, state, wide, extra)
+        apply = lambda p, x, w, u: (u, None) if x is None else step(p, x, w, u)
+        pairs = _map(apply, params, stored, wide, updates)
+        updates = _map(lambda _, pair: pair[0], params, pairs)
+        return updates, kind(_map(lambda _, pair: pair[1], stored, pairs), inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _per_parameter_state(
