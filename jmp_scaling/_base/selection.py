@@ -9,7 +9,7 @@ import numpy as np
 
 from jmp_scaling._base.checks import as_pattern
 from jmp_scaling._base.quantized import is_quantized
-from jmp_scaling._base.tree import PyTree, path_name
+from jmp_scaling._base.tree import PyTree, are_within, path_name
 
 Selection: TypeAlias = str | re.Pattern[str] | Callable[[str, Any], bool] | PyTree
 _MOST_PATHS_SHOWN = 40
@@ -43,11 +43,9 @@ class Selector:
         Only eligible leaves can be selected. The arrays of a `Quantized` never are.
         """
 
-        def flags(node: object) -> PyTree:
-            return jax.tree.map(lambda _: False, node) if is_quantized(node) else is_eligible(node)
-
         named = [(path_name(path), x) for path, x in jax.tree.leaves_with_path(params)]
-        eligible = jax.tree.leaves(jax.tree.map(flags, params, is_leaf=is_quantized))
+        pairs = zip(named, are_within(params, is_quantized), strict=True)
+        eligible = [not in_quantized and is_eligible(x) for (_, x), in_quantized in pairs]
         if self._is_prefix:
             chosen = self._broadcast_prefix(params)
         else:

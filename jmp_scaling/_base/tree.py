@@ -154,6 +154,12 @@ def find_nodes(tree: PyTree, kind: type | tuple[type, ...]) -> list[PyTree]:
     return [x for x in nodes if isinstance(x, kind)]
 
 
+def are_within(tree: PyTree, is_node: Callable[[object], bool]) -> list[bool]:
+    """Returns, for each leaf, whether it is or lies in a node for which `is_node` holds."""
+    nodes = jax.tree.leaves(tree, is_leaf=is_node)
+    return [is_node(node) for node in nodes for _ in jax.tree.leaves(node)]
+
+
 def map_nodes(
     fn: Callable[[PyTree], PyTree], tree: PyTree, kind: type | tuple[type, ...]
 ) -> PyTree:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jmp_scaling._base.quantized import Quantized, is_quantized
 from jmp_scaling._base.selection import Selection, Selector
-from jmp_scaling._base.tree import PyTree, is_shaped, path_name
+from jmp_scaling._base.tree import PyTree, are_within, is_shaped, path_name
 from jmp_scaling._formats.format import Format
 from jmp_scaling._quantized.quantize import as_format, to_format
 from jmp_scaling._quantized.weights import why_no_weights
@@ -48,8 +48,8 @@ def quantize_params(
     """
     chosen_format = as_format(format, None, "format")
     named = dict(enumerate(jax.tree.leaves_with_path(params)))
-    flags = jax.tree.map(_eligible_leaves, params, is_leaf=is_quantized)
-    eligible = {i: named[i] for i, flag in enumerate(jax.tree.leaves(flags)) if flag}
+    is_done = are_within(params, is_quantized)
+    eligible = {i: x for i, x in named.items() if _is_float_array(x[1]) and not is_done[i]}
     if where is None:
         shapes = {path: x.shape for path, x in eligible.values()}
         reasons = dict(zip(eligible, why_no_weights(shapes), strict=True))
@@ -64,10 +64,6 @@ def quantize_params(
             outcome = f"left as it is, {reasons[i]}" if reasons[i] else "quantized"
             report(f"{path_name(path)} {x.shape}: {outcome}")
     return jax.tree.unflatten(jax.tree.structure(params), leaves)
-
-
-def _eligible_leaves(node: object) -> PyTree:
-    return jax.tree.map(lambda _: False, node) if is_quantized(node) else _is_float_array(node)
 
 
 def _is_float_array(x: object) -> bool:

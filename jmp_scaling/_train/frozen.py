@@ -14,7 +14,7 @@ import optax
 
 from jmp_scaling._base.quantized import Quantized, is_int8_or_blockwise, is_quantized
 from jmp_scaling._base.selection import Selection, Selector
-from jmp_scaling._base.tree import PyTree, find_nodes, is_shaped, path_name, widen
+from jmp_scaling._base.tree import PyTree, are_within, find_nodes, is_shaped, path_name, widen
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._optax.scaling import Scaler
 
@@ -71,7 +71,7 @@ class Filter:
     def _frozen(self, params: PyTree) -> tuple[int, ...]:
         """Returns the indices of the arrays that are not selected or cannot be trained."""
         if self._selector is None:
-            return _frozen_by_default(params)
+            return tuple(i for i, x in enumerate(are_within(params, is_stored_quantized)) if x)
         _warn_if_quantized_by_mistake(self._selector, params)
         trained, leaves = self._selector(params, _can_train), jax.tree.leaves(params)
         return tuple(i for i, x in enumerate(leaves) if i not in trained and is_shaped(x))
@@ -97,16 +97,6 @@ def is_stored_quantized(x: object) -> bool:
     return is_int8_or_blockwise(x) or (
         is_quantized(x) and is_shaped(x.values) and x.values.dtype.itemsize == 1
     )
-
-
-def _frozen_by_default(params: PyTree) -> tuple[int, ...]:
-    """Returns the indices of the leaves of each `Quantized` in 8 or 4 bits."""
-    flags = jax.tree.map(
-        lambda x: jax.tree.map(lambda _: is_stored_quantized(x), x),
-        params,
-        is_leaf=is_stored_quantized,
-    )
-    return tuple(i for i, is_frozen in enumerate(jax.tree.leaves(flags)) if is_frozen)
 
 
 def _can_train(x: object) -> bool:

@@ -27,7 +27,7 @@ from jax.typing import ArrayLike
 
 from jmp_scaling._autocast.quantized import dequantized
 from jmp_scaling._base.axes import Axes, vary
-from jmp_scaling._base.tree import PyTree, split
+from jmp_scaling._base.tree import PyTree, are_within, split
 from jmp_scaling._graph import dataflow
 from jmp_scaling._jax.markers import typed_like
 from jmp_scaling._jax.trace import Traced, is_input
@@ -336,12 +336,7 @@ def _random_streams(
     """
     if len(model.args) == 1:
         return {}
-    marked = jax.tree.map(
-        lambda x: jax.tree.map(lambda _: always_advances(x), x),
-        model.args[1],
-        is_leaf=always_advances,
-    )
-    outputs = frame.graph.outputs
+    marked, outputs = are_within(model.args[1], always_advances), frame.graph.outputs
     # The new state comes right after the loss, and any aux after that.
     leaves = map(jax.tree.leaves, (model.args[1], marked, traced.rebuild(outputs)[1]))
     state = [(flag, new) for old, flag, new in zip(*leaves, strict=False) if is_input(old)]
