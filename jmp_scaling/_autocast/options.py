@@ -95,10 +95,6 @@ class Options:
         policies = [self.policy, *(policy for _, policy in self.rules)]
         return highest_scale(*map(LossScaleConfig.for_policy, policies))
 
-    def without_insisting(self) -> "Options":
-        """Returns options under which an attention with no kernel is no error, for reports."""
-        return dataclasses.replace(self, attention="auto") if self.attention == "fused" else self
-
     def without(self, names: Iterable[str]) -> "Options":
         """Returns the options with these rewrites turned off."""
         return dataclasses.replace(self, rewrites=self.rewrites.difference(names))

@@ -1,5 +1,6 @@
 """`autocast`: trace a function, analyze its matmuls, plan their rewrites and run the plan."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, ParamSpec, TypeVar
@@ -14,7 +15,7 @@ from jmp_scaling._autocast.inner_scale import with_inner_scale
 from jmp_scaling._autocast.inputs import describe_inputs
 from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, warn_of_idle_options
 from jmp_scaling._autocast.options import Options, Rules
-from jmp_scaling._autocast.plan import Planner, all_matches
+from jmp_scaling._autocast.plan import Planner, Watch, all_matches
 from jmp_scaling._autocast.quantized import (
     has_quantized,
     with_deferred_weights,
@@ -144,11 +145,10 @@ def autocast_with(
         chosen = options.without(["inline_calls"]) if is_eager else options
         call = analyze_call(chosen, fn, args, kwargs, pure=True)
         inspect(call)
-        plan = call.planner.plan(call.analysis)
+        plan = call.plan()
         warn_of_idle_options(call.analysis, call.planner, plan)
-        values = [*call.traced.jaxpr.consts, *call.traced.inputs]
         with jax.named_scope(AUTOCAST_SCOPE):
-            results = with_inner_scale(functools.partial(call.run, plan), loss_scale, values)
+            results = with_inner_scale(functools.partial(call.run, plan), loss_scale, call.values)
             return call.traced.rebuild(results)
 
     return wrapped
@@ -159,11 +159,13 @@ class AnalyzedCall(NamedTuple):
 
     Attributes:
         inputs: Describes the jaxpr's constants, and then its inputs.
+        trained: The numbers of those that are floating leaves of the first argument, and not frozen.
         fired_in_tracing: The names of the rewrites that the jaxpr already includes.
     """
 
     traced: Traced
     inputs: list[Input]
+    trained: list[int]
     analysis: Analysis
     planner: Planner
     fired_in_tracing: Sequence[str]
@@ -171,6 +173,22 @@ class AnalyzedCall(NamedTuple):
     @property
     def choices(self) -> list[tuple[Matmul, Choice]]:
         return [(matmul, self.planner.choose(matmul)) for matmul in self.analysis.matmuls]
+
+    @property
+    def values(self) -> list[jax.Array]:
+        """The jaxpr's constants, and then its inputs."""
+        return [*self.traced.jaxpr.consts, *self.traced.inputs]
+
+    def with_options(self, options: Options, watch: Watch | None = None) -> "AnalyzedCall":
+        """Returns the call for a report on other options. A missing kernel is then no error."""
+        if options.attention == "fused":
+            options = dataclasses.replace(options, attention="auto")
+        return self._replace(
+            planner=dataclasses.replace(self.planner, options=options, watch=watch)
+        )
+
+    def plan(self) -> Plan:
+        return self.planner.plan(self.analysis)
 
     def bfloat16_weights(self) -> set[str]:
         """Returns the paths of the parameters that only bfloat16 matmuls multiply by."""
@@ -246,9 +264,11 @@ def analyze_call(
     if options.lacks_loss_scale:
         check_loss_scale(analysis.matmuls)
     arrays = [i for i, x in enumerate(jax.tree.leaves(args[:1])) if is_input(x)]
-    frozen = {n for n, i in enumerate(arrays, len(traced.jaxpr.consts)) if i in options.frozen}
+    numbers = dict(enumerate(arrays, len(traced.jaxpr.consts)))
+    frozen = {n for n, i in numbers.items() if i in options.frozen}
+    trained = [n for n in numbers if frame.graph.inputs[n].is_inexact and n not in frozen]
     with blaming("bfloat16_gradients"):
         is_on = "bfloat16_gradients" in options.rewrites
         readers = sole_readers(analysis, frozen) if is_on else frozenset()
     planner = Planner(options, small_matmuls(analysis.matmuls), sole_readers=readers)
-    return AnalyzedCall(traced, inputs, analysis, planner, fired)
+    return AnalyzedCall(traced, inputs, trained, analysis, planner, fired)

@@ -98,7 +98,7 @@ def _diagnose(trace: Callable[[Options], Passes], options: Options, scale: float
 
     exact, mixed = checked_pass(passes, None, 1, record), run_at(scale)
     errors, total_error = relative_errors(mixed.grads, exact.grads, scale)
-    paths = [passes.call.inputs[i].leaf_path for i in passes.trained]
+    paths = [passes.call.inputs[i].leaf_path for i in passes.call.trained]
     mixed = mixed._replace(grads=[])  # Frees their memory for the passes below.
 
     fault = mixed.fault if exact.finite else exact.fault

@@ -80,12 +80,12 @@ def checked_pass(
     jaxpr = passes.gradient_jaxpr(options, scale)
     # Checking every value takes a compilation for each shape, and most passes are finite.
     quick = _Watcher(on_probe, only_forward_matmuls=True)
-    results = [x.value for x in quick.watch(jaxpr, passes.values, passes.call.inputs)]
+    results = [x.value for x in quick.watch(jaxpr, passes.call.values, passes.call.inputs)]
     if not quick.overflow and all(np.isfinite(error_and_norm(x, x, 1.0)[1]) for x in results):
         return Outcome(float(results[0]), results[1:], True, None)
     del results
     watcher = _Watcher()
-    loss, *grads = watcher.watch(jaxpr, passes.values, passes.call.inputs)
+    loss, *grads = watcher.watch(jaxpr, passes.call.values, passes.call.inputs)
     blame = loss.blame or _main_blame(grads)
     fault = blame.fault if blame else None
     if fault and not loss.blame and fault.phase == "forward" and fault.matmul is None:

@@ -71,7 +71,8 @@ def check_rewrites(
     if errors.max() <= limit or is_sound(errors):
         return RewriteCheck(*reported, ())
     # A rewrite that others need comes first, so that it is not blamed for a fault in one of them.
-    fired = sorted(passes.fired, key=lambda name: len(trace(options.without([name])).fired))
+    names = lambda passes: passes.call.fired(passes.plan)
+    fired = sorted(names(passes), key=lambda name: len(names(trace(options.without([name])))))
     return RewriteCheck(*reported, _fewest(fired, lambda off: is_sound(errors_without(off))))
 
 

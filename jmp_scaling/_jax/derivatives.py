@@ -27,8 +27,8 @@ def of_arguments(
 
 
 def partial_vjp(
-    fn: Callable[..., Array], argnums: Collection[int], arrays: Sequence[Array]
-) -> tuple[Array, Callable[[Array], Sequence[Array]]]:
+    fn: Callable[..., T], argnums: Collection[int], arrays: Sequence[Array]
+) -> tuple[T, Callable[[T], Sequence[Array]]]:
     """Returns `jax.vjp` of `fn(*arrays)` with respect to the arrays at `argnums` only."""
     of_active, primals = of_arguments(fn, argnums, arrays)
     return jax.vjp(of_active, *primals)

@@ -22,11 +22,9 @@ from jmp_scaling._base.tree import (
     PyTree,
     floats_to_arrays,
     is_floating,
-    is_inexact_array,
     replaced,
     widen,
 )
-from jmp_scaling._jax.trace import is_input
 from jmp_scaling._jax.types import FlatFunction, Jaxpr
 from jmp_scaling._measure.probes import Exact, numbered, probed_in_float32
 from jmp_scaling._measure.stepping import Stepper
@@ -47,11 +45,9 @@ class Passes:
 
     Attributes:
         call: The traced call. Its result is the loss, or a tuple that starts with the loss.
-        trained: The indices in `values` of the parameters to differentiate.
     """
 
     call: AnalyzedCall
-    trained: Sequence[int]
 
     @classmethod
     def of(
@@ -68,53 +64,35 @@ class Passes:
         trainable, frozen = partition(params, find_frozen(params))
         args = (frozen.merged(jax.tree.map(widen, trainable)), *args[1:])
         options = dataclasses.replace(options, widen_params=True, frozen=frozenset(frozen.leaves))
-        traced = (call := analyze_call(options, fn, args, kwargs)).traced
-        values = [*traced.jaxpr.consts, *traced.inputs]
-        if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in values):
+        call = analyze_call(options, fn, args, kwargs)
+        if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in call.values):
             raise TypeError("This needs concrete arrays. Call it outside jit, grad and vmap.")
-        inputs = [(i, x) for i, x in enumerate(jax.tree.leaves(args[0])) if is_input(x)]
-        indexed = enumerate(inputs, len(traced.jaxpr.consts))
-        trained = [n for n, (i, x) in indexed if is_inexact_array(x) and i not in frozen.leaves]
-        if needs_gradient and not trained:
+        if needs_gradient and not call.trained:
             raise TypeError(
                 "The first argument holds no floating array. Pass the parameters first."
             )
-        return cls(call, trained)
-
-    @property
-    def values(self) -> list[jax.Array]:
-        """The jaxpr's constants, followed by its inputs."""
-        return [*self.call.traced.jaxpr.consts, *self.call.traced.inputs]
+        return cls(call)
 
     def function(self, options: Options, watch: Watch | None = None) -> Callable[..., PyTree]:
-        """Returns the call as `autocast` runs it with `options`, as a function of `values`.
+        """Returns the call as `autocast` runs it with `options`, as a function of `call.values`.
 
         `watch(matmul, rewrite)` returns what to run in place of the rewrite chosen for a matmul.
         """
-        traced, options = self.call.traced, options.without_insisting()
-        planner = dataclasses.replace(self.call.planner, options=options, watch=watch)
-        plan = planner.plan(self.call.analysis)
+        traced, plan = self.call.traced, self.call.with_options(options, watch).plan()
         run: FlatFunction = functools.partial(interpreter.run, traced.jaxpr, plan, None)
         if options.saves_int8:
             run = functools.partial(int8_activations.run, run, self.call.inputs)
         return lambda *values: traced.rebuild(run(*values))
 
     def gradient_jaxpr(self, options: Options | None, scale: float) -> Jaxpr:
-        """Returns a jaxpr from `values` to the loss and the gradients of `scale` times the loss."""
+        """Returns a jaxpr from `call.values` to the loss and its gradients, times `scale`."""
         watch = numbered if options else probed_in_float32
         return self._gradient_jaxpr(self.function(options or AS_WRITTEN, watch), scale)
 
     @functools.cached_property
     def plan(self) -> Plan:
         """The plan that a train step runs."""
-        planner = self.call.planner
-        planner = dataclasses.replace(planner, options=planner.options.without_insisting())
-        return planner.plan(self.call.analysis)
-
-    @property
-    def fired(self) -> list[str]:
-        """The names of the rewrites in that plan."""
-        return self.call.fired(self.plan)
+        return self.call.with_options(self.call.planner.options).plan()
 
     def compiled_gradients(self, scale: float) -> list[jax.Array]:
         """Returns the gradients, multiplied by `scale`, from the program that a train step runs."""
@@ -122,28 +100,30 @@ class Passes:
         def as_trained(*values: jax.Array) -> PyTree:
             return self.call.traced.rebuild(self.call.run(self.plan, *values))
 
-        return jax.jit(core.jaxpr_as_fun(self._gradient_jaxpr(as_trained, scale)))(*self.values)[1:]
+        return jax.jit(core.jaxpr_as_fun(self._gradient_jaxpr(as_trained, scale)))(
+            *self.call.values
+        )[1:]
 
     def _gradient_jaxpr(self, fn: Callable[..., PyTree], scale: float) -> core.ClosedJaxpr:
         def loss_and_grads(*values: jax.Array) -> list[jax.Array]:
             def scaled(weights: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-                loss = loss_of(fn(*replaced(values, self.trained, weights)))
+                loss = loss_of(fn(*replaced(values, self.call.trained, weights)))
                 return widen(loss) * scale, loss
 
-            grads, loss = jax.grad(scaled, has_aux=True)([values[i] for i in self.trained])
+            grads, loss = jax.grad(scaled, has_aux=True)([values[i] for i in self.call.trained])
             return [loss, *grads]
 
-        return jax.make_jaxpr(loss_and_grads)(*self.values)
+        return jax.make_jaxpr(loss_and_grads)(*self.call.values)
 
     def gradients(self, options: Options | None, scale: float) -> list[jax.Array]:
         """Returns the gradients, multiplied by `scale`."""
-        return Stepper().run(self.gradient_jaxpr(options, scale), self.values)[1:]
+        return Stepper().run(self.gradient_jaxpr(options, scale), self.call.values)[1:]
 
     def outputs(self, options: Options | None) -> list[jax.Array]:
         """Returns the floating-point results of the forward pass alone."""
         fn = self.function(options) if options else self.function(AS_WRITTEN, lambda *_: Exact())
         floats = lambda *xs: [widen(x) for x in jax.tree.leaves(fn(*xs)) if is_floating(x)]
-        return Stepper().run(jax.make_jaxpr(floats)(*self.values), self.values)
+        return Stepper().run(jax.make_jaxpr(floats)(*self.call.values), self.call.values)
 
 
 def loss_of(result: PyTree) -> jax.Array:

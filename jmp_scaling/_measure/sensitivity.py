@@ -63,10 +63,10 @@ def squared_errors(
         errors[number] = errors.get(number, 0) + np.array(found, np.float64)  # A scan repeats it.
 
     if of_outputs:
-        _TapReader(lambda number, xs: add_errors(number, xs, xs[:1])).run(jaxpr, passes.values)
+        _TapReader(lambda number, xs: add_errors(number, xs, xs[:1])).run(jaxpr, passes.call.values)
         return errors
     first_pass: collections.deque[Arrays] = collections.deque()
-    _TapReader(lambda _, xs: first_pass.append(xs)).run(jaxpr, passes.values)
+    _TapReader(lambda _, xs: first_pass.append(xs)).run(jaxpr, passes.call.values)
     perturbed, size = _perturbed(passes)
 
     def compare(number: int, after: Arrays) -> None:
@@ -85,7 +85,9 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
         return _Tapped(matmul.number) if is_reached and candidates.get(matmul.number) else Exact()
 
     fn = passes.function(AS_WRITTEN, watch)
-    floats = [i for i, x in enumerate(passes.values) if is_floating(x) and x.dtype.itemsize > 1]
+    floats = [
+        i for i, x in enumerate(passes.call.values) if is_floating(x) and x.dtype.itemsize > 1
+    ]
 
     def objective(differentiated: Arrays, values: Arrays) -> jax.Array | int:
         result = fn(*replaced(values, floats, differentiated))
@@ -99,7 +101,7 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
         # flows through still rounds its result, and so needs a cotangent.
         jax.grad(objective)([values[i] for i in floats], values)
 
-    return jax.make_jaxpr(backward)(*passes.values)
+    return jax.make_jaxpr(backward)(*passes.call.values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,11 +152,11 @@ def _estimator(eqn: Eqn, rewrite: Rewrite, scale: float) -> Callable[[Arrays, Ar
 
 
 def _perturbed(passes: Passes) -> tuple[list[jax.Array], float]:
-    """Returns `passes.values` with the parameters a small random step away, and the step size."""
-    values = passes.values
-    weights = [values[i] for i in passes.trained]
+    """Returns `passes.call.values` with the parameters a small random step away, and the step size."""
+    values = passes.call.values
+    weights = [values[i] for i in passes.call.trained]
     size = _STEP * (float(global_norm(weights)) / sum(x.size for x in weights) ** 0.5 or 1)
-    for i in passes.trained:
+    for i in passes.call.trained:
         values[i] = values[i] + size * _noise(i, values[i].shape)
     return values, size
 

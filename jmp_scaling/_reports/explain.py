@@ -5,21 +5,27 @@ It makes the same plan as `autocast`, and describes that plan instead of running
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+
+from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import all_matches
-from jmp_scaling._autocast.transform import analyze_call
+from jmp_scaling._autocast.transform import AnalyzedCall, analyze_call
 from jmp_scaling._base.checks import check_callable
 from jmp_scaling._base.selection import Selection
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._jax import matmuls, sources
+from jmp_scaling._jax.derivatives import partial_vjp
+from jmp_scaling._jax.evaluate import variables
+from jmp_scaling._jax.versions import opened
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._reports.left_alone import LeftAlone, dtype_name, left_alone
 from jmp_scaling._reports.regions import AttentionInfo, attentions_in, declined_in, whole_logits_in
-from jmp_scaling._reports.saved_bytes import saved_bytes
 from jmp_scaling._reports.table import Report, Table, as_text, short_source
 from jmp_scaling._rewrites.interface import Plan
 from jmp_scaling._rewrites.registry import list_rewrites
@@ -232,8 +238,8 @@ def explain(
         opaque = tuple(
             f"{matmuls.call_name(e)} at {sources.source_line(e)}" for e, _ in call.analysis.opaque
         )
-        planner = dataclasses.replace(call.planner, options=settings.without_insisting())
-        plan = planner.plan(call.analysis)
+        lenient = call.with_options(settings)
+        plan = lenient.plan()
         fired = tuple(call.fired(plan))
         attentions = tuple(attentions_in(call))
         whole_logits = [
@@ -247,11 +253,11 @@ def explain(
             rewrites=tuple(_rewrite_lines(fired, plan)),
             attentions=attentions,
             whole_logits=tuple(whole_logits),
-            saved_bytes=saved_bytes(call, plan, args[:1]),
+            saved_bytes=_saved_bytes(call, plan),
             fired=fired,
-            declined=tuple(declined_in(call.analysis, planner)),
+            declined=tuple(declined_in(lenient)),
             left_alone=left_alone(call, attentions),
-            saved_bytes_as_written=saved_bytes(call, None, args[:1]),
+            saved_bytes_as_written=_saved_bytes(call, None),
         )
 
     return explained
@@ -295,3 +301,26 @@ def describe(matmul: Matmul, choice: Choice) -> MatmulInfo:
         result_reason=choice.why_wide or "",
         role=matmul.role.value,
     )
+
+
+def _saved_bytes(call: AnalyzedCall, plan: Plan | None) -> int | None:
+    """Returns what `jax.vjp` by the first argument keeps, besides the arguments themselves.
+
+    Without a plan, the function runs as written. The result is None if there is no such
+    derivative, or if a shape is symbolic.
+    """
+    as_written = functools.partial(interpreter.run, call.traced.jaxpr, (), None)
+    run = as_written if plan is None else functools.partial(call.run, plan)
+
+    def residuals(*values: jax.Array) -> list[jax.Array]:
+        _, backward = partial_vjp(run, call.trained, values)
+        return [x for x in jax.tree.leaves(backward) if isinstance(x, jax.core.Tracer)]
+
+    try:
+        body = opened(jax.make_jaxpr(residuals)(*call.values))
+    except (ValueError, TypeError, NotImplementedError):
+        # JAX has no derivative of a callback or a while loop, and inference needs none.
+        return None
+    kept = set(variables(body.outvars)).difference(body.invars, body.constvars)
+    total = sum(v.aval.size * v.aval.dtype.itemsize for v in kept)
+    return total if call.trained and isinstance(total, int) else None

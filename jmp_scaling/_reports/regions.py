@@ -6,7 +6,6 @@ The rewrites decide that. This file only words their outcomes.
 import dataclasses
 from collections.abc import Iterator
 
-from jmp_scaling._autocast.plan import Planner
 from jmp_scaling._autocast.transform import AnalyzedCall
 from jmp_scaling._jax import sources
 from jmp_scaling._jax.target import Target
@@ -18,7 +17,6 @@ from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKe
 from jmp_scaling._rewrites.attention.recognition import Outcome
 from jmp_scaling._rewrites.interface import Context, Declined
 from jmp_scaling._rewrites.logits import blockwise_logits, fused_loss
-from jmp_scaling._roles.analysis import Analysis
 from jmp_scaling._roles.matmul import Matmul
 
 
@@ -96,11 +94,11 @@ def whole_logits_in(call: AnalyzedCall) -> Iterator[tuple[Matmul, str]]:
                 yield matmul, reason
 
 
-def declined_in(analysis: Analysis, planner: Planner) -> Iterator[str]:
+def declined_in(call: AnalyzedCall) -> Iterator[str]:
     """Yields each place that a pattern recognizes and leaves as written, with the reason."""
     lines = []
-    for body in analysis.bodies():
-        for name, found in matching.search(planner.context(body)):
+    for body in call.analysis.bodies():
+        for name, found in matching.search(call.planner.context(body)):
             if isinstance(found, Declined):
                 source = sources.source_line(found.node.eqn, *reversed(found.node.inside))
                 lines.append(f"{name} at {short_source(source)}: {found.reason}")

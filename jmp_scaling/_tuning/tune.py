@@ -89,7 +89,9 @@ def tune(
         batches = [
             Passes.of(fn, settings, find_frozen, (params, *a), k, not of_outputs) for a, k in calls
         ]
-        times = Costs.create(policies.values(), () if of_outputs else batches[0].trained, factor)
+        times = Costs.create(
+            policies.values(), () if of_outputs else batches[0].call.trained, factor
+        )
         with _progress_bar(progress) as advance:
             meter = ErrorMeter(batches, scale, of_outputs, advance)
             return _tune(Alternatives(batches[0].call, policies), meter, times, budget)
