@@ -3,8 +3,8 @@
 The attention pattern needs their contents while it plans, before anything runs.
 """
 
-import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -19,10 +19,6 @@ from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import Window, slice_of, varying_axes
 from jmp_scaling._jax import cache, traits
 from jmp_scaling._jax.names import Op
-
-_CAPACITY = 64
-# The latest results of `Constants.compute`, by a digest of the computation.
-_results: collections.OrderedDict[str, np.ndarray] = collections.OrderedDict()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +72,12 @@ class Constants:
     def compute(fn: Callable[[], jax.Array]) -> np.ndarray:
         """Runs `fn` now, even in a trace. A cache lets layers with equal masks share one run."""
         jaxpr = run_now(lambda: jax.make_jaxpr(fn)())
-        if (key := cache.digest(jaxpr)) not in _results:
+        if not (slot := _result(cache.digest(jaxpr))):
             # With no arguments, XLA would constant-fold it all, which is far slower than running.
             options = {"xla_disable_hlo_passes": "constant_folding"}
             compiled = jax.jit(core.jaxpr_as_fun(jaxpr), compiler_options=options)
-            _results[key] = run_now(lambda: np.asarray(compiled()[0]))
-            if len(_results) > _CAPACITY:
-                _results.popitem(last=False)
-        return _results[key]
+            slot.append(run_now(lambda: np.asarray(compiled()[0])))
+        return slot[0]
 
 
 def is_concrete(x: object) -> bool:
@@ -91,3 +85,9 @@ def is_concrete(x: object) -> bool:
     if isinstance(x, jax.Array):
         return not (isinstance(x, jax.core.Tracer) or is_key(x)) and len(x.devices()) == 1
     return isinstance(x, np.ndarray)
+
+
+@functools.lru_cache(64)
+def _result(digest: str) -> list[np.ndarray]:
+    """Returns the list that holds a computation's result, once there is one."""
+    return []

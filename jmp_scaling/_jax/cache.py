@@ -4,10 +4,9 @@ JAX compiles a loop or a jitted call once per jaxpr object. A body that is writt
 new object at every eager call, so bodies are recognised by their contents where that is safe.
 """
 
-import collections
+import functools
 import hashlib
 import re
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -21,9 +20,6 @@ from jmp_scaling._jax.names import CUSTOM_RULES
 from jmp_scaling._jax.types import Atom, Eqn, Jaxpr
 from jmp_scaling._jax.versions import consts_of, is_hijax_call, opened
 
-_CAPACITY = 256
-_lock = threading.Lock()
-_by_contents: collections.OrderedDict[Hashable, Jaxpr] = collections.OrderedDict()
 _by_identity: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Jaxpr]] = weakref.WeakKeyDictionary()
 
 
@@ -40,17 +36,18 @@ def rewritten(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
 
 def _rewritten_by_contents(jaxpr: Jaxpr, how: Hashable, make: Callable[[], Jaxpr]) -> Jaxpr:
     try:
-        key = (_contents(jaxpr), how)
-        found = _by_contents.get(key)
+        slot = _by_contents(_contents(jaxpr), how)
     except TypeError:
         return make()
-    result = make() if found is None else found
-    with _lock:
-        _by_contents[key] = result
-        _by_contents.move_to_end(key)
-        if len(_by_contents) > _CAPACITY:
-            _by_contents.popitem(last=False)
-    return result
+    if not slot:
+        slot.append(make())
+    return slot[0]
+
+
+@functools.lru_cache(256)
+def _by_contents(*key: Hashable) -> list[Jaxpr]:
+    """Returns the list that holds a key's result, once there is one."""
+    return []
 
 
 def _contents(jaxpr: Jaxpr) -> Any:

@@ -139,11 +139,6 @@ def repeats(eqn: Eqn) -> int:
     return eqn.params["length"] if op(eqn) == Op.SCAN else 1
 
 
-def function_name(eqn: Eqn) -> str | None:
-    """Returns the name of the function that a `jit` equation calls."""
-    return eqn.params["name"] if op(eqn) == Op.JIT else None
-
-
 def has_own_shardings(call: Eqn) -> bool:
     """Whether a `jit` equation was given `in_shardings` or `out_shardings`."""
     given = (*call.params["in_shardings"], *call.params["out_shardings"])
