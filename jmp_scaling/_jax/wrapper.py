@@ -32,7 +32,7 @@ def wrapper_primitive(name: str) -> core.Primitive:
     primitive.def_abstract_eval(lambda *_, call, **__: call.out_avals)
     mlir.register_lowering(primitive, mlir.lower_fun(call))
     ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = _transpose
+    ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch_as_call
     primitive.to_lojax = call  # type: ignore[method-assign]  # For `jax_custom_jvp3`.
     return primitive
@@ -42,15 +42,15 @@ def call(*args: Array, call: core.ClosedJaxpr, **_: object) -> list[Array]:
     return core.jaxpr_as_fun(call)(*args)
 
 
-def _transpose(cotangents: Sequence[Array], *args: Array, **params: Any) -> list[Array | None]:
+def transpose(cotangents: Sequence[Array], *args: Array, **params: Any) -> list[Array | None]:
     unknown = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
+    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
 
-    def of_unknown(values: dict[int, Array]) -> list[Array]:
-        return call(*replaced(args, values, values.values()), **params)
+    def of_unknown(values: dict[int, Array]) -> dict[int, Array]:
+        results = call(*replaced(args, values, values.values()), **params)
+        return {i: results[i] for i in given}
 
-    (found,) = jax.linear_transpose(of_unknown, unknown)(
-        list(map(ad.instantiate_zeros, cotangents))
-    )
+    (found,) = jax.linear_transpose(of_unknown, unknown)(given)
     return [found.get(i) for i in range(len(args))]
 
 

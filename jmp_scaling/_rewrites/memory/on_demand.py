@@ -14,9 +14,9 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jmp_scaling._base.axes import varying
-from jmp_scaling._base.tree import PyTree, is_floating, replaced
+from jmp_scaling._base.tree import PyTree, is_floating, split
 from jmp_scaling._graph.graph import walk
-from jmp_scaling._jax import calls, matmuls, traits
+from jmp_scaling._jax import calls, matmuls, traits, wrapper
 from jmp_scaling._jax.evaluate import (
     inputs_of,
     only_for_outputs,
@@ -26,8 +26,8 @@ from jmp_scaling._jax.evaluate import (
 )
 from jmp_scaling._jax.markers import ON_DEMAND, label_of
 from jmp_scaling._jax.target import Target, by_target
-from jmp_scaling._jax.trace import trace
-from jmp_scaling._jax.types import Atom, Eqn, FlatFunction
+from jmp_scaling._jax.trace import is_input, trace
+from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
 from jmp_scaling._jax.versions import opened
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
@@ -40,23 +40,11 @@ def on_demand(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
     return traced.rebuild(_on_demand_p.bind(*traced.inputs, call=traced.jaxpr))
 
 
-def _transpose(
-    cotangents: Sequence[Array], *args: Array, call: core.ClosedJaxpr
-) -> list[Array | None]:
-    unknown = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
-    fixed = {i: x for i, x in enumerate(args) if i not in unknown}
-    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
-
-    def transposed(known: Sequence[Array], given_cotangents: list[Array]) -> list[Array]:
-        def of_unknown(*xs: Array) -> list[Array]:
-            results = core.jaxpr_as_fun(call)(*replaced(args, [*fixed, *unknown], [*known, *xs]))
-            return [results[i] for i in given]
-
-        return list(jax.linear_transpose(of_unknown, *unknown.values())(given_cotangents))
-
-    operands = list(fixed.values()), list(given.values())
-    found = _in_order_of_need(only_for_outputs(jax.make_jaxpr(transposed)(*operands)), *operands)
-    return replaced([None] * len(args), unknown, found)
+def _transpose(cotangents: Sequence[Array], *args: Array, call: Jaxpr) -> list[Array | None]:
+    traced = trace(lambda xs, cts: wrapper.transpose(cts, *xs, call=call), args, cotangents)
+    count = len(split(args, is_input)[0])
+    fixed, given = traced.inputs[:count], traced.inputs[count:]
+    return traced.rebuild(_in_order_of_need(only_for_outputs(traced.jaxpr), fixed, given))
 
 
 ad.primitive_transposes[_on_demand_p] = _transpose
