@@ -53,9 +53,9 @@ def typed_like(x: Array, like: Array) -> Array:
 _mark_p = identity_primitive("mark")
 
 
-def mark(x: Array, label: Hashable) -> Array:
-    """Returns `x`, through an equation that carries a label."""
-    return _mark_p.bind(x, label=label)
+def mark(x: Array, label: Hashable, *others: Array) -> Array:
+    """Returns `x`, through an equation that carries a label, and that also reads `others`."""
+    return _mark_p.bind(x, *others, label=label)
 
 
 def label_of(eqn: Eqn) -> Hashable:
@@ -83,16 +83,3 @@ ad.defjvp(_probe_p, lambda t, x, number, tensor: _with_suffix(t, number, tensor,
 ad.primitive_transposes[_probe_p] = lambda ct, x, number, tensor: [
     _with_suffix(ct, number, tensor, "_grad")
 ]
-
-
-_tap_p = identity_primitive("tap")
-
-
-def tap(cotangent: Array, *operands: Array, number: int) -> Array:
-    """Returns `cotangent`, through an equation that also reads its matmul's operands."""
-    return _tap_p.bind(cotangent, *operands, number=number)
-
-
-def tapped(eqn: Eqn) -> int | None:
-    """Returns the matmul's number, if an equation is a tap."""
-    return eqn.params["number"] if eqn.primitive is _tap_p else None

@@ -113,6 +113,11 @@ def on_gpu(fn: FlatFunction) -> Chooser:
     return lambda target: fn if target.platform == "cuda" else None
 
 
+def hinted_on_gpu(hint: Callable[[Array], Array], x: Array) -> Array:
+    """Returns `x`, or on an NVIDIA GPU `hint(x)`, an identity that steers XLA's choice of kernels."""
+    return by_target(lambda x: [x], on_gpu(lambda x: [hint(x)]), x)[0]
+
+
 def _batch(
     args: Sequence[jax.Array],
     axes: Sequence[int | None],

@@ -28,7 +28,7 @@ from jmp_scaling._base.norms import global_norm
 from jmp_scaling._base.tree import is_floating, replaced, widen
 from jmp_scaling._jax import matmuls
 from jmp_scaling._jax.derivatives import with_cotangent_through
-from jmp_scaling._jax.markers import tap, tapped
+from jmp_scaling._jax.markers import label_of, mark
 from jmp_scaling._jax.types import Eqn, Jaxpr, Shape
 from jmp_scaling._measure.passes import AS_WRITTEN, Passes, loss_of
 from jmp_scaling._measure.probes import Exact
@@ -78,7 +78,7 @@ def squared_errors(
 
 
 def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bool) -> Jaxpr:
-    """Returns a float32 forward and backward pass with a `tap` for each matmul in `candidates`."""
+    """Returns a float32 forward and backward pass with a tap for each matmul in `candidates`."""
 
     def watch(matmul: Matmul, rewrite: Rewrite | None) -> Rewrite:
         is_reached = matmul.location.is_differentiated and matmul.location.primal_matmuls is None
@@ -106,24 +106,25 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
 
 @dataclasses.dataclass(frozen=True)
 class _Tapped(Rewrite):
-    """Runs a matmul exactly. Its backward pass gives `(cotangent, *operands)` to a `tap`."""
+    """Runs a matmul exactly. Its backward pass has a tap, a mark that reads `(cotangent, *operands)`."""
 
     number: int
 
     def apply(self, subgraph: Subgraph, args: Arrays) -> list[jax.Array]:
         (result,) = Exact().apply(subgraph, args)
-        return [with_cotangent_through(functools.partial(tap, number=self.number), result, *args)]
+        tap = lambda cotangent, *operands: mark(cotangent, self, *operands)
+        return [with_cotangent_through(tap, result, *args)]
 
 
 class _TapReader(Stepper):
-    """Runs a jaxpr, and calls `on_tap(matmul number, [cotangent, *operands])` at each `tap`."""
+    """Runs a jaxpr, and calls `on_tap(matmul number, [cotangent, *operands])` at each tap."""
 
     def __init__(self, on_tap: Callable[[int, Arrays], None]) -> None:
         self._on_tap = on_tap
 
     def operation(self, eqn: Eqn, args: list[jax.Array]) -> list[jax.Array]:
-        if (number := tapped(eqn)) is not None:
-            self._on_tap(number, args)
+        if isinstance(label := label_of(eqn), _Tapped):
+            self._on_tap(label.number, args)
         return super().operation(eqn, args)
 
 

@@ -12,7 +12,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32, largest_of
-from jmp_scaling._jax.target import by_target, on_gpu
+from jmp_scaling._jax.target import hinted_on_gpu
 from jmp_scaling._quantized.quantize import forbid_derivative
 
 
@@ -47,5 +47,4 @@ def in_bfloat16(x: Array) -> Array:
 def laid_out(x: Array, innermost: tuple[int, ...]) -> Array:
     """Returns `x`, which a GPU stores with these axes last. 8-bit matmuls contract those."""
     order = *(axis for axis in range(x.ndim) if axis not in innermost), *innermost
-    constrained = on_gpu(lambda x: [with_layout_constraint(x, Layout(order))])
-    return by_target(lambda x: [x], constrained, x)[0]
+    return hinted_on_gpu(lambda x: with_layout_constraint(x, Layout(order)), x)

@@ -14,6 +14,7 @@ Gain: that gradient is a sum over the batch, which XLA handles badly in two ways
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
@@ -25,9 +26,9 @@ from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
-from jmp_scaling._jax.derivatives import with_tangent_of
-from jmp_scaling._jax.gradient_hints import with_gradient_hint
+from jmp_scaling._jax.derivatives import with_cotangent_through, with_tangent_of
 from jmp_scaling._jax.names import Op
+from jmp_scaling._jax.target import hinted_on_gpu
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
 from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul, ScaledMatmul
 
@@ -96,13 +97,13 @@ class BiasAdd(Rewrite):
         if self.rounds_bias:
             bias = with_tangent_of(via_bfloat16(lax.stop_gradient(bias)), bias)
         whole = lax.add(lax.full_like(other, -0.0), bias)  # With the sharding of `other`.
-        return [lax.add(other, with_gradient_hint(whole, self))]
+        hint = functools.partial(hinted_on_gpu, self._hint)
+        return [lax.add(other, with_cotangent_through(hint, whole))]
 
     def describe(self) -> str:
         return "a bias's gradient takes fewer passes over memory"
 
-    def __call__(self, cotangent: Array) -> Array:
-        """The hint. Unlike a bound method it compares by value, so JAX lowers equal ones once."""
+    def _hint(self, cotangent: Array) -> Array:
         x = cotangent
         if self.dtype is not None:
             # XLA would remove the two casts if nothing stood between them.

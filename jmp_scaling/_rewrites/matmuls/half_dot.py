@@ -21,7 +21,7 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax import old_cpu
 from jmp_scaling._jax.linear import bilinear, linear
 from jmp_scaling._jax.matmuls import Product
-from jmp_scaling._jax.target import by_target, on_gpu
+from jmp_scaling._jax.target import by_target, hinted_on_gpu, on_gpu
 from jmp_scaling._rewrites.matmuls.grouped_kernel import grouped_matmul
 
 
@@ -171,9 +171,6 @@ def _gradient_rounded_on_gpu(
 
 
 def _behind_barriers(x: Array, count: int) -> Array:
-    def nested(x: Array) -> list[Array]:
-        for _ in range(count):
-            x = lax.optimization_barrier(x)
-        return [x]
-
-    return by_target(lambda x: [x], on_gpu(nested), x)[0] if count else x
+    for _ in range(count):
+        x = hinted_on_gpu(lax.optimization_barrier, x)
+    return x

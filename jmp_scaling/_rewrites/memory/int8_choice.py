@@ -10,7 +10,6 @@ from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.evaluate import variables
-from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
 from jmp_scaling._jax.markers import RECOMPUTED_CAST
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn
@@ -86,7 +85,7 @@ def _may_recompute(eqn: Eqn, of_weights: bool) -> bool:
         return False
     if op(eqn) == Op.CONVERT and eqn.outvars[0].aval.dtype.itemsize == 1:
         return False
-    return op(eqn) in CHEAP or op(eqn) in (RECOMPUTED_CAST, GRADIENT_HINT)
+    return op(eqn) in CHEAP or op(eqn) == RECOMPUTED_CAST
 
 
 def _compact_form(aval: ShapedArray, origin: Origin, need: Need) -> Form | None:

@@ -20,7 +20,6 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jmp_scaling._jax import calls, traits
-from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
 from jmp_scaling._jax.markers import RECOMPUTED_CAST, keep_nothing
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn, Params
@@ -61,7 +60,7 @@ class SavePolicy:
             return is_narrowing and not self.recompute
         if name in traits.COMPARISONS and _compares_with_a_statistic(*operands):
             return True
-        return name not in CHEAP and name not in (RECOMPUTED_CAST, GRADIENT_HINT)
+        return name not in CHEAP and name != RECOMPUTED_CAST
 
 
 def _compares_with_a_statistic(a: ShapedArray, b: ShapedArray) -> bool:

@@ -15,7 +15,6 @@ from jmp_scaling._graph import dataflow, remat
 from jmp_scaling._graph.dataflow import Facts, Flow, Frame
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import calls, matmuls, sources, traits
-from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE, RECOMPUTED_CAST, UNROUNDED, label_of
 from jmp_scaling._jax.names import RELU_FUNCTION, Op
 from jmp_scaling._jax.types import Atom, Eqn
@@ -25,7 +24,7 @@ from jmp_scaling._roles.provenance import Kind, Provenance, find_provenance
 
 _TOLERANT = (
     traits.REARRANGEMENTS
-    | {GRADIENT_HINT, RECOMPUTED_CAST, remat.BARRIER, Op.CHECKPOINT_NAME}
+    | {RECOMPUTED_CAST, remat.BARRIER, Op.CHECKPOINT_NAME}
     | frozenset(
         """
         abs add add_any broadcast_in_dim clamp concatenate convert_element_type erf erfc gather

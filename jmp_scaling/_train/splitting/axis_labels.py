@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.indexing import Labels
-from jmp_scaling._jax.gradient_hints import GRADIENT_HINT
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Eqn
 
@@ -18,11 +17,8 @@ _Found: TypeAlias = tuple[list[Labels], list[Labels]]  # Of each operand, and of
 # Between devices, each element meets the one at its own place, which is of the same slice.
 ACROSS_DEVICES = frozenset({"psum", "psum_invariant", "pmax", "pmin"})
 # Their operands and results share their leading axes. A key's words or a draw's axes may follow.
-_ELEMENTWISE = (
-    ACROSS_DEVICES
-    | {GRADIENT_HINT}
-    | frozenset(
-        """
+_ELEMENTWISE = ACROSS_DEVICES | frozenset(
+    """
     acos acosh asin asinh atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clz
     complex conj cosh cospi digamma eq_to erf_inv fma igamma igammac imag le_to lgamma log2 lt_to
     mark mulhi name nextafter one_minus_square pbroadcast polygamma population_count ppermute
@@ -30,7 +26,6 @@ _ELEMENTWISE = (
     random_wrap real recomputed_cast regularized_incomplete_beta shift_left shift_right_arithmetic
     shift_right_logical sinh sinpi tan threefry2x32 zeta
     """.split()
-    )
 )
 # Result `i` is operand `i`.
 IDENTITIES = frozenset(
