@@ -6,12 +6,13 @@ data gets some one order, and its rows may meet only rows that were sorted by th
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jmp_scaling._base.eager import run_now
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.dataflow import Call, Frame
 from jmp_scaling._graph.graph import Node, Value
@@ -24,22 +25,6 @@ from jmp_scaling._train.splitting.row_cuts import picks_alike
 from jmp_scaling._train.splitting.row_ids import Fact, Obstacle, Rows
 from jmp_scaling._train.splitting.row_rules import by_labels
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": lambda a, b: np.trunc(a / np.where(b, b, 1)),
-    "rem": lambda a, b: np.fmod(a, np.where(b, b, 1)),
-    "max": np.maximum,
-    "min": np.minimum,
-    "sign": np.sign,
-    "lt": np.less,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "and": np.logical_and,
-    Op.SELECT: lambda which, *cases: np.choose(which.astype(int), cases),
-    **dict.fromkeys([Op.CONVERT, Op.STOP_GRADIENT, *traits.PLACEMENTS], np.asarray),
-}
 _PICKS = "picks rows by their position in the batch"
 
 
@@ -97,31 +82,20 @@ class Indices:
             array = self.arrays.get(value, value.literal)
             is_known = array is not None and not isinstance(array, jax.core.Tracer)
             return np.asarray(array, float) if is_known else None
-        params, shape = node.eqn.params, value.shape
-        if node.op == Op.IOTA:
-            return np.broadcast_to(np.indices(shape, sparse=True)[params["dimension"]], shape)
-        is_reshape = node.op == Op.SQUEEZE or (node.op == Op.RESHAPE and not params["dimensions"])
-        is_take = (
-            node.op == Op.GATHER
-            and len(node.inputs[0].shape) == 1
-            and params["slice_sizes"] == (1,)
-        )
-        if not (is_reshape or is_take or node.op in (*_ARITHMETIC, Op.BROADCAST, Op.CONCATENATE)):
+        if not indexing.is_understood(node.eqn):
             return None
         args: list[Any] = [self.numbers(frame, x) for x in node.inputs]
         if node.op == Op.CONCATENATE:
             pairs = zip(args, node.inputs, strict=True)
             columns = [np.full(x.shape, np.nan) if a is None else a for a, x in pairs]
-            return np.concatenate(columns, params["dimension"])
+            return np.concatenate(columns, node.eqn.params["dimension"])
         if any(x is None or np.isnan(x).any() for x in args):
             return None
-        if node.op == Op.BROADCAST:
-            new = [i for i in range(len(shape)) if i not in params["broadcast_dimensions"]]
-            return np.broadcast_to(np.expand_dims(args[0], new), shape)
-        if node.op in _ARITHMETIC:
-            return np.broadcast_to(np.asarray(_ARITHMETIC[node.op](*args), float), shape)
-        found = args[0].take(args[1].astype(int), mode="clip") if is_take else args[0]
-        return found.reshape(shape)
+        if node.op in traits.PLACEMENTS:
+            return args[0]
+        args = [a.astype(x.aval.dtype) for a, x in zip(args, node.inputs, strict=True)]
+        results = run_now(lambda: indexing.bind_part(node.eqn, args, value.shape, {}))
+        return np.asarray(results[node.outputs.index(value)], float)
 
     def _sorted(self, call: Call, operands: Sequence[Fact]) -> list[Fact] | None:
         (frame, node), rows = call, operands[0]
