@@ -159,7 +159,7 @@ class AnalyzedCall(NamedTuple):
 
     Attributes:
         inputs: Describes the jaxpr's constants, and then its inputs.
-        trained: The numbers of those that are floating leaves of the first argument, and not frozen.
+        trained: The numbers of those that are floating leaves of the first argument, not frozen.
         fired_in_tracing: The names of the rewrites that the jaxpr already includes.
     """
 

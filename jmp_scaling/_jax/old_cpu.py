@@ -16,13 +16,14 @@ from jax.interpreters import batching, mlir
 
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax import versions, wrapper
+from jmp_scaling._jax.matmuls import Product
 from jmp_scaling._jax.types import Jaxpr
 
 _WIDENING = BFLOAT16, FLOAT32
 _widened_p = wrapper.wrapper_primitive("widened_on_cpu")
 
 
-def multiply(product: Callable[..., Array], *args: Array, dtype: np.dtype) -> Array:
+def multiply(product: Product, *args: Array, dtype: np.dtype) -> Array:
     """Returns `product(*args, dtype=dtype)`, for a matmul with 16-bit operands."""
     dot, is_widening = functools.partial(product, dtype=dtype), (args[0].dtype, dtype) == _WIDENING
     return (

@@ -114,7 +114,7 @@ def on_gpu(fn: FlatFunction) -> Chooser:
 
 
 def hinted_on_gpu(hint: Callable[[Array], Array], x: Array) -> Array:
-    """Returns `x`, or on an NVIDIA GPU `hint(x)`, an identity that steers XLA's choice of kernels."""
+    """Returns `x`, or on an NVIDIA GPU `hint(x)`: an identity that steers XLA's compilation."""
     return by_target(lambda x: [x], on_gpu(lambda x: [hint(x)]), x)[0]
 
 

@@ -106,7 +106,7 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
 
 @dataclasses.dataclass(frozen=True)
 class _Tapped(Rewrite):
-    """Runs a matmul exactly. Its backward pass has a tap, a mark that reads `(cotangent, *operands)`."""
+    """Runs a matmul exactly. In its backward pass a mark, the tap, reads its tensors."""
 
     number: int
 
@@ -153,7 +153,7 @@ def _estimator(eqn: Eqn, rewrite: Rewrite, scale: float) -> Callable[[Arrays, Ar
 
 
 def _perturbed(passes: Passes) -> tuple[list[jax.Array], float]:
-    """Returns `passes.call.values` with the parameters a small random step away, and the step size."""
+    """Returns the call's inputs with the parameters a small random step away, and that step."""
     values = passes.call.values
     weights = [values[i] for i in passes.call.trained]
     size = _STEP * (float(global_norm(weights)) / sum(x.size for x in weights) ** 0.5 or 1)

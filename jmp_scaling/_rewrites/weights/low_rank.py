@@ -130,8 +130,8 @@ class LowRank(_Update):
         of_x, precision = labels[1 - position], eqn.params["precision"]
         kept = [i for i in dict.fromkeys([*of_x, *first[1]]) if i in result or i in second[1]]
         inner = _einsum((x, of_x), first, kept, precision), kept
-        pair = (inner, second) if position else (second, inner)
-        return _einsum(*pair, result, precision, eqn.outvars[0].aval.dtype)
+        left, right = (inner, second) if position else (second, inner)
+        return _einsum(left, right, result, precision, eqn.outvars[0].aval.dtype)
 
     def _convolution_or_ragged_dot(
         self, eqn: Eqn, others: Sequence[Array], factors: list[Array]
