@@ -145,7 +145,6 @@ class Planner:
         return is_trained and is_on and not self.watch
 
 
-@dataclasses.dataclass(frozen=True)
 class RewrittenCall(Rewrite):
     """A call, a loop or a branch, with a plan for each body.
 
@@ -185,7 +184,6 @@ class RewrittenCall(Rewrite):
         return calls.bind_with_bodies(eqn, args, rewritten)
 
 
-@dataclasses.dataclass(frozen=True)
 class ScanOverNarrowStacks(RewrittenCall):
     """A scan with `cast_stacks` applied to its operands at the positions `stacks`."""
 
@@ -196,7 +194,6 @@ class ScanOverNarrowStacks(RewrittenCall):
         return super()._bind(eqn, scan_weights.cast_stacks(args, self.stacks), saves)
 
 
-@dataclasses.dataclass(frozen=True)
 class ScanWithNarrowGradients(RewrittenCall):
     """Runs `scan_with_narrow_gradients` for the operands at the positions `stacks`."""
 
@@ -208,7 +205,6 @@ class ScanWithNarrowGradients(RewrittenCall):
         return scan_gradients.scan_with_narrow_gradients(eqn, body, args, self.stacks)
 
 
-@dataclasses.dataclass(frozen=True)
 class RewrittenCustomRule(RewrittenCall):
     """A `custom_jvp` or `custom_vjp` call. Each rule is analyzed and planned when JAX runs it."""
 

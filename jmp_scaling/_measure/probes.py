@@ -4,7 +4,6 @@ A named scope that holds the matmul's number goes around its operations. In the 
 operands and result also go through `probe`, an identity primitive that labels their gradients too.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -29,7 +28,6 @@ def probed_in_float32(matmul: Matmul, rewrite: Rewrite | None) -> Rewrite | None
     return None if number is None else _Numbered(number, _Probed(number))
 
 
-@dataclasses.dataclass(frozen=True)
 class _Numbered(Rewrite):
     number: int
     inner: Rewrite | None
@@ -41,7 +39,6 @@ class _Numbered(Rewrite):
             return self.inner.apply(subgraph, args)
 
 
-@dataclasses.dataclass(frozen=True)
 class _Probed(Rewrite):
     number: int
 
@@ -53,7 +50,6 @@ class _Probed(Rewrite):
         return [labelled(Exact().apply(subgraph, operands)[0], "result")]
 
 
-@dataclasses.dataclass(frozen=True)
 class Exact(Rewrite):
     """Runs a matmul as written, and in true float32 (not TF32) if its operands are float32."""
 

@@ -15,7 +15,6 @@ So one pass runs at the parameters and one a small random step away, and their d
 """
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
@@ -104,7 +103,6 @@ def _tapped_backward_pass(passes: Passes, candidates: Candidates, of_outputs: bo
     return jax.make_jaxpr(backward)(*passes.call.values)
 
 
-@dataclasses.dataclass(frozen=True)
 class _Tapped(Rewrite):
     """Runs a matmul exactly. In its backward pass a mark, the tap, reads its tensors."""
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, dataclass_transform
 
 from jax import Array
 
@@ -61,12 +61,16 @@ class Subgraph:
         return run(self.eqns, known, self.outvars, calls.bind)
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Rewrite(abc.ABC):
     """What runs in place of a subgraph.
 
-    A rewrite is a frozen dataclass that is compared by its settings alone. Equal jaxprs then get
-    equal plans, so a jitted layer that is called forty times is rewritten once.
+    Every subclass becomes a frozen dataclass, which is compared by its settings alone. Equal jaxprs
+    then get equal plans, so a jitted layer that is called forty times is rewritten once.
     """
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclasses.dataclass(cls, frozen=True, kw_only=kw_only)
 
     @abc.abstractmethod
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:

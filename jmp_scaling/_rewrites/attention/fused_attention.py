@@ -143,7 +143,6 @@ def _usable(
     return tuple(kernel for kernel, why in reasons.items() if not why)
 
 
-@dataclasses.dataclass(frozen=True)
 class Fused(Rewrite):
     """Converts an attention's arrays to a kernel's layout, runs the kernel, and converts back.
 

@@ -8,7 +8,6 @@ Conditions: only 16-bit matmuls read the weights, perhaps after dropout, so they
 Gain: the matmul saves that 16-bit copy in any case, so the softmax saves nothing more.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -145,7 +144,6 @@ def _divides_by(node: Node, value: Value) -> bool:
     return node.op == Op.DIVIDE and node.inputs[1] is value
 
 
-@dataclasses.dataclass(frozen=True)
 class NarrowSoftmax(Rewrite):
     """Rounds a softmax to `dtype`, and differentiates it from that rounded result.
 

@@ -120,7 +120,6 @@ class KeySkipping:
     key_axes: Mapping[Value, SubAxis] = dataclasses.field(compare=False)
 
 
-@dataclasses.dataclass(frozen=True)
 class Blockwise(Rewrite):
     """Runs a `RowLoop`. The backward pass recomputes each block. Each pattern has a subclass.
 

@@ -9,7 +9,6 @@ Gain: JAX's derivative sums a whole array for each of the four coefficients, and
 passes over memory for those sums. This leaves two sums, which share a pass.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -94,7 +93,6 @@ def find(context: Context) -> Iterator[Match]:
             yield Match((last,), CombinedNorm(), tuple(earlier))
 
 
-@dataclasses.dataclass(frozen=True)
 class CombinedNorm(Rewrite):
     """Evaluates a subgraph, with one scale and one shift for each norm in it."""
 

@@ -175,7 +175,6 @@ def find(context: Context) -> Iterator[Match | Declined]:
             yield Match((node.index,), LabelledPool(pool, is_bfloat16(path_to(x).source, context)))
 
 
-@dataclasses.dataclass(frozen=True)
 class LabelledPool(Rewrite):
     pool: MaxPool
     narrow_gradient: bool

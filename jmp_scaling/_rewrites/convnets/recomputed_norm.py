@@ -9,7 +9,6 @@ Gain: one saved array instead of two. The norm's gradient needs `y`, and the ker
 for the norm's sums also computes the second convolution's operand again.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jax import Array
@@ -35,7 +34,6 @@ def find(context: Context) -> Iterator[Match]:
                 yield Match((node.index,), RecomputedOperand(rewrite))
 
 
-@dataclasses.dataclass(frozen=True)
 class RecomputedOperand(Rewrite):
     """Runs a convolution, and does not save the 16-bit copy of its first operand."""
 

@@ -9,7 +9,6 @@ because the stream's gradient could overflow it.
 Gain: the addition reads the rounded copy, so no float32 copy is written in either pass.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -110,7 +109,6 @@ def _matches(block: _Block) -> Iterator[Match]:
             yield Match((user.index,), NarrowRelu())
 
 
-@dataclasses.dataclass(frozen=True)
 class NarrowSum(Rewrite):
     """A residual addition that rounds its gradient, and the operands that are `streams`."""
 
@@ -124,7 +122,6 @@ class NarrowSum(Rewrite):
         return "a convnet's residual stream is rounded to bfloat16"
 
 
-@dataclasses.dataclass(frozen=True)
 class NarrowRelu(Rewrite):
     """A ReLU that is differentiated from the bfloat16 copy of its result.
 

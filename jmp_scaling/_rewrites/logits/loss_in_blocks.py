@@ -30,8 +30,7 @@ _Loop: TypeAlias = Callable[
 ]  # Of a rewrite and its inputs.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LossInBlocks(Blockwise):
+class LossInBlocks(Blockwise, kw_only=True):
     """Runs an output layer and its loss in blocks of rows.
 
     Attributes:

@@ -114,8 +114,7 @@ class TokenLosses(NamedTuple):
         return moved.reshape(sizes)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FusedTokenLosses(LossInBlocks):
+class FusedTokenLosses(LossInBlocks, kw_only=True):
     """`found` has the loop and its losses. Like `loop`, it follows from the other fields."""
 
     found: TokenLosses = dataclasses.field(compare=False)

@@ -42,8 +42,7 @@ from jmp_scaling._rewrites.logits.output_layer import OutputLayer
 _Known = Mapping[Value, Array]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FusedWeightedSum(LossInBlocks):
+class FusedWeightedSum(LossInBlocks, kw_only=True):
     """`found` has the loop and its weighted sum. Like `loop`, it follows from the other fields."""
 
     found: WeightedSum = dataclasses.field(compare=False)

@@ -76,7 +76,6 @@ def _lowered_dot(value: Value, context: Context) -> tuple[int, DowncastMatmul] |
     return None
 
 
-@dataclasses.dataclass(frozen=True)
 class BiasAdd(Rewrite):
     """An addition whose broadcast operand has a hint on its gradient.
 

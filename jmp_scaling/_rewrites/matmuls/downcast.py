@@ -17,7 +17,6 @@ from jmp_scaling._rewrites.interface import Rewrite, Subgraph
 from jmp_scaling._rewrites.matmuls.half_dot import HalfDot
 
 
-@dataclasses.dataclass(frozen=True)
 class DowncastMatmul(Rewrite):
     """A matmul that runs in a recipe.
 
@@ -68,7 +67,6 @@ class DowncastMatmul(Rewrite):
         return [x.shape for x in weights if x.dtype in (FLOAT32, self.recipe.result)]
 
 
-@dataclasses.dataclass(frozen=True)
 class HalfMatmul(DowncastMatmul):
     """Casts the operands to 16 bits, and the result back to the dtype that the model expects.
 
@@ -110,7 +108,6 @@ class HalfMatmul(DowncastMatmul):
         return [lax.convert_element_type(result, subgraph.outvars[0].aval.dtype)]
 
 
-@dataclasses.dataclass(frozen=True)
 class ScaledMatmul(DowncastMatmul):
     """Quantizes the operands to FP8, MXFP8, NVFP4 or int8, and scales the result back.
 

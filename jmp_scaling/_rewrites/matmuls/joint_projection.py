@@ -75,7 +75,6 @@ def _feeds_attention(value: Value, context: Context) -> bool:
     return False
 
 
-@dataclasses.dataclass(frozen=True)
 class SplitProjection(Rewrite):
     """Splits a dense layer's weight and bias in place of its result.
 

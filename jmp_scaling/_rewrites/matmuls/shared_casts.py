@@ -9,7 +9,6 @@ Gain: under tensor parallelism, devices exchange that sum in bfloat16 instead of
 GPU, the norm's backward pass reads one gradient instead of three.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jax import Array, lax
@@ -48,7 +47,6 @@ def _rounds(user: Node, value: Value, context: Context) -> bool:
     return is_activation and not dot.wide_result and not dot.in_jvp_rule
 
 
-@dataclasses.dataclass(frozen=True)
 class _SharedCast(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         return [lax.convert_element_type(subgraph.as_written(args)[0], BFLOAT16)]

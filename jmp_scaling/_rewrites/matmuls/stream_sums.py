@@ -61,7 +61,6 @@ def _dense_layer(value: Value) -> Node | None:
     return None
 
 
-@dataclasses.dataclass(frozen=True)
 class StreamSum(Rewrite):
     """An addition that is saved, and whose cotangent is rounded once for the matmul.
 

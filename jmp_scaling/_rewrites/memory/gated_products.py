@@ -8,7 +8,6 @@ Gain: the kernel for the product's gradient reads both factors anyway. So one mo
 third of the largest values that a layer keeps.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -53,7 +52,6 @@ def _sources(value: Value) -> set[Node | None]:
     return {x.maker for x in walk([value], whole_operands) if not x.made_by(*traits.ELEMENTWISE)}
 
 
-@dataclasses.dataclass(frozen=True)
 class _RecomputedProduct(Rewrite):
     dtype: np.dtype
 

@@ -10,7 +10,6 @@ Conditions: the policy computes in bfloat16, which cannot overflow in the sum.
 Gain: half the bytes between devices.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -49,7 +48,6 @@ def _is_embedding(node: Node) -> bool:
     return is_static and is_matrix and len(ids.shape) > 1 and not node.inside
 
 
-@dataclasses.dataclass(frozen=True)
 class _Lookup(Rewrite):
     """A lookup whose gradient is a sum of `shards` partial sums, along the ids' first axis."""
 

@@ -9,7 +9,6 @@ Gain: otherwise JAX would keep the float32 weight in the first case, and our che
 the 16-bit copy in the second.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jax import Array
@@ -39,7 +38,6 @@ def find(context: Context) -> Iterator[Match]:
                 node = node.inputs[0].maker
 
 
-@dataclasses.dataclass(frozen=True)
 class _Checkpointed(Rewrite):
     """Runs as written. Being a rewrite puts it under our checkpoint."""
 
@@ -47,7 +45,6 @@ class _Checkpointed(Rewrite):
         return subgraph.as_written(args)
 
 
-@dataclasses.dataclass(frozen=True)
 class _RecomputedCast(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         return [recomputed_cast(args[0], subgraph.outvars[0].aval.dtype)]
