@@ -269,9 +269,11 @@ def _rewrite_lines(fired: Sequence[str], plan: Plan) -> Iterator[str]:
     for name in fired:
         summary = docstrings[name].partition("\n")[0].removesuffix(".")
         summary = summary[:1].lower() + summary[1:]
-        texts = [match.rewrite.describe() for match in matches if match.name == name]
+        own = [match.rewrite for match in matches if match.name == name]
+        # A pattern may replace several equations in each place, by rewrites of several types.
+        texts = [x.describe() or summary for x in own if x.describe() or type(x) is type(own[0])]
         texts += [summary for match in matches if name in match.rewrite.includes]
-        counts = collections.Counter(filter(None, texts)) or {summary: 1}
+        counts = collections.Counter(texts) or {summary: 1}
         yield from (f"{count} x {name}: {text}" for text, count in counts.items())
 
 

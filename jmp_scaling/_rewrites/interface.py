@@ -98,7 +98,7 @@ class Rewrite(abc.ABC):
         return ()
 
     def describe(self) -> str | None:
-        """Returns a few words for `explain`. Of a pattern's matches for one place, one has them."""
+        """Returns a few words for `explain`, if the first line of its module says too little."""
         return None
 
 

@@ -201,9 +201,6 @@ class Fused(Rewrite):
         attend = jax.shard_map(self._attend, mesh=mesh, in_specs=tuple(specs), out_specs=qkv)
         return without_explicit_axes(finish, [result.aval.sharding])(attend(*arrays), arrays, args)
 
-    def describe(self) -> str:
-        return "an attention runs in a kernel, on a device that has one"
-
     def _attend(self, *arrays: Array) -> Array:
         # In `shard_map`, a derivative rule needs its arguments to vary along the same mesh axes.
         return self.masking.attend(self.attention, *varying_alike(*arrays))

@@ -115,9 +115,6 @@ class CombinedNorm(Rewrite):
             known.update(zip(node.outputs, results, strict=True))
         return list(map(read, graph.outputs))
 
-    def describe(self) -> str:
-        return "a norm's gradient takes its sums in one pass"
-
 
 def _normalize(steps: Sequence[Step], x: Array, mean: Array, *coefficients: Array) -> Array:
     scale, shift = jnp.float32(1), jnp.float32(0)

@@ -181,6 +181,3 @@ class LabelledPool(Rewrite):
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         return [self.pool(with_narrow_gradient(args[0]) if self.narrow_gradient else args[0])]
-
-    def describe(self) -> str:
-        return "a max pool keeps the positions of its maxima"

@@ -118,9 +118,6 @@ class NarrowSum(Rewrite):
         args = [stored_narrow(x) if i in self.streams else x for i, x in enumerate(args)]
         return [with_narrow_gradient(*subgraph.as_written(args))]
 
-    def describe(self) -> str:
-        return "a convnet's residual stream is rounded to bfloat16"
-
 
 class NarrowRelu(Rewrite):
     """A ReLU that is differentiated from the bfloat16 copy of its result.

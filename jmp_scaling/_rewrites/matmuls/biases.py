@@ -99,9 +99,6 @@ class BiasAdd(Rewrite):
         hint = functools.partial(hinted_on_gpu, self._hint)
         return [lax.add(other, with_cotangent_through(hint, whole))]
 
-    def describe(self) -> str:
-        return "a bias's gradient takes fewer passes over memory"
-
     def _hint(self, cotangent: Array) -> Array:
         x = cotangent
         if self.dtype is not None:

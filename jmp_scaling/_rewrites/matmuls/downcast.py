@@ -72,24 +72,25 @@ class HalfMatmul(DowncastMatmul):
 
     Attributes:
         in_jvp_rule: Whether it is in a `custom_jvp` function, where an operand may be a tangent.
-        dequantized: The operands that are dequantized weights. The backward pass dequantizes them
-            again, because saving them would keep a 16-bit copy of every layer.
+        recomputed: The operands whose 16-bit copies the backward pass computes again. Saving a
+            dequantized weight, for example, would keep a 16-bit copy of every layer.
         barriers: As in `HalfDot`, to keep it separate from matmuls that share an operand.
         is_grouped: Whether the rewrite "grouped_matmul" applies.
     """
 
     in_jvp_rule: bool
-    dequantized: tuple[int, ...]
+    recomputed: tuple[int, ...]
     barriers: int = 0
     is_grouped: bool = False
 
     def shapes_shared_with_backward(self, subgraph: Subgraph) -> list[Shape]:
-        return [] if self.dequantized else super().shapes_shared_with_backward(subgraph)
+        is_shared = set(self.weights).isdisjoint(self.recomputed)
+        return super().shapes_shared_with_backward(subgraph) if is_shared else []
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         dtype = self.recipe.result
         args = [
-            recomputed_cast(x, dtype) if i in self.dequantized else x for i, x in enumerate(args)
+            recomputed_cast(x, dtype) if i in self.recomputed else x for i, x in enumerate(args)
         ]
         product = matmuls.Product.of(subgraph.eqn)
         dot = HalfDot(

@@ -31,7 +31,7 @@ def find(context: Context) -> Iterator[Match]:
     for index, dot in context.rewrites.items() if context.on_gpu else ():
         if not isinstance(dot, HalfMatmul) or dot.weights != (1,) or dot.wide_gradients != (1,):
             continue
-        if dot.wide_result or dot.in_jvp_rule or dot.dequantized:
+        if dot.wide_result or dot.in_jvp_rule or dot.recomputed:
             continue
         nodes = _up_to_split(context.graph.nodes_at(index)[0])
         if nodes and all(_feeds_attention(part, context) for part in nodes[-1].outputs):
@@ -109,9 +109,6 @@ class SplitProjection(Rewrite):
     @property
     def includes(self) -> tuple[str, ...]:
         return self.dot.includes
-
-    def describe(self) -> str:
-        return "a joint projection is split by its weight"
 
     def _with_bias(self, y: Array, bias: Array) -> Array:
         """Adds in 16 bits, with the derivative of a float32 addition."""

@@ -50,6 +50,3 @@ def _rounds(user: Node, value: Value, context: Context) -> bool:
 class _SharedCast(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         return [lax.convert_element_type(subgraph.as_written(args)[0], BFLOAT16)]
-
-    def describe(self) -> str:
-        return "an activation is cast once for its matmuls"

@@ -75,9 +75,6 @@ class StreamSum(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
         return [_add(self.dtype, args[self.operand], args[1 - self.operand])]
 
-    def describe(self) -> str:
-        return "a matmul adds its result to the residual stream"
-
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _add(dtype: np.dtype, branch: Array, stream: Array) -> Array:

@@ -58,6 +58,3 @@ class _RecomputedProduct(Rewrite):
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         (product,) = subgraph.as_written(args)
         return [recomputed_cast(product, self.dtype)]
-
-    def describe(self) -> str:
-        return "a gated product is recomputed"

@@ -71,6 +71,3 @@ class _Lookup(Rewrite):
             return rows, tangent_with_gradients(look_up, gradients, primals, {0: tangents[0]}, rows)
 
         return [with_derivative(look_up, derivative)(*args)]
-
-    def describe(self) -> str:
-        return "devices add up an embedding's gradient in bfloat16"
