@@ -11,10 +11,10 @@ zeros. Here each element of the operand looks up the few windows that cover it, 
 kernel. A TPU keeps XLA's form.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,9 @@ from jax.core import ShapedArray
 from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._jax.derivatives import tangent_with_gradients
-from jmp_scaling._jax.pooling import Window, max_pool_window
+from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.target import by_target
-from jmp_scaling._jax.types import FlatFunction, Shape
+from jmp_scaling._jax.types import Eqn, FlatFunction, Shape
 from jmp_scaling._rewrites.convnets.convolutions import convnet_nodes, is_bfloat16, path_to
 from jmp_scaling._rewrites.convnets.narrow_storage import with_narrow_gradient
 from jmp_scaling._rewrites.interface import Context, Declined, Match, Rewrite, Subgraph
@@ -37,9 +37,26 @@ _PADDING = np.int8(-1)  # The label of a position outside the operand.
 _MOST_WINDOWS = 9  # That cover one element, as with 3 x 3 and a stride of 1. Each costs two loads.
 
 
-@dataclasses.dataclass(frozen=True)
-class MaxPool:
-    """Call it with a floating array. Of equal maxima the first gets the gradient, as in JAX.
+class Window(NamedTuple):
+    """The arguments of `lax.reduce_window`, each with an entry for every axis."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+
+
+def _window(eqn: Eqn) -> Window | None:
+    """Returns the window of a max pool. None for a dilated pool, and for any other equation."""
+    if op(eqn) != Op.MAX_POOL:
+        return None
+    params = eqn.params
+    if any(n != 1 for n in (*params["base_dilation"], *params["window_dilation"])):
+        return None
+    return Window(params["window_dimensions"], params["window_strides"], params["padding"])
+
+
+class MaxPool(Rewrite):
+    """A pool that labels its maxima. Of equal ones the first gets the gradient, as in JAX.
 
     Each position has a *label*, such as `(3 * row + column) % 128` for a window of 3 x 3. The
     labels in any window are consecutive modulo 128, so they tell its positions apart and give
@@ -47,6 +64,7 @@ class MaxPool:
     """
 
     window: Window
+    narrow_gradient: bool = False
 
     def supports(self, aval: ShapedArray) -> bool:
         """Whether it can take such an operand, and is faster than XLA's form."""
@@ -66,6 +84,9 @@ class MaxPool:
         """For each axis, the most windows that cover one position."""
         sizes, strides, _ = self.window
         return [math.ceil(size / stride) for size, stride in zip(sizes, strides, strict=True)]
+
+    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
+        return [self(with_narrow_gradient(args[0]) if self.narrow_gradient else args[0])]
 
     def __call__(self, x: Array) -> Array:
         return with_derivative(self._plain, self._derivative, symbolic_zeros=False)(x)
@@ -164,20 +185,12 @@ def _except_on_tpu(default: FlatFunction, on_tpu: FlatFunction, *args: Array) ->
 
 def find(context: Context) -> Iterator[Match | Declined]:
     for node in convnet_nodes(context):
-        if node.inside or not (window := max_pool_window(node.eqn)):
+        if node.inside or not (window := _window(node.eqn)):
             continue
-        (x,), pool = node.inputs, MaxPool(window)
+        (x,) = node.inputs
         if x.aval.dtype != FLOAT32:
             yield Declined(node, "it is not float32")
-        elif not pool.supports(x.aval):
+        elif not MaxPool(window).supports(x.aval):
             yield Declined(node, "its window is too large, or runs along a sharded axis")
         else:
-            yield Match((node.index,), LabelledPool(pool, is_bfloat16(path_to(x).source, context)))
-
-
-class LabelledPool(Rewrite):
-    pool: MaxPool
-    narrow_gradient: bool
-
-    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
-        return [self.pool(with_narrow_gradient(args[0]) if self.narrow_gradient else args[0])]
+            yield Match((node.index,), MaxPool(window, is_bfloat16(path_to(x).source, context)))

@@ -14,7 +14,6 @@ from jax import lax
 
 import jmp_scaling as js
 import jmp_scaling.nnx
-from jmp_scaling._jax.pooling import Window
 from jmp_scaling._rewrites.convnets.max_pool import MaxPool
 from tests.helpers import NOISE, equations, error, flat, normal, whole_error
 
