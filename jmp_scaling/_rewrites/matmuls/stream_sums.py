@@ -10,14 +10,13 @@ copies a stream that is saved. A barrier would prevent the copy, but also Triton
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 from jax import Array, lax
 
 from jmp_scaling._base.axes import is_partitioned
+from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._graph.residual_stream import is_float32_sum, residual_adds
@@ -73,22 +72,18 @@ class StreamSum(Rewrite):
     dtype: np.dtype
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
-        return [_add(self.dtype, args[self.operand], args[1 - self.operand])]
+        def backward(cotangent: Array) -> list[Array]:
+            # One kernel writes both, so that neither is computed again by each of its readers.
+            narrow, wide = lax.optimization_barrier((cotangent.astype(self.dtype), cotangent))
+            return [narrow.astype(FLOAT32), wide]
 
+        def derivative(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+            total = add(*args)
+            return mark(total, SAVED), linear(
+                lambda ts: ts[0] + ts[1], backward, tangents, [], total
+            )
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _add(dtype: np.dtype, branch: Array, stream: Array) -> Array:
-    return branch + stream
-
-
-@_add.defjvp
-def _add_jvp(
-    dtype: np.dtype, args: Sequence[Array], tangents: Sequence[Array]
-) -> tuple[Array, Array]:
-    def backward(cotangent: Array) -> list[Array]:
-        # One kernel writes both, so that neither is computed again by each of its readers.
-        narrow, wide = lax.optimization_barrier((cotangent.astype(dtype), cotangent))
-        return [narrow.astype(FLOAT32), wide]
-
-    total = _add(dtype, *args)
-    return mark(total, SAVED), linear(lambda ts: ts[0] + ts[1], backward, tangents, [], like=total)
+        add = with_derivative(
+            lambda branch, stream: branch + stream, derivative, symbolic_zeros=False
+        )
+        return [add(args[self.operand], args[1 - self.operand])]

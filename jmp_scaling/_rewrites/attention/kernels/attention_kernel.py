@@ -51,10 +51,15 @@ class AttentionKernel(Kernel[AttentionSpec]):
         return not spec.is_dense
 
     @abc.abstractmethod
+    def attend(self, spec: AttentionSpec, *arrays: Array) -> Array:
+        """Calls the kernel, which has its own derivative rule."""
+
     def forward(self, spec: AttentionSpec, argnums: Sequence[int], *arrays: Array) -> list[Array]:
         """Returns the result and the scores' logsumexp, or zeros if `backward` does not read it."""
+        attend = functools.partial(self.attend, spec)
+        out = partial_vjp(attend, argnums, arrays)[0] if argnums else attend(*arrays)
+        return [out, zero_logsumexp(spec)]
 
-    @abc.abstractmethod
     def backward(
         self,
         spec: AttentionSpec,
@@ -64,7 +69,8 @@ class AttentionKernel(Kernel[AttentionSpec]):
         logsumexp: Array,
         *arrays: Array,
     ) -> list[Array]:
-        """Returns the gradients, given the two results of `forward`."""
+        """Returns the gradients, given `forward`'s results. XLA merges the two calls."""
+        return partial_gradients(functools.partial(self.attend, spec), argnums, cotangent, *arrays)
 
     def reference(self, spec: AttentionSpec, *arrays: Array) -> list[Array]:
         return plain(spec, *arrays)
@@ -117,30 +123,6 @@ class AttentionKernel(Kernel[AttentionSpec]):
             if all(np.isfinite(np.asarray(x).astype(np.float32)).all() for x in grads):
                 return "hides an inf from loss scaling"
         return None
-
-
-@dataclasses.dataclass(frozen=True)
-class DifferentiableKernel(AttentionKernel):
-    """A kernel with a derivative rule. `backward` repeats the call, and XLA merges the two."""
-
-    @abc.abstractmethod
-    def attend(self, spec: AttentionSpec, *arrays: Array) -> Array: ...
-
-    def forward(self, spec: AttentionSpec, argnums: Sequence[int], *arrays: Array) -> list[Array]:
-        attend = functools.partial(self.attend, spec)
-        out = partial_vjp(attend, argnums, arrays)[0] if argnums else attend(*arrays)
-        return [out, zero_logsumexp(spec)]
-
-    def backward(
-        self,
-        spec: AttentionSpec,
-        argnums: Sequence[int],
-        cotangent: Array,
-        out: Array,
-        logsumexp: Array,
-        *arrays: Array,
-    ) -> list[Array]:
-        return partial_gradients(functools.partial(self.attend, spec), argnums, cotangent, *arrays)
 
 
 def zero_logsumexp(spec: AttentionSpec) -> Array:

@@ -58,7 +58,7 @@ class Cudnn(AttentionKernel):
         return cudnn_masks.encoding(spec, self.most_features) is not cudnn_masks.as_dense_array
 
     def forward(self, spec: AttentionSpec, argnums: Sequence[int], *arrays: Array) -> list[Array]:
-        attend, logsumexp = functools.partial(self._attend_padded, spec), zero_logsumexp(spec)
+        attend, logsumexp = functools.partial(self.attend, spec), zero_logsumexp(spec)
         if not argnums:
             return [_cropped(attend(*arrays), spec.result.shape), logsumexp]
         out, pullback = partial_vjp(attend, argnums, arrays)
@@ -79,14 +79,14 @@ class Cudnn(AttentionKernel):
         # JAX offers the backward kernel only as the pullback of a forward call. So make a second
         # forward call, and replace its results among the pullback's residuals by the saved ones.
         # Nothing reads the second call then, and XLA removes it.
-        again, pullback = partial_vjp(functools.partial(self._attend_padded, spec), argnums, arrays)
+        again, pullback = partial_vjp(functools.partial(self.attend, spec), argnums, arrays)
         residuals, tree = jax.tree.flatten(pullback)
         indices = _find_results(residuals, again)
         for index, saved in zip(indices, (out, logsumexp), strict=False):
             residuals[index] = _padded_to(saved, residuals[index].shape)
         return list(jax.tree.unflatten(tree, residuals)(_padded_to(cotangent, again.shape)))
 
-    def _attend_padded(self, spec: AttentionSpec, *arrays: Array) -> Array:
+    def attend(self, spec: AttentionSpec, *arrays: Array) -> Array:
         """Runs the kernel on operands padded to sizes that it accepts. The result stays padded."""
         encode = cudnn_masks.encoding(spec, self.most_features)
         q, k, v, mask, bias, lengths = encode(spec, *arrays) if encode else CudnnArguments(*arrays)

@@ -10,13 +10,11 @@ from jax import Array
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._jax.target import Target
 from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, Band
-from jmp_scaling._rewrites.attention.kernels.attention_kernel import (
-    DifferentiableKernel,
-)
+from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel
 
 
 @dataclasses.dataclass(frozen=True)
-class Splash(DifferentiableKernel):
+class Splash(AttentionKernel):
     """The TPU's kernel.
 
     Attributes:

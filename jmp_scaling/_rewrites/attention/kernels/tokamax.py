@@ -13,11 +13,11 @@ from jmp_scaling._base.extras import is_installed
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._jax.target import Target
 from jmp_scaling._rewrites.attention.attention_spec import CAUSAL, AttentionSpec, Band
-from jmp_scaling._rewrites.attention.kernels.attention_kernel import DifferentiableKernel
+from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokamax(DifferentiableKernel):
+class Tokamax(AttentionKernel):
     """The kernel for Hopper and Blackwell cards.
 
     Attributes:
