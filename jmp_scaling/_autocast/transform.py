@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 import jax
@@ -35,7 +35,7 @@ from jmp_scaling._jax.trace import Traced, is_input, is_staging, trace
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._rewrites.calls.inline_calls import with_calls_inlined
 from jmp_scaling._rewrites.calls.masks_inside_calls import with_masks_made_inside
-from jmp_scaling._rewrites.interface import Plan
+from jmp_scaling._rewrites.interface import Context, Plan
 from jmp_scaling._rewrites.memory import int8_activations
 from jmp_scaling._rewrites.registry import REWRITES, Rewrites, requested_by
 from jmp_scaling._rewrites.weights.bfloat16_gradients import sole_readers
@@ -178,6 +178,11 @@ class AnalyzedCall(NamedTuple):
     def values(self) -> list[jax.Array]:
         """The jaxpr's constants, and then its inputs."""
         return [*self.traced.jaxpr.consts, *self.traced.inputs]
+
+    @property
+    def contexts(self) -> Iterator[Context]:
+        """What the patterns are given, for the function and for each body in it."""
+        return map(self.planner.context, self.analysis.bodies())
 
     def with_options(self, options: Options, watch: Watch | None = None) -> "AnalyzedCall":
         """Returns the call for a report on other options. A missing kernel is then no error."""

@@ -255,7 +255,7 @@ def explain(
             whole_logits=tuple(whole_logits),
             saved_bytes=_saved_bytes(call, plan),
             fired=fired,
-            declined=tuple(declined_in(lenient)),
+            declined=tuple(dict.fromkeys(declined_in(lenient))),
             left_alone=left_alone(call, attentions),
             saved_bytes_as_written=_saved_bytes(call, None),
         )

@@ -14,6 +14,7 @@ from jmp_scaling._reports.regions import AttentionInfo, whole_logits_in
 from jmp_scaling._reports.table import short_source
 from jmp_scaling._rewrites.attention import blockwise_attention
 from jmp_scaling._rewrites.attention.kernels.cudnn import Cudnn
+from jmp_scaling._rewrites.interface import Match
 from jmp_scaling._rewrites.logits import blockwise_logits
 from jmp_scaling._rewrites.logits.search import LEAST_LOGITS
 from jmp_scaling._roles.matmul import Matmul
@@ -124,11 +125,6 @@ def _logits(call: AnalyzedCall) -> Iterator[_Place]:
 def _would_run_in_blocks(call: AnalyzedCall, rewrite: ModuleType, option: str) -> set[int]:
     """Returns the numbers of the matmuls that a rewrite would take if `option` were "blockwise"."""
     changes: dict[str, Any] = {option: "blockwise"}
-    options = dataclasses.replace(call.planner.options, **changes)
-    contexts = map(call.planner.context, call.analysis.bodies())
-    return {
-        outcome.matmul.number
-        for context in contexts
-        for outcome in rewrite.outcomes(dataclasses.replace(context, options=options))
-        if outcome.match
-    }
+    asking = call.with_options(dataclasses.replace(call.planner.options, **changes))
+    found = ((context, x) for context in asking.contexts for x in rewrite.find(context))
+    return {context.matmuls[x.indices[0]].number for context, x in found if isinstance(x, Match)}

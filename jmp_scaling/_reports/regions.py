@@ -45,8 +45,8 @@ class AttentionInfo:
 
 def attentions_in(call: AnalyzedCall) -> Iterator[AttentionInfo]:
     """Yields a description of each attention in a call, at any depth."""
-    for body in call.analysis.bodies():
-        for matmul, found, match, reason in _outcomes(call.planner.context(body)):
+    for context in call.contexts:
+        for matmul, found, match, reason in _outcomes(context):
             names: tuple[str, ...] = ()
             way, form = "blockwise" if match else "plain", ""
             if match and isinstance(match.rewrite, Fused):
@@ -88,18 +88,14 @@ def _implementation(rewrite: Fused, target: Target) -> tuple[str, str]:
 def whole_logits_in(call: AnalyzedCall) -> Iterator[tuple[Matmul, str]]:
     """Yields each output layer that was asked to run in blocks and cannot, with the reason."""
     rewrite = blockwise_logits if call.planner.options.logits == "blockwise" else fused_loss
-    for body in call.analysis.bodies():
-        for matmul, match, reason in rewrite.outcomes(call.planner.context(body)):
-            if not match:
-                yield matmul, reason
+    for context in call.contexts:
+        declined = (x for x in rewrite.find(context) if isinstance(x, Declined))
+        yield from ((context.matmuls[node.index], reason) for node, reason in declined)
 
 
 def declined_in(call: AnalyzedCall) -> Iterator[str]:
-    """Yields each place that a pattern recognizes and leaves as written, with the reason."""
-    lines = []
-    for body in call.analysis.bodies():
-        for name, found in matching.search(call.planner.context(body)):
-            if isinstance(found, Declined):
-                source = sources.source_line(found.node.eqn, *reversed(found.node.inside))
-                lines.append(f"{name} at {short_source(source)}: {found.reason}")
-    yield from dict.fromkeys(lines)
+    """Yields each other place that a pattern recognizes and leaves as written, with the reason."""
+    for name, found in (pair for context in call.contexts for pair in matching.search(context)):
+        if isinstance(found, Declined) and name not in ("fused_loss", "blockwise_logits"):
+            source = sources.source_line(found.node.eqn, *reversed(found.node.inside))
+            yield f"{name} at {short_source(source)}: {found.reason}"

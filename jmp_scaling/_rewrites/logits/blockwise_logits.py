@@ -13,15 +13,11 @@ from collections.abc import Iterator
 
 from jmp_scaling._rewrites.blocks import label_comparison
 from jmp_scaling._rewrites.blocks.row_loop import Blockwise
-from jmp_scaling._rewrites.interface import Context, Match
-from jmp_scaling._rewrites.logits.search import Blocks, Outcome, try_each
+from jmp_scaling._rewrites.interface import Context, Declined, Match
+from jmp_scaling._rewrites.logits.search import Blocks, try_each
 
 
-def find(context: Context) -> Iterator[Match]:
-    return (outcome.match for outcome in outcomes(context) if outcome.match)
-
-
-def outcomes(context: Context) -> Iterator[Outcome]:
+def find(context: Context) -> Iterator[Match | Declined]:
     if context.options.logits == "blockwise":
         yield from try_each(context, _match)
 

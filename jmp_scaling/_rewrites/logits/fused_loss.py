@@ -29,21 +29,17 @@ from jmp_scaling._jax.partial_sums import most_shards
 from jmp_scaling._rewrites.blocks import label_comparison
 from jmp_scaling._rewrites.blocks.downstream import free_axes
 from jmp_scaling._rewrites.blocks.row_loop import RowLoop
-from jmp_scaling._rewrites.interface import Context, Match, Unsupported
+from jmp_scaling._rewrites.interface import Context, Declined, Match, Unsupported
 from jmp_scaling._rewrites.logits.loss_in_blocks import LossInBlocks
 from jmp_scaling._rewrites.logits.loss_total import WeightedSum, inputs_with_gradient
 from jmp_scaling._rewrites.logits.online_softmax import softmax_sums
 from jmp_scaling._rewrites.logits.per_token import FusedTokenLosses, TokenLosses
-from jmp_scaling._rewrites.logits.search import Blocks, Outcome, try_each
+from jmp_scaling._rewrites.logits.search import Blocks, try_each
 from jmp_scaling._rewrites.logits.weighted_sum import FusedWeightedSum
 from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul
 
 
-def find(context: Context) -> Iterator[Match]:
-    return (outcome.match for outcome in outcomes(context) if outcome.match)
-
-
-def outcomes(context: Context) -> Iterator[Outcome]:
+def find(context: Context) -> Iterator[Match | Declined]:
     return try_each(context, _match)
 
 

@@ -16,7 +16,7 @@ from jmp_scaling._graph.uses import Use
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._rewrites.blocks.downstream import Downstream, free_axes, has_static_shape
 from jmp_scaling._rewrites.blocks.row_loop import RowLoop
-from jmp_scaling._rewrites.interface import Context, Match, Unsupported
+from jmp_scaling._rewrites.interface import Context, Declined, Match, Unsupported
 from jmp_scaling._roles.matmul import Matmul
 from jmp_scaling._roles.role import Role
 
@@ -30,14 +30,6 @@ _LEAST_BLOCKS = 4
 LEAST_LOGITS = 2**22  # Fewer take too little memory to matter.
 
 
-class Outcome(NamedTuple):
-    """An output layer's matmul, with its match or else the reason why it has none."""
-
-    matmul: Matmul
-    match: Match | None
-    reason: str = ""
-
-
 class Blocks(NamedTuple):
     """An output layer's matmul, and a loop over blocks of `size` positions along its `axis`."""
 
@@ -47,19 +39,21 @@ class Blocks(NamedTuple):
     size: int
 
 
-def try_each(context: Context, match: Callable[[Context, Blocks], Match]) -> Iterator[Outcome]:
-    """Yields the outcome for each output layer of `match`, which may raise `Unsupported`."""
+def try_each(
+    context: Context, match: Callable[[Context, Blocks], Match]
+) -> Iterator[Match | Declined]:
+    """Yields what `match`, which may raise `Unsupported`, makes of each output layer."""
     if context.options.logits == "whole":
         return
     for index, matmul in context.matmuls.items():
         # Contrastive losses have logits that are a product of two activations.
         is_last = matmul.role in (Role.HEAD, Role.ACTIVATIONS) and Use.MATMUL not in matmul.uses
         if is_last and op(matmul.eqn) == Op.DOT and Use.EXPONENTIAL in matmul.uses:
+            dot = context.graph.nodes_at(index)[0]
             try:
-                blocks = _blocks(context, matmul, context.graph.nodes_at(index)[0])
-                yield Outcome(matmul, match(context, blocks))
+                yield match(context, _blocks(context, matmul, dot))
             except Unsupported as why:
-                yield Outcome(matmul, None, str(why))
+                yield Declined(dot, str(why))
 
 
 def _blocks(context: Context, matmul: Matmul, dot: Node) -> Blocks:
