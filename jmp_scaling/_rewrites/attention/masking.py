@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -64,6 +64,14 @@ class MaskSource(NamedTuple):
         """Returns all masks and biases as one bias, which must vary only along `axes`."""
         axis_map = {axis: sub for axis, sub in self.layout.scores.items() if axis in axes}
         return self.in_kernel_layout(self.attention.softmax().scores, axis_map).astype(FLOAT32)
+
+    def mask(self, term: Term) -> Array:
+        return self.in_kernel_layout(term.value, term.axis_map).astype(bool) == bool(term.visible)
+
+    def bias(self, term: Term) -> Array:
+        if term.visible is not None:
+            return jnp.where(self.mask(term), 0, jnp.float32(max(term.amount, _LOWEST)))
+        return self.in_kernel_layout(term.value, term.axis_map).astype(FLOAT32) * term.amount
 
     def score_mod(self, size: int) -> tuple[core.ClosedJaxpr, list[Array]]:
         """Traces all that the model does between the first dot and the softmax, for `size` rows.
@@ -128,31 +136,6 @@ class AddedKeyMask(Masking):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part:
-    """A `Term` that compares equal between equal jaxprs, as the fields of a rewrite must.
-
-    `key` stands for `value` in comparisons: the position of the term's node, and its operand.
-    """
-
-    value: Value = dataclasses.field(compare=False)
-    key: tuple[int, int]
-    axis_map: tuple[tuple[SubAxis, SubAxis], ...]
-    visible: bool | None
-    amount: float
-
-    def as_mask(self, source: MaskSource) -> Array:
-        x = source.in_kernel_layout(self.value, dict(self.axis_map))
-        return x.astype(bool) == bool(self.visible)
-
-    def as_bias(self, source: MaskSource) -> Array:
-        if self.visible is not None:
-            return jnp.where(self.as_mask(source), 0, jnp.float32(max(self.amount, _LOWEST)))
-        return (
-            source.in_kernel_layout(self.value, dict(self.axis_map)).astype(FLOAT32) * self.amount
-        )
-
-
-@dataclasses.dataclass(frozen=True)
 class GeneralMasking(Masking):
     """For any masks and biases. The rows that they leave empty are computed after the kernel.
 
@@ -160,7 +143,8 @@ class GeneralMasking(Masking):
         row_masks: The masks that hide either all of a query's keys or none.
         masks: The other masks.
         biases: The biases, if they are the same for all queries, and any masks added to them.
-        summed: Set instead of the three fields above if a bias varies between queries. All terms
+        key: Stands for those three in comparisons. Unlike them, it is equal for equal jaxprs.
+        summed: Set instead of the fields above if a bias varies between queries. All terms
             are then summed into one bias, which varies along these axes.
         fill: The score that every masked key gets, if all masks agree on it. An empty row then has
             uniform weights, or NaN for -inf, so its scores need not be computed.
@@ -168,9 +152,10 @@ class GeneralMasking(Masking):
             which a `where` would keep it from.
     """
 
-    row_masks: tuple[_Part, ...] = ()
-    masks: tuple[_Part, ...] = ()
-    biases: tuple[_Part, ...] = ()
+    row_masks: Sequence[Term] = dataclasses.field(default=(), compare=False)
+    masks: Sequence[Term] = dataclasses.field(default=(), compare=False)
+    biases: Sequence[Term] = dataclasses.field(default=(), compare=False)
+    key: Hashable = None
     summed: frozenset[SubAxis] | None = None
     fill: float | None = None
     are_added: bool = False
@@ -178,8 +163,8 @@ class GeneralMasking(Masking):
     def arrays(self, source: MaskSource, spec: AttentionSpec) -> list[Array]:
         """Returns which rows are empty, and then the kernel's extra array if it has one."""
 
-        def combined(masks: Sequence[_Part]) -> Array:
-            each = (mask.as_mask(source) for mask in masks)
+        def combined(masks: Sequence[Term]) -> Array:
+            each = map(source.mask, masks)
             return functools.reduce(operator.and_, each, jnp.ones((1, 1, 1, 1), bool))
 
         is_empty = ~combined(self.row_masks)
@@ -187,7 +172,7 @@ class GeneralMasking(Masking):
             return [is_empty]
         extra = _for_each_key(combined(self.masks), spec)
         if not spec.extra_is_mask:
-            biases = [part.as_bias(source) for part in self.biases]
+            biases = map(source.bias, self.biases)
             bias = sum(biases) if self.summed is None else source.summed(self.summed)
             extra = attention_masks.normalised(jnp.where(extra, bias, -jnp.inf))
         return [is_empty | ~has_keys(spec.band, visible(extra), spec.queries[1]), extra]
@@ -226,10 +211,10 @@ def choose_masking(
     are_masks = all(term.visible is not None for term in others)
 
     def choice(
-        masking: Masking, axes: set[SubAxis] | None, used: Sequence[_Band] = bands
+        masking: Masking, axes: set[SubAxis] | None, used: Sequence[tuple[Term, Band]] = bands
     ) -> tuple[AttentionSpec, Masking]:
         """Completes the spec. The extra array varies along `axes`, or is absent for None."""
-        band = functools.reduce(Band.intersection, (each.band for each in used), Band())
+        band = functools.reduce(Band.intersection, (band for _, band in used), Band())
         extra = None if axes is None else layout.broadcast_shape({*axes, attention.keys})
         return dataclasses.replace(spec, band=band, extra=extra, extra_is_mask=are_masks), masking
 
@@ -242,7 +227,7 @@ def choose_masking(
     if any(term.visible is None for term in per_query):
         # A bias for each query could cancel an added mask, as in a prefix language model. So
         # only the masks that replace the scores can become the band.
-        replacing = [each for each in bands if not each.term.is_added]
+        replacing = [(term, band) for term, band in bands if not term.is_added]
         return choice(GeneralMasking(summed=frozenset(axes)), axes, replacing)
     are_unclamped_masks = are_masks and not is_clamped
     # Whether adding each mask rounds a score away completely, as float32's minimum does.
@@ -253,27 +238,30 @@ def choose_masking(
         axes.discard(attention.rows)
         return choice(AddedKeyMask(frozenset(axes)), axes)
 
-    row_masks, masks, biases = list[_Part](), list[_Part](), list[_Part]()
+    row_masks, masks, biases = list[Term](), list[Term](), list[Term]()
     for term, at in zip(others, varying, strict=True):
-        key = term.node.position, term.operand
-        part = _Part(term.value, key, (*at.items(),), term.visible, term.amount)
+        part = term._replace(axis_map=at)
         if term.visible is not None and attention.keys not in at:
             row_masks.append(part)
         else:  # A bias could cancel a mask that is added, so they are summed.
             (biases if term.is_added and not are_masks else masks).append(part)
-    all_terms = [*(each.term for each in bands), *others]
+    all_terms = [*(term for term, _ in bands), *others]
     fill = _common_fill(all_terms) if are_unclamped_masks else None
     are_added = all(term.is_added for term in all_terms)
-    masking = GeneralMasking(tuple(row_masks), tuple(masks), tuple(biases), None, fill, are_added)
-    axes = {axis for part in (*masks, *biases) for axis, _ in part.axis_map}
+    key = tuple(
+        tuple((x.node.position, x.operand, *x.axis_map.items(), x.visible, x.amount) for x in group)
+        for group in (row_masks, masks, biases)
+    )
+    masking = GeneralMasking(row_masks, masks, biases, key, None, fill, are_added)
+    axes = {axis for part in (*masks, *biases) for axis in part.axis_map}
     if masks and not biases and all(_is_right_padding(x, attention) for x in masks):
         spec = dataclasses.replace(spec, is_right_padding=True)
     return choice(masking, axes if masks or biases else None)
 
 
-def _is_right_padding(mask: _Part, attention: Attention) -> bool:
+def _is_right_padding(mask: Term, attention: Attention) -> bool:
     """Whether a mask is `arange(keys) < lengths`, which hides only the last keys."""
-    value, axis = mask.value, dict(mask.axis_map).get(attention.keys)
+    value, axis = mask.value, mask.axis_map.get(attention.keys)
     while axis and (node := value.maker) and (found := indexing.backward(node.eqn, axis)):
         if node.op in traits.INEQUALITIES and found.count(None) == 1 and not axis.is_merged:
             position = int(found[0] is None)
@@ -293,14 +281,9 @@ def _counts_up(value: Value, axis: SubAxis | None) -> bool:
     return indexing.iota_axis(value.maker.eqn) == axis.axis
 
 
-class _Band(NamedTuple):
-    term: Term  # Its `amount` is the highest score that a masked key gets.
-    band: Band
-
-
 def _find_bands(
     attention: Attention, terms: Sequence[Term], constants: Constants
-) -> tuple[list[_Band], list[Term]]:
+) -> tuple[list[tuple[Term, Band]], list[Term]]:
     """Returns the terms that are bands, and the other terms. Drops bands that hide nothing."""
     bands, others = [], []
     for term in terms:
@@ -309,7 +292,7 @@ def _find_bands(
         if mask is None or mask.band is None:
             others.append(term)
         elif mask.band != Band():
-            bands.append(_Band(term._replace(amount=mask.fill), mask.band))
+            bands.append((term._replace(amount=mask.fill), mask.band))
     return bands, others
 
 
