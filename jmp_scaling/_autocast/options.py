@@ -8,6 +8,7 @@ from typing import TypeAlias
 from jmp_scaling._autocast.scopes import compute_policy
 from jmp_scaling._base.checks import as_choice, as_flag, as_pattern
 from jmp_scaling._policy import Policy, PolicyLike
+from jmp_scaling._rewrites.interface import Settings
 from jmp_scaling._rewrites.registry import Rewrites, select
 from jmp_scaling._scale.config import LossScaleConfig, highest_scale
 
@@ -15,27 +16,21 @@ Rules: TypeAlias = Mapping[str, PolicyLike] | Mapping[re.Pattern[str], PolicyLik
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Settings):
     """A policy and the options of `autocast`, checked. The train steps set the last four fields.
 
     Attributes:
-        rewrites: The names of the rewrites that are on.
         accumulates: Whether a train step adds the gradients up over micro-batches.
         frozen: The indices of the first argument's leaves that are never differentiated.
         lacks_loss_scale: Whether a train step runs with the policy's default of no loss scaling.
         short_of_memory: Whether to give a little speed for memory, as the optimizer's state does.
     """
 
-    policy: Policy
     rules: tuple[tuple[re.Pattern[str], Policy], ...]
-    recompute: bool
     enabled: bool
-    attention: str
-    logits: str
     strict_rules: bool
     widen_params: bool
     saved_activations: str | None
-    rewrites: frozenset[str]
     accumulates: bool = False
     frozen: frozenset[int] = frozenset()
     lacks_loss_scale: bool = False
@@ -73,15 +68,15 @@ class Options:
             )
         options = cls(
             compute_policy(policy),
-            _compile_rules(rules),
-            as_flag(recompute, "recompute"),
-            as_flag(enabled, "enabled"),
+            frozenset(),
             as_choice(attention, "attention", "auto", "fused", "blockwise", "plain"),
             as_choice(logits, "logits", "auto", "whole", "blockwise"),
+            as_flag(recompute, "recompute"),
+            _compile_rules(rules),
+            as_flag(enabled, "enabled"),
             as_flag(strict_rules, "strict_rules"),
             as_flag(widen_params, "widen_params"),
             None if saved_activations is None else "int8",
-            frozenset(),
         )
         return dataclasses.replace(options, rewrites=select(rewrites, vars(options)))
 

@@ -21,7 +21,7 @@ from jmp_scaling._jax import cache, calls, versions
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.target import is_probably_on_gpu
 from jmp_scaling._jax.trace import is_input, trace
-from jmp_scaling._jax.types import Eqn, Jaxpr
+from jmp_scaling._jax.types import Eqn, FlatFunction, Jaxpr
 from jmp_scaling._rewrites import matching
 from jmp_scaling._rewrites.interface import Context, Match, Plan, Rewrite, Subgraph
 from jmp_scaling._rewrites.matmuls.downcast import DowncastMatmul
@@ -61,27 +61,22 @@ class Planner:
 
     def choose(self, matmul: Matmul) -> Choice:
         choice = choose(matmul, self.options, self.small)
-        if isinstance(choice.rewrite, DowncastMatmul):
-            rounded = self._rounded_gradients(matmul, choice.rewrite)
-            # In a scan, the gradient is written into a stack, so the stack's dtype decides.
-            if matmul.location.repeats != 1:
-                rounded = tuple(i for i in rounded if self._stacks_narrow(matmul, i))
-            return choice._replace(
-                rewrite=dataclasses.replace(choice.rewrite, rounded_on_gpu=rounded)
-            )
-        return choice
+        if not (rewrite := choice.rewrite) or not self._may_round_gradients(matmul, rewrite):
+            return choice
+        rounded = [i for i in rewrite.wide_gradients if (matmul.number, i) in self.sole_readers]
+        # In a scan, the gradient is written into a stack, so the stack's dtype decides.
+        if matmul.location.repeats != 1:
+            rounded = [i for i in rounded if self._stacks_narrow(matmul, i)]
+        return choice._replace(rewrite=dataclasses.replace(rewrite, rounded_on_gpu=tuple(rounded)))
 
-    def _rounded_gradients(self, matmul: Matmul, rewrite: Rewrite | None) -> tuple[int, ...]:
-        """Returns the weights of a matmul whose gradients a GPU may keep in bfloat16."""
-        if not isinstance(rewrite, DowncastMatmul) or rewrite.recipe.result != BFLOAT16:
-            return ()
+    def _may_round_gradients(self, matmul: Matmul, rewrite: DowncastMatmul) -> bool:
+        """Whether a GPU may keep the gradients of a matmul's weights in bfloat16."""
         if "bfloat16_gradients" not in self.options.rewrites or not is_probably_on_gpu(matmul.mesh):
-            return ()
+            return False
         if rewrite.wide_result or self.options.accumulates or matmul.role.is_attention:
-            return ()
-        if not matmul.location.is_differentiated:  # A derivative rule numbers its matmuls anew.
-            return ()
-        return tuple(i for i in rewrite.wide_gradients if (matmul.number, i) in self.sole_readers)
+            return False
+        # A derivative rule numbers its matmuls anew, so `sole_readers` does not hold there.
+        return rewrite.recipe.result == BFLOAT16 and matmul.location.is_differentiated
 
     def plan(self, analysis: Analysis, saves_memory: bool = True) -> Plan:
         """Plans a jaxpr. `saves_memory` says whether we decide what its backward pass keeps."""
@@ -130,9 +125,9 @@ class Planner:
         for position in range(sum(versions.scan_layout(eqn)), len(eqn.invars)):
             if reader := sole_reader_of_operand(call, position):
                 matmul, operand = reader
-                rounded = self._rounded_gradients(matmul, self.choose(matmul).rewrite)
-                is_narrow = operand in rounded and self._stacks_narrow(matmul, operand)
-                stacks += [position] if is_narrow else []
+                dot = self.choose(matmul).rewrite
+                if dot and operand in dot.rounded_on_gpu and self._stacks_narrow(matmul, operand):
+                    stacks.append(position)
         return tuple(stacks)
 
     def _stacks_narrow(self, matmul: Matmul, operand: int) -> bool:
@@ -171,17 +166,16 @@ class RewrittenCall(Rewrite):
         dtypes = _narrowed_weights(eqn, args)
 
         def rewritten(number: int, body: calls.Body) -> Jaxpr:
-            jaxpr, plan = body.jaxpr, self.plans[number]
-            run = functools.partial(interpreter.run, jaxpr, plan, saves)
-            how = plan, saves, dtypes
-            return cache.rewritten(jaxpr, how, lambda: calls.retrace(run, jaxpr, dtypes))
+            run, how = self._body(eqn, number, saves), (self.plans[number], saves, dtypes)
+            return cache.rewritten(body.jaxpr, how, lambda: calls.retrace(run, body.jaxpr, dtypes))
 
         if versions.is_hijax_call(eqn):
-            run = functools.partial(
-                interpreter.run, calls.bodies(eqn)[0].jaxpr, self.plans[0], None
-            )
-            return versions.bind_hijax_checkpoint(eqn, args, run)
+            return versions.bind_hijax_checkpoint(eqn, args, self._body(eqn, 0, None))
         return calls.bind_with_bodies(eqn, args, rewritten)
+
+    def _body(self, eqn: Eqn, number: int, saves: SavePolicy | None) -> FlatFunction:
+        jaxpr = calls.bodies(eqn)[number].jaxpr
+        return functools.partial(interpreter.run, jaxpr, self.plans[number], saves)
 
 
 class ScanOverNarrowStacks(RewrittenCall):
@@ -201,7 +195,7 @@ class ScanWithNarrowGradients(RewrittenCall):
     includes = ("scan_gradients",)
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
-        body = functools.partial(interpreter.run, calls.bodies(eqn)[0].jaxpr, self.plans[0], saves)
+        body = self._body(eqn, 0, saves)
         return scan_gradients.scan_with_narrow_gradients(eqn, body, args, self.stacks)
 
 
@@ -212,9 +206,7 @@ class RewrittenCustomRule(RewrittenCall):
     context: RuleContext
 
     def _bind(self, eqn: Eqn, args: Sequence[Array], saves: SavePolicy | None) -> Sequence[Array]:
-        def primal(*xs: Array) -> list[Array]:
-            return interpreter.run(calls.bodies(eqn)[0].jaxpr, self.plans[0], None, *xs)
-
+        primal = lambda *xs: self._body(eqn, 0, None)(*xs)
         return calls.bind_with_rules(eqn, args, primal, self._run_rule)
 
     def _run_rule(

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias, dataclass_transform
+from typing import NamedTuple, TypeAlias, dataclass_transform
 
 from jax import Array
 
@@ -131,19 +131,15 @@ class Unsupported(Exception):
     """A subgraph cannot be rewritten. The message gives the reason, which `explain` shows."""
 
 
-class Settings(Protocol):
-    """The options of `autocast` that rewrites read."""
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options of `autocast` that rewrites read. `rewrites` names those that are on."""
 
-    @property
-    def policy(self) -> Policy: ...
-    @property
-    def rewrites(self) -> frozenset[str]: ...
-    @property
-    def attention(self) -> str: ...
-    @property
-    def logits(self) -> str: ...
-    @property
-    def recompute(self) -> bool: ...
+    policy: Policy
+    rewrites: frozenset[str]
+    attention: str
+    logits: str
+    recompute: bool
 
 
 @dataclasses.dataclass(frozen=True)
