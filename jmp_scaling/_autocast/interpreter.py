@@ -1,7 +1,7 @@
 """Evaluating a jaxpr according to a plan."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from jax import Array
 
@@ -17,32 +17,24 @@ from jmp_scaling._rewrites.memory import rematerialization
 from jmp_scaling._rewrites.memory.rematerialization import SavePolicy
 
 
-class _Task(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Task(Subgraph):
     """A subgraph with its rewrite, or with None a single equation that runs as written."""
 
-    subgraph: Subgraph
-    rewrite: Rewrite | None
+    rewrite: Rewrite | None = None
     names: tuple[str, ...] = ()
-
-    @property
-    def invars(self) -> Sequence[Atom]:
-        return self.subgraph.invars
-
-    @property
-    def outvars(self) -> Sequence[Atom]:
-        return self.subgraph.outvars
 
     @property
     def can_checkpoint(self) -> bool:
         allows = self.rewrite is None or self.rewrite.can_checkpoint
-        return allows and all(map(rematerialization.can_checkpoint, self.subgraph.eqns))
+        return allows and all(map(rematerialization.can_checkpoint, self.eqns))
 
     def run(self, args: Sequence[Array], with_checkpoints: bool = False) -> Sequence[Array]:
-        with sources.context_of(self.subgraph.eqn), blaming(*self.names):
+        with sources.context_of(self.eqn), blaming(*self.names):
             if self.rewrite is None:
-                return calls.bind(self.subgraph.eqn, args)
+                return calls.bind(self.eqn, args)
             apply = self.rewrite.apply_with_checkpoints if with_checkpoints else self.rewrite.apply
-            return apply(self.subgraph, args)
+            return apply(self, args)
 
 
 def _run_checkpointed(
@@ -54,7 +46,7 @@ def _run_checkpointed(
         known = dict(zip(segment.invars, args, strict=True))
         return evaluate.run(tasks, known, segment.outvars, _Task.run)
 
-    shared = (x.rewrite.shapes_shared_with_backward(x.subgraph) for x in tasks if x.rewrite)
+    shared = (x.rewrite.shapes_shared_with_backward(x) for x in tasks if x.rewrite)
     with blaming("rematerialization"):
         return checkpoint(autocast, args, saves, set().union(*shared))
 
@@ -82,12 +74,12 @@ def _schedule(jaxpr: Jaxpr, plan: Plan) -> list[_Task]:
     needed, tasks = set(variables(opened(jaxpr).outvars)), []
     for index, eqn in reversed(list(enumerate(graph.eqns))):
         if match := ending_at.get(index):
-            subgraph = Subgraph.of_match(graph, match, needed)
-            tasks.append(_Task(subgraph, match.rewrite, match.names))
+            task = _Task.of_match(graph, match, needed)
+            tasks.append(dataclasses.replace(task, rewrite=match.rewrite, names=match.names))
         elif index in replaced or (index in inlined and needed.isdisjoint(eqn.outvars)):
             continue
         else:
-            tasks.append(_Task(Subgraph.of_equation(eqn), None))
+            tasks.append(_Task.of_equation(eqn))
         needed.update(variables(tasks[-1].invars))
     return tasks[::-1]
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, dataclass_transform
+from typing import NamedTuple, Self, TypeAlias, dataclass_transform
 
 from jax import Array
 
@@ -36,11 +36,11 @@ class Subgraph:
     outputs: Sequence[Value] = ()
 
     @classmethod
-    def of_equation(cls, eqn: Eqn) -> "Subgraph":
+    def of_equation(cls, eqn: Eqn) -> Self:
         return cls([eqn], eqn.invars, eqn.outvars)
 
     @classmethod
-    def of_match(cls, graph: Graph, match: "Match", needed: Collection[Atom]) -> "Subgraph":
+    def of_match(cls, graph: Graph, match: "Match", needed: Collection[Atom]) -> Self:
         """Returns the subgraph of a match, given the variables that are needed after it."""
         eqns = [graph.eqns[i] for i in sorted((*match.indices, *match.inlined))]
         if len(eqns) == 1:

@@ -158,11 +158,17 @@ class Blockwise(Rewrite):
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
         def run(*args: Array) -> list[Array]:
-            known = dict(zip(subgraph.inputs, args, strict=True))
-            known |= zip(self.loop.results, self.run_loop(known), strict=True)
+            known = dict(zip(subgraph.inputs, args, strict=True)) | self._run(subgraph, args)
             return list(map(BlockEvaluator[str](known, {}).get, subgraph.outputs))
 
         return without_explicit_axes(run, [v.aval.sharding for v in subgraph.outvars])(*args)
+
+    def _run(self, subgraph: Subgraph, args: Sequence[Array]) -> dict[Value, Array]:
+        """Returns the loop's results, and any later values that have a derivative rule."""
+        return dict(zip(self.loop.results, self._results(subgraph, *args), strict=True))
+
+    def _results(self, subgraph: Subgraph, *args: Array) -> list[Array]:
+        return self.run_loop(dict(zip(subgraph.inputs, args, strict=True)))
 
     def run_loop(self, known: Mapping[Value, Array]) -> list[Array]:
         """Returns the loop's results, from the subgraph's inputs."""

@@ -13,7 +13,6 @@ from jmp_scaling._graph.windows import (
     BlockEvaluator,
     Known,
     Window,
-    without_explicit_axes,
 )
 from jmp_scaling._jax.derivatives import partial_gradients, tangent_with_gradients
 from jmp_scaling._jax.target import Target, by_target
@@ -25,9 +24,7 @@ from jmp_scaling._rewrites.interface import Subgraph
 from jmp_scaling._rewrites.logits.online_softmax import evaluate_softmax_sum
 from jmp_scaling._rewrites.logits.output_layer import with_whole_features
 
-_Loop: TypeAlias = Callable[
-    [Any, Mapping[Value, Array]], list[Array]
-]  # Of a rewrite and its inputs.
+_Loop: TypeAlias = Callable[[Any, Mapping[Value, Array]], list[Array]]
 
 
 class LossInBlocks(Blockwise, kw_only=True):
@@ -102,17 +99,6 @@ class LossInBlocks(Blockwise, kw_only=True):
 
     def describe(self) -> str:
         return f"an output layer with no gradient runs in blocks of {self.size} rows"
-
-    def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:
-        def run(*args: Array) -> list[Array]:
-            known = dict(zip(subgraph.inputs, args, strict=True)) | self._run(subgraph, args)
-            return list(map(BlockEvaluator[str](known, {}).get, subgraph.outputs))
-
-        return without_explicit_axes(run, [v.aval.sharding for v in subgraph.outvars])(*args)
-
-    def _run(self, subgraph: Subgraph, args: Sequence[Array]) -> dict[Value, Array]:
-        """Returns the loop's results, and any later values that have a derivative rule."""
-        return dict(zip(self.loop.results, self._results(subgraph, *args), strict=True))
 
     def _results(self, subgraph: Subgraph, *args: Array) -> list[Array]:
         def loop(rewrite: Blockwise, known: Mapping[Value, Array]) -> list[Array]:
