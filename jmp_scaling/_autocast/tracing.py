@@ -12,9 +12,8 @@ from jmp_scaling._autocast.containers import call_checking_containers, has_trace
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.quantized import is_quantized
-from jmp_scaling._base.tree import PyTree, is_narrow, structure, widen
+from jmp_scaling._base.tree import PyTree, is_narrow, replaced, structure, widen
 from jmp_scaling._graph.deferred import run_deferred
-from jmp_scaling._jax.evaluate import evaluate
 from jmp_scaling._jax.trace import Traced, is_input, trace
 from jmp_scaling._jax.types import Jaxpr
 from jmp_scaling._rewrites.weights.cast_after_lookup import with_casts_after_lookups
@@ -94,18 +93,14 @@ def trace_widened(
     if not is_frozen:
         return traced
 
-    @blaming("late_upcast")
-    def upcast_late(*xs: Array) -> list[Array]:
-        stored = [Upcast(x, is_frozen[n]) if n in is_frozen else x for n, x in enumerate(xs)]
-        return run_deferred(traced.jaxpr, stored)
+    names = options.rewrites & {"late_upcast"}
+    fired += names
 
-    def upcast_first(*xs: Array) -> list[Array]:
-        return evaluate(traced.jaxpr, [widen(x) if n in is_frozen else x for n, x in enumerate(xs)])
+    @blaming(*names)
+    def run(*xs: Array) -> list[Array]:
+        casts = [Upcast(xs[n], flag) if names else widen(xs[n]) for n, flag in is_frozen.items()]
+        return run_deferred(traced.jaxpr, replaced(xs, is_frozen, casts))
 
-    run = upcast_first
-    if "late_upcast" in options.rewrites:
-        run = upcast_late
-        fired.append("late_upcast")
     inputs = [*(x for _, x, _ in params), *traced.inputs[len(params) :]]
     return Traced(jax.make_jaxpr(run)(*inputs), inputs, traced.rebuild)
 

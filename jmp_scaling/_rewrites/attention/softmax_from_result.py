@@ -16,7 +16,9 @@ from jax import Array, lax
 
 from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._graph import indexing
 from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._jax import traits
 from jmp_scaling._jax.markers import SAVED, mark
 from jmp_scaling._jax.names import Op
@@ -91,17 +93,12 @@ def _reduction(value: Value, operand: Value, kind: Op) -> tuple[tuple[int, ...],
     return (axes, nodes + upcast) if is_aligned or is_scalar else None
 
 
-def _source_axis(axis: int, nodes: list[Node]) -> int:
+def _source_axis(axis: int, nodes: list[Node]) -> int | None:
     """Follows an axis that is longer than 1 back through a reduction's nodes, to its operand."""
+    sub: SubAxis | None = SubAxis(axis)
     for node in nodes:
-        before, after = node.inputs[-1].shape, node.outputs[0].shape
-        if node.op == Op.TRANSPOSE:
-            axis = traits.permutation(node.eqn)[axis]
-        else:
-            gone = traits.reduced_axes(node.eqn) if node is nodes[-1] else ()
-            long = [a for a, size in enumerate(before) if size != 1 and a not in gone]
-            axis = long[sum(size != 1 for size in after[:axis])]
-    return axis
+        sub = sub and (indexing.backward(node.eqn, sub) or [None])[-1]
+    return sub.axis if sub else None
 
 
 def find(context: Context) -> Iterator[Match | Declined]:
