@@ -35,10 +35,9 @@ from jmp_scaling._optax.weights import (
 )
 from jmp_scaling._policy import Fp8Recipe, Policy, get_policy
 from jmp_scaling._quantized.files import load_safetensors, save_safetensors
-from jmp_scaling._quantized.optimizer_state import with_quantized_state
+from jmp_scaling._quantized.optimizer_state import inner_state, with_quantized_state
 from jmp_scaling._quantized.params import quantize_params
 from jmp_scaling._quantized.quantize import dequantize, quantize
-from jmp_scaling._quantized.unwrap import inner_state
 from jmp_scaling._reports.explain import Explanation, MatmulInfo, explain
 from jmp_scaling._reports.kernels import Fp8Kernels, fp8_kernels
 from jmp_scaling._reports.regions import AttentionInfo

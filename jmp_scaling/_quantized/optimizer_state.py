@@ -18,6 +18,7 @@ from jmp_scaling._base.tree import (
     find_nodes,
     is_floating,
     is_narrow,
+    map_nodes,
     path_name,
     split,
     strongly_typed,
@@ -38,6 +39,8 @@ from jmp_scaling._optax.inner import (
     unhandled_narrow,
 )
 from jmp_scaling._optax.quantized import QuantizedState
+from jmp_scaling._optax.scaling import LossScalingState
+from jmp_scaling._optax.weights import WEIGHT_STATES
 from jmp_scaling._quantized.blocks import spread_over
 from jmp_scaling._quantized.packing import BLOCK, block_scales, encode, pack, unpack
 from jmp_scaling._quantized.restored import holds_codes
@@ -286,3 +289,21 @@ def _shardings_like(
         axes if count == size or part % BLOCK == 0 else None for axes, size, part, count in sizes
     )
     return sharding, sharding.update(spec=jax.P(*spec))
+
+
+def inner_state(opt_state: optax.OptState) -> optax.OptState:
+    """Returns the state that an optimizer would have without this package's wrappers.
+
+    The result is the same under any policy, and is for reading only. To change a value, use
+    `optax.tree.set` on the whole state.
+
+    Examples:
+        >>> tx = js.mixed_precision(optax.scale_by_adam(), "bfloat16")
+        >>> print(js.inner_state(tx.init(jnp.ones(2, jnp.bfloat16))).mu)
+        [0. 0.]
+    """
+
+    def unwrap(node: optax.OptState) -> optax.OptState:
+        return inner_state(unpacked(node) if isinstance(node, QuantizedState) else node.inner_state)
+
+    return map_nodes(unwrap, opt_state, (LossScalingState, QuantizedState, *WEIGHT_STATES))

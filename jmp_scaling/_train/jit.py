@@ -3,16 +3,20 @@
 `arguments.wrap` makes such leaves static on the way in, and `arguments.unwrap` restores them.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jmp_scaling._base.tree import PyTree, T
+from jmp_scaling._base.quantized import is_quantized
+from jmp_scaling._base.tree import PyTree, T, find_nodes, path_name
+from jmp_scaling._optax.quantized import QuantizedState
+from jmp_scaling._quantized.optimizer_state import check_restored
+from jmp_scaling._quantized.restored import check_format
 from jmp_scaling._train.arguments import NUMBERS, Arguments, unwrap, wrap
 from jmp_scaling._train.frozen import Filter, Frozen, partition
-from jmp_scaling._train.restored import RestoreCheck
-from jmp_scaling._train.stages import SplitStage
+from jmp_scaling._train.jit import RestoreCheck, SplitStage
 from jmp_scaling._train.trainer import StepMetrics, TrainState
 
 
@@ -128,3 +132,56 @@ def _checked(state: object) -> TrainState:
             f"step needs a TrainState, not a {type(state).__name__}. Get one from init(params)."
         )
     return state
+
+
+class SplitStage:
+    """A lowered or compiled step. It has the attributes of JAX's object, which it wraps.
+
+    Once compiled, it takes the same arguments as the step. `run(program, *args)` takes the frozen
+    parameters out of them, and calls the program.
+    """
+
+    def __init__(
+        self, stage: jax.stages.Lowered | jax.stages.Compiled, run: Callable[..., PyTree]
+    ) -> None:
+        self._stage: Any = stage
+        self._run = run
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stage"), name)
+
+    def compile(self, *args: Any, **kwargs: Any) -> "SplitStage":
+        return SplitStage(self._stage.compile(*args, **kwargs), self._run)
+
+    @property
+    def compiled(self) -> jax.stages.Compiled:
+        """JAX's own object, under the name that NNX's wrapper gives it."""
+        return getattr(self._stage, "compiled", self._stage)
+
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        return self._run(self._stage, *args, **kwargs)
+
+
+class RestoreCheck:
+    """Checks the quantized arrays of a state that may have been restored in another format.
+
+    It passes over the states that the step produced, so a running loop never waits for it. A state
+    is recognized by the array that holds its step count.
+    """
+
+    def __init__(self) -> None:
+        self._trusted = weakref.WeakValueDictionary[int, jax.Array]()
+
+    def trust(self, count: object) -> None:
+        if isinstance(count, jax.Array):
+            self._trusted[id(count)] = count
+
+    def check(self, count: object, params: PyTree, opt_state: PyTree) -> None:
+        if id(count) in self._trusted:
+            return
+        for path, node in jax.tree.leaves_with_path(params, is_leaf=is_quantized):
+            if is_quantized(node):
+                check_format(node, f"The Quantized {path_name(path)!r}")
+        for state in find_nodes(opt_state, QuantizedState):
+            check_restored(state)
+        self.trust(count)

@@ -24,9 +24,8 @@ from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
 from jmp_scaling._train.frozen import Frozen, is_stored_quantized
-from jmp_scaling._train.restored import RestoreCheck
+from jmp_scaling._train.jit import RestoreCheck, SplitStage
 from jmp_scaling._train.splitting.batch import Call
-from jmp_scaling._train.stages import SplitStage
 from jmp_scaling._train.trainer import StepMetrics, Trainer, TrainState
 from jmp_scaling.nnx._functional import call_with_pure_loss, frozen_variables, temporary_values
 from jmp_scaling.nnx._graph import boxed, put_objects, take_objects, unboxed

@@ -1,11 +1,15 @@
-"""Finding the 16-bit convolution that a value comes from."""
+"""What the convnets' rewrites share: finding 16-bit convolutions, and rounding their values."""
 
 from collections.abc import Container
 from typing import NamedTuple
 
+from jax import Array, lax
+
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32
 from jmp_scaling._graph.graph import Node, Value
+from jmp_scaling._graph.remat import barrier
 from jmp_scaling._jax import calls, traits
+from jmp_scaling._jax.derivatives import with_cotangent_through
 from jmp_scaling._jax.names import ACTIVATION_FUNCTIONS, Op
 from jmp_scaling._rewrites.interface import Context
 from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul
@@ -74,3 +78,17 @@ def _keeps_elements(node: Node) -> bool:
     if node.op in _KEEP_ELEMENTS or traits.only_adds_or_drops_unit_axes(node.eqn):
         return True
     return calls.plain_rule_name(node.eqn) in ACTIVATION_FUNCTIONS
+
+
+def stored_narrow(x: Array) -> Array:
+    """Returns `x`, rounded so that it crosses memory in bfloat16.
+
+    XLA removes a cast to bfloat16 and back. It then writes the array in float32, or computes it
+    again from everything before it. So a barrier stands between the two casts.
+    """
+    return lax.convert_element_type(barrier(lax.convert_element_type(x, BFLOAT16)), FLOAT32)
+
+
+def with_narrow_gradient(x: Array) -> Array:
+    """Returns `x` unchanged. Its gradient is rounded to bfloat16."""
+    return with_cotangent_through(stored_narrow, x)

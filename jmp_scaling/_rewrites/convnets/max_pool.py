@@ -28,8 +28,12 @@ from jmp_scaling._jax.derivatives import tangent_with_gradients
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.target import by_target
 from jmp_scaling._jax.types import Eqn, FlatFunction, Shape
-from jmp_scaling._rewrites.convnets.convolutions import convnet_nodes, is_bfloat16, path_to
-from jmp_scaling._rewrites.convnets.narrow_storage import with_narrow_gradient
+from jmp_scaling._rewrites.convnets.convolutions import (
+    convnet_nodes,
+    is_bfloat16,
+    path_to,
+    with_narrow_gradient,
+)
 from jmp_scaling._rewrites.interface import Context, Declined, Match, Rewrite, Subgraph
 
 _LABELS = 128

@@ -22,8 +22,13 @@ from jmp_scaling._graph.residual_stream import is_float32_sum
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.names import RELU_FUNCTION, Op
 from jmp_scaling._rewrites.convnets import batch_norm
-from jmp_scaling._rewrites.convnets.convolutions import convnet_nodes, is_bfloat16, path_to
-from jmp_scaling._rewrites.convnets.narrow_storage import stored_narrow, with_narrow_gradient
+from jmp_scaling._rewrites.convnets.convolutions import (
+    convnet_nodes,
+    is_bfloat16,
+    path_to,
+    stored_narrow,
+    with_narrow_gradient,
+)
 from jmp_scaling._rewrites.interface import Context, Declined, Match, Rewrite, Subgraph
 from jmp_scaling._roles.matmul import Matmul
 
