@@ -5,7 +5,6 @@ finds at run time that it has no such kernel. Float32 operands give the same num
 that a checkpoint policy which saves dots does not see this dot.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -25,7 +24,7 @@ _widened_p = wrapper.wrapper_primitive("widened_on_cpu")
 
 def multiply(product: Product, *args: Array, dtype: np.dtype) -> Array:
     """Returns `product(*args, dtype=dtype)`, for a matmul with 16-bit operands."""
-    dot, is_widening = functools.partial(product, dtype=dtype), (args[0].dtype, dtype) == _WIDENING
+    dot, is_widening = lambda *xs: product(*xs, dtype=dtype), (args[0].dtype, dtype) == _WIDENING
     return (
         _bind(dot, *args) if is_widening and versions.cpu_may_lack_bfloat16_dots() else dot(*args)
     )

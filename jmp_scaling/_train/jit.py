@@ -16,7 +16,6 @@ from jmp_scaling._quantized.optimizer_state import check_restored
 from jmp_scaling._quantized.restored import check_format
 from jmp_scaling._train.arguments import NUMBERS, Arguments, unwrap, wrap
 from jmp_scaling._train.frozen import Filter, Frozen, partition
-from jmp_scaling._train.jit import RestoreCheck, SplitStage
 from jmp_scaling._train.trainer import StepMetrics, TrainState
 
 

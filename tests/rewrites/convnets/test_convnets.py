@@ -14,7 +14,7 @@ from jax import lax
 
 import jmp_scaling as js
 import jmp_scaling.nnx
-from jmp_scaling._rewrites.convnets.max_pool import MaxPool
+from jmp_scaling._rewrites.convnets.max_pool import MaxPool, Window
 from tests.helpers import NOISE, equations, error, flat, normal, whole_error
 
 POLICY = "mixed_bfloat16"
