@@ -1,16 +1,12 @@
-import operator
-
 import jax
 import pytest
 from jax import lax
 
 from jmp_scaling._graph import dataflow
 
-REACHES = dataflow.Flow(
-    False, operator.or_, lambda _, node, facts: [any(facts)] * len(node.outputs)
-)
+REACHES = dataflow.Flow(False, lambda _, node, facts: [any(facts)] * len(node.outputs))
 IS_NEEDED = dataflow.Flow(
-    False, operator.or_, lambda _, node, facts: [any(facts)] * len(node.inputs), predicate=True
+    False, lambda _, node, facts: [any(facts)] * len(node.inputs), predicate=True
 )
 
 
