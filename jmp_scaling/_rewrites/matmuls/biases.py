@@ -23,10 +23,9 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jmp_scaling._formats.format import FLOAT32
-from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import traits
-from jmp_scaling._jax.derivatives import with_cotangent_through, with_tangent_of
+from jmp_scaling._jax.derivatives import with_cotangent_through
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.target import hinted_on_gpu
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
@@ -39,8 +38,8 @@ def find(context: Context) -> Iterator[Match]:
         # Only a stream of (batch, tokens, features) is known to be best in row-major order.
         is_table = len(bias.shape) == 3 and bias.shape[2] != 1 and bias.shape[:2] != (1, 1)
         if dot or is_table:
-            dtype, is_fp8 = (dot[1].recipe.result, dot[1].recipe.is_fp8) if dot else (None, False)
-            yield Match((node.index,), BiasAdd(operand, dtype, is_table, is_fp8 and not is_table))
+            dtype = dot[1].recipe.result if dot else None
+            yield Match((node.index,), BiasAdd(operand, dtype, is_table))
 
 
 def scaled_dots_with_a_bias(context: Context) -> dict[int, Rewrite]:
@@ -83,18 +82,14 @@ class BiasAdd(Rewrite):
         operand: The index of the operand that is broadcast.
         dtype: What the cotangent is rounded to before it is summed, if anything.
         fixes_layout: Whether the cotangent must be in row-major order.
-        rounds_bias: Whether to round the bias to bfloat16. An FP8 matmul can then add it.
     """
 
     operand: int
     dtype: np.dtype | None
     fixes_layout: bool
-    rounds_bias: bool
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
         bias, other = args[self.operand], args[1 - self.operand]
-        if self.rounds_bias:
-            bias = with_tangent_of(via_bfloat16(lax.stop_gradient(bias)), bias)
         whole = lax.add(lax.full_like(other, -0.0), bias)  # With the sharding of `other`.
         hint = functools.partial(hinted_on_gpu, self._hint)
         return [lax.add(other, with_cotangent_through(hint, whole))]
