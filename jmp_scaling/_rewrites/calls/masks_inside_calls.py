@@ -12,14 +12,14 @@ Gain: the attention pattern, which works on one jaxpr at a time, can split the m
 and the whole mask is never in memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 from jax import Array
 
 from jmp_scaling._base.tree import PyTree, replaced
-from jmp_scaling._graph.graph import graph_of
+from jmp_scaling._graph.graph import Graph, graph_of, walk
 from jmp_scaling._graph.uses import Use, uses_of_inputs
 from jmp_scaling._jax import calls, closures, matmuls, traits
 from jmp_scaling._jax.evaluate import evaluate, inputs_of, run, run_equations, variables
@@ -32,17 +32,10 @@ _LEAST_GROWTH = 16  # An array is small if the mask is at least this many times 
 
 
 class _Masks(NamedTuple):
-    """The masks that are passed to one call.
-
-    Attributes:
-        positions: Their positions among the call's operands.
-        eqns: The indices of the equations that compute them, in the caller's jaxpr.
-        sources: The variables that those equations read, which the call receives instead.
-    """
+    """The positions of some masks among a call's operands, and the variables that lead to them."""
 
     positions: tuple[int, ...]
-    eqns: tuple[int, ...]
-    sources: tuple[Atom, ...]
+    steps: frozenset[Atom]
 
 
 def with_masks_made_inside(jaxpr: Jaxpr) -> Jaxpr:
@@ -59,13 +52,9 @@ def with_masks_made_inside(jaxpr: Jaxpr) -> Jaxpr:
             if found := masks.get(id(eqn)):
                 mask_vars = (eqn.invars[i] for i in found.positions)
                 key = op(eqn), opened(calls.bodies(eqn)[0].jaxpr), found, *mask_vars
-                if key not in new_bodies:
-                    new_bodies[key] = _new_body(jaxpr, eqn, found)
-                # The first mask's place takes the sources of all, and the other places are empty.
-                sources: list[PyTree] = [None] * len(found.positions)
-                sources[0] = [known[v] for v in found.sources]
-                inputs = replaced(operands, found.positions, sources)
-                results = closures.call_again(eqn, inputs, [new_bodies[key]])
+                new_body = new_bodies.setdefault(key, _new_body(jaxpr, eqn, found, known))
+                inputs = [None if i in found.positions else x for i, x in enumerate(operands)]
+                results = closures.call_again(eqn, inputs, [new_body])
             elif any(map(_has_masks, _matmul_bodies(eqn))):
                 inside = lambda _, body: with_masks_made_inside(body.jaxpr)
                 results = calls.bind_with_bodies(eqn, operands, inside)
@@ -108,52 +97,41 @@ def _can_be_rebuilt(eqn: Eqn) -> bool:
 
 def _masks_of(call: Eqn, jaxpr: Jaxpr) -> _Masks:
     """Returns the operands that reach an `exp` and a matmul, and are built from small arrays."""
-    (inner,) = _matmul_bodies(call)
-    uses = uses_of_inputs(inner)
-    count = calls.fixed_operands(call)
-    inputs = graph_of(inner).values(opened(inner).invars[:count])
-    positions, eqns, sources = [], set[int](), dict[Atom, None]()
-    for position, (atom, value) in enumerate(zip(call.invars, inputs, strict=False)):
-        if Use.EXPONENTIAL | Use.MATMUL in uses[position] and variables([atom]):
-            indices, read = _equations_for(atom, jaxpr)
-            sizes = [x.size for x in graph_of(jaxpr).values(read) if x.shape]
-            if indices and min(sizes, default=0) * _LEAST_GROWTH <= value.size:
+    graph, (inner,) = graph_of(jaxpr), _matmul_bodies(call)
+    positions, steps = [], set[Atom]()
+    for position, use in enumerate(uses_of_inputs(inner)[: calls.fixed_operands(call)]):
+        if Use.EXPONENTIAL | Use.MATMUL in use:
+            if found := _steps_to(call.invars[position], graph):
                 positions.append(position)
-                eqns.update(indices)
-                sources.update(dict.fromkeys(read))
-    # A source of one mask may be an intermediate result of another, and so be computed inside.
-    made = {v for index in eqns for v in graph_of(jaxpr).eqns[index].outvars}
-    return _Masks(tuple(positions), tuple(sorted(eqns)), tuple(v for v in sources if v not in made))
+                steps |= found
+    return _Masks(tuple(positions), frozenset(steps))
 
 
-def _equations_for(mask: Atom, jaxpr: Jaxpr) -> tuple[set[int], list[Atom]]:
-    """Walks back from a mask through cheap equations, for as long as their results are large.
-
-    Returns the indices of those equations, and the variables at which the walk stopped.
-    """
-    graph, eqns, read, pending = graph_of(jaxpr), set[int](), [], [mask]
+def _steps_to(mask: Atom, graph: Graph) -> set[Atom]:
+    """Returns the large, cheap values that lead to a mask, if they start from a small array."""
     size = graph.values([mask])[0].size
-    while pending:
-        (value,) = graph.values([var := pending.pop()])
-        index = value.maker.index if value.maker else None
-        is_direct_result = index is not None and var in graph.eqns[index].outvars
-        if index is None or not is_direct_result or value.size * _LEAST_GROWTH <= size:
-            read.append(var)
-        elif any(node.op not in _CHEAP for node in graph.nodes_at(index)):
-            read.append(var)
-        elif index not in eqns:
-            eqns.add(index)
-            pending += variables(graph.eqns[index].invars)
-    return eqns, read
+
+    def cheap_maker(var: Atom) -> Eqn | None:
+        (value,) = graph.values([var])
+        if not value.maker or value.size * _LEAST_GROWTH <= size:
+            return None
+        eqn, nodes = graph.eqns[value.maker.index], graph.nodes_at(value.maker.index)
+        return eqn if var in eqn.outvars and all(node.op in _CHEAP for node in nodes) else None
+
+    found = set(
+        walk(variables([mask]), lambda v: variables(eqn.invars) if (eqn := cheap_maker(v)) else ())
+    )
+    steps = set(filter(cheap_maker, found))
+    sizes = [x.size for x in graph.values(found - steps) if x.shape]
+    return steps if min(sizes, default=0) * _LEAST_GROWTH <= size else set()
 
 
-def _new_body(jaxpr: Jaxpr, call: Eqn, masks: _Masks) -> FlatFunction:
-    """Returns the call's body, which takes the masks' sources in place of the first mask."""
-    eqns = [graph_of(jaxpr).eqns[index] for index in masks.eqns]
+def _new_body(jaxpr: Jaxpr, call: Eqn, masks: _Masks, known: Mapping[Atom, Array]) -> FlatFunction:
+    """Returns the call's body, which ignores the masks that it is given and computes them anew."""
 
     def body(*inputs: PyTree) -> list[Array]:
-        sources = dict(zip(masks.sources, inputs[masks.positions[0]], strict=True))
-        made = run(eqns, sources, [call.invars[i] for i in masks.positions], calls.bind)
+        eqns = [eqn for eqn in graph_of(jaxpr).eqns if not masks.steps.isdisjoint(eqn.outvars)]
+        made = run(eqns, known, [call.invars[i] for i in masks.positions], calls.bind)
         return evaluate(calls.bodies(call)[0].jaxpr, replaced(inputs, masks.positions, made))
 
     def with_nested_calls(*inputs: PyTree) -> list[Array]:
