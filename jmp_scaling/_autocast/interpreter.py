@@ -7,7 +7,6 @@ from jax import Array
 
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._graph.graph import graph_of
-from jmp_scaling._graph.remat import checkpoint
 from jmp_scaling._jax import calls, evaluate, sources
 from jmp_scaling._jax.evaluate import Segment, variables
 from jmp_scaling._jax.types import Atom, Jaxpr
@@ -48,7 +47,7 @@ def _run_checkpointed(
 
     shared = (x.rewrite.shapes_shared_with_backward(x) for x in tasks if x.rewrite)
     with blaming("rematerialization"):
-        return checkpoint(autocast, args, saves, set().union(*shared))
+        return rematerialization.checkpoint(autocast, args, saves, set().union(*shared))
 
 
 def run(jaxpr: Jaxpr, plan: Plan, saves: SavePolicy | None, *args: Array) -> list[Array]:

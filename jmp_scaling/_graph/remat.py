@@ -1,4 +1,4 @@
-"""Rematerialization: `jax.checkpoint` with any policy under any JAX, and with our own barrier.
+"""Rematerialization: `jax.checkpoint` with our own barrier.
 
 XLA merges a checkpoint's recomputation with the original, and so keeps the float32 values after
 all, unless an optimization barrier hides the saved values from it. JAX's own barrier covers all of
@@ -7,8 +7,7 @@ them a second time.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -21,12 +20,10 @@ from jax.interpreters import ad, batching, mlir
 from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import PyTree, split
 from jmp_scaling._graph.graph import depend_on_inputs
-from jmp_scaling._jax import calls, versions
+from jmp_scaling._jax import versions
 from jmp_scaling._jax.derivatives import nonzero, of_arguments
-from jmp_scaling._jax.evaluate import evaluate, inputs_of, run_equations, variables
-from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.trace import trace
-from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Params, Shape
+from jmp_scaling._jax.types import Eqn, FlatFunction, Params
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
 # From a primitive's name, its operands' types and its parameters, whether to save its results.
@@ -34,7 +31,7 @@ Policy: TypeAlias = Callable[[str, Sequence[ShapedArray], Params], bool]
 
 
 def checkpoint(
-    fn: FlatFunction, args: Sequence[Array], saves: Policy, outside_barrier: Container[Shape]
+    fn: FlatFunction, args: Sequence[Array], saves: Policy, hides: Callable[[ShapedArray], bool]
 ) -> Sequence[Array]:
     """Returns `fn(*args)`, whose backward pass recomputes every value that is not saved.
 
@@ -42,28 +39,20 @@ def checkpoint(
         fn: A pure function of arrays.
         args: Its arguments.
         saves: The policy.
-        outside_barrier: The shapes of the narrow values, such as copies of weights, that XLA must
-            know to be the same in both passes.
+        hides: Whether a saved value of this type goes behind the barrier.
     """
-    if versions.checkpoint_policies_see_primitives():
-        fn = jax.checkpoint(fn, policy=_JaxPolicy(saves), prevent_cse=False)
-        linearize = jax.linearize
-    else:
-        linearize = functools.partial(_linearize, saves)
-
-    def needs_barrier(x: object) -> bool:
-        if not isinstance(x, jax.core.Tracer):
-            return False
-        return x.dtype.itemsize >= 4 or x.shape not in outside_barrier
+    fn = jax.checkpoint(fn, policy=_JaxPolicy(saves), prevent_cse=False)
 
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         active = nonzero(tangents)
         of_active, active_primals = of_arguments(fn, active, primals)
-        results, linear = linearize(of_active, *active_primals)
+        results, linear = jax.linearize(of_active, *active_primals)
         active_tangents = list(active.values())
 
         def behind_barrier(linear: FlatFunction, tangents: list[Array]) -> Sequence[Array]:
-            saved, rebuild = split(linear, needs_barrier)
+            saved, rebuild = split(
+                linear, lambda x: isinstance(x, jax.core.Tracer) and hides(x.aval)
+            )
             return rebuild(_barrier_p.bind(*saved))(*tangents)
 
         # `linearize` writes out zero tangents, which would undo a `stop_gradient` for what follows.
@@ -109,38 +98,6 @@ def in_backward_pass(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
 def is_own_checkpoint(eqn: Eqn) -> bool:
     """Whether an equation of a derivative is a checkpoint from this module, and not the user's."""
     return eqn.primitive is _backward_only_p or isinstance(eqn.params.get("policy"), _JaxPolicy)
-
-
-def _linearize(saves: Policy, fn: FlatFunction, *primals: Array) -> PyTree:
-    """`jax.linearize` of a checkpoint with this policy, for `jax_remat3`, which would ignore it."""
-    traced = trace(lambda *xs: jax.linearize(fn, *xs), *primals)
-    args = [*traced.jaxpr.consts, *traced.inputs]
-    flat = jax.make_jaxpr(lambda *xs: evaluate(traced.jaxpr, xs, _inline_jit))(*args)
-    body, rebuild = versions.opened(flat), traced.rebuild
-    results, linear = rebuild(body.outvars)  # With the jaxpr's variables in place of arrays.
-    residuals, rebuild_linear = split(linear, lambda x: isinstance(x, core.Var | core.Literal))
-
-    needed, recomputed = dict[Atom, None].fromkeys(variables(residuals)), list[Eqn]()
-    for eqn in reversed(body.eqns):
-        is_needed = any(v in needed for v in eqn.outvars)
-        if is_needed and not saves(op(eqn), [v.aval for v in eqn.invars], eqn.params):
-            recomputed.insert(0, eqn)
-            needed = {v: None for v in (*needed, *variables(eqn.invars)) if v not in eqn.outvars}
-
-    def recomputing(saved: list[Array], *tangents: Array) -> Sequence[Array]:
-        known = dict(zip(needed, saved, strict=True))
-        return rebuild_linear(run_equations(recomputed, known, residuals))(*tangents)
-
-    outputs, rebuild_results = split(results, lambda x: isinstance(x, core.Var | core.Literal))
-    values = run_equations(body.eqns, inputs_of(flat, args), [*outputs, *needed])
-    saved = values[len(outputs) :]
-    return rebuild_results(values[: len(outputs)]), jax.tree_util.Partial(recomputing, saved)
-
-
-def _inline_jit(eqn: Eqn, args: list[Array]) -> Sequence[Array]:
-    if op(eqn) == Op.JIT:
-        return evaluate(calls.bodies(eqn)[0].jaxpr, args, _inline_jit)
-    return calls.bind(eqn, args)
 
 
 _backward_only_p = wrapper_primitive("backward_only")

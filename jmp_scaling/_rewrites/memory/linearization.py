@@ -34,7 +34,7 @@ from jmp_scaling._jax.markers import ON_DEMAND, mark
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction
 from jmp_scaling._jax.versions import opened
-from jmp_scaling._rewrites.memory.on_demand import on_demand
+from jmp_scaling._rewrites.memory.on_demand import ON_DEMAND_CALL, on_demand
 
 
 class Form(Protocol):
@@ -194,7 +194,7 @@ class _Flattener:
     def apply(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
         if op(eqn) == Op.JIT and not calls.has_own_shardings(eqn):
             return evaluate(calls.bodies(eqn)[0].jaxpr, args, self.apply)
-        if remat.is_own_checkpoint(eqn):
+        if remat.is_own_checkpoint(eqn) or op(eqn) == ON_DEMAND_CALL:
             return evaluate(calls.inner_jaxprs(eqn)[0], args, self._without_barrier)
         settings = calls.plain_rule_name(eqn) or tuple(eqn.params.items())
         key = eqn.primitive, settings, tuple(map(self._identity, args))

@@ -14,16 +14,21 @@ on this one, and are off without it.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import jax.numpy as jnp
+from jax import Array
 from jax.core import ShapedArray
 
-from jmp_scaling._jax import calls, traits
+from jmp_scaling._graph import remat
+from jmp_scaling._graph.graph import walk
+from jmp_scaling._jax import calls, traits, versions
+from jmp_scaling._jax.evaluate import variables
 from jmp_scaling._jax.markers import RECOMPUTED_CAST, keep_nothing
 from jmp_scaling._jax.names import Op, op
-from jmp_scaling._jax.types import Eqn, Params
+from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Params, Shape
 from jmp_scaling._jax.versions import opened
+from jmp_scaling._rewrites.memory.linearization import Kept, Linearization, keeping
 
 # `lt` is missing on purpose: it ends a Bernoulli draw, and a dropout mask is smaller than the
 # random bits that it is made from.
@@ -61,6 +66,30 @@ class SavePolicy:
         if name in traits.COMPARISONS and _compares_with_a_statistic(*operands):
             return True
         return name not in CHEAP and name != RECOMPUTED_CAST
+
+
+def checkpoint(
+    fn: FlatFunction, args: Sequence[Array], saves: SavePolicy, shared: Container[Shape]
+) -> Sequence[Array]:
+    """Returns `fn(*args)`, whose backward pass recomputes every value that is not saved.
+
+    `shared` has the shapes of the narrow values, such as copies of weights, that XLA must know to
+    be the same in both passes.
+    """
+
+    def hides(aval: ShapedArray) -> bool:
+        return aval.dtype.itemsize >= 4 or aval.shape not in shared
+
+    def by_policy(whole: Linearization) -> dict[Atom, Kept]:
+        eqns = opened(whole.jaxpr).eqns
+        cheap = [e for e in eqns if not saves(op(e), [v.aval for v in e.invars], e.params)]
+        operands = {v: variables(eqn.invars) for eqn in cheap for v in eqn.outvars}
+        needed = walk(whole.residuals, lambda v: operands.get(v, ()))
+        return {v: Kept(None, hides(v.aval), on_demand=False) for v in needed if v not in operands}
+
+    if versions.checkpoint_policies_see_primitives():
+        return remat.checkpoint(fn, args, saves, hides)
+    return keeping(fn, args, by_policy)  # `jax_remat3` would ignore the policy.
 
 
 def _compares_with_a_statistic(a: ShapedArray, b: ShapedArray) -> bool:
