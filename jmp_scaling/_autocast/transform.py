@@ -11,7 +11,6 @@ from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.delicate import small_matmuls
-from jmp_scaling._autocast.inner_scale import with_inner_scale
 from jmp_scaling._autocast.inputs import describe_inputs
 from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, warn_of_idle_options
 from jmp_scaling._autocast.options import Options, Rules
@@ -25,13 +24,15 @@ from jmp_scaling._autocast.quantized import (
 from jmp_scaling._autocast.tracing import rewritten, trace_pure, trace_widened, with_wide_params
 from jmp_scaling._base.blame import blaming
 from jmp_scaling._base.checks import as_scale, check_callable
-from jmp_scaling._base.tree import PyTree
+from jmp_scaling._base.tree import PyTree, is_inexact_array
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.dataflow import Frame
 from jmp_scaling._graph.deferred import Sites
 from jmp_scaling._graph.uses import AS_OUTPUT, Use
+from jmp_scaling._jax.derivatives import with_cotangent_through
 from jmp_scaling._jax.markers import AUTOCAST_SCOPE
 from jmp_scaling._jax.trace import Traced, is_input, is_staging, trace
+from jmp_scaling._jax.types import FlatFunction
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._rewrites.calls.inline_calls import with_calls_inlined
 from jmp_scaling._rewrites.calls.masks_inside_calls import with_masks_made_inside
@@ -101,7 +102,7 @@ def autocast(
             rewrites. `list_rewrites` has their names.
         enabled: False leaves `fn` as written, also inside another `autocast`.
         loss_scale: A fixed loss scale, for float16 in a trainer that takes the gradient itself. It
-            applies only inside `fn`, so callers see true gradients. It rules out forward mode.
+            applies only inside `fn`, so callers see true gradients. Forward mode ignores it.
 
     Returns:
         A function with the same arguments, whose results have the same dtypes.
@@ -148,7 +149,7 @@ def autocast_with(
         plan = call.plan()
         warn_of_idle_options(call.analysis, call.planner, plan)
         with jax.named_scope(AUTOCAST_SCOPE):
-            results = with_inner_scale(functools.partial(call.run, plan), loss_scale, call.values)
+            results = _with_inner_scale(functools.partial(call.run, plan), loss_scale, call.values)
             return call.traced.rebuild(results)
 
     return wrapped
@@ -277,3 +278,20 @@ def analyze_call(
         readers = sole_readers(analysis, frozen) if is_on else frozenset()
     planner = Planner(options, small_matmuls(analysis.matmuls), sole_readers=readers)
     return AnalyzedCall(traced, inputs, trained, analysis, planner, fired)
+
+
+def _with_inner_scale(
+    fn: FlatFunction, scale: float, args: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    """Returns `fn(*args)`, with `scale` times the true cotangents inside its backward pass."""
+    if scale == 1:
+        return fn(*args)
+
+    def scaled(x: jax.Array, factor: float) -> jax.Array:
+        has_gradient = isinstance(x, jax.core.Tracer) and is_inexact_array(x)
+        # In forward mode, `optax.scale_gradient` would shrink the tangents until they underflow.
+        return with_cotangent_through(lambda g: g * factor, x) if has_gradient else x
+
+    inner = [scaled(x, 1 / scale) for x in args]
+    originals = {id(copy): x for copy, x in zip(inner, args, strict=True)}
+    return [originals.get(id(y), scaled(y, scale)) for y in fn(*inner)]
