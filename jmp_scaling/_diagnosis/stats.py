@@ -70,7 +70,7 @@ def measure_tensor(
     largest, *parts = jax.device_get(_count(x, over, under))
     counts, above, below = (part.sum(0) for part in parts)
     if format.is_scaled:
-        below = _count_zeroed(x, format, contracted)
+        below = count_zeroed(x, format, contracted)
     histogram = {int(e): int(n) for e, n in zip(_EXPONENTS[1:-1], counts[1:-1], strict=True) if n}
     return TensorStats(
         x.size, float(largest.max()), int(above) / x.size, int(below) / x.size, histogram
@@ -83,10 +83,13 @@ def overflow_at(dtype: np.dtype) -> float:
     return float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _count_zeroed(x: jax.Array, format: Format, contracted: tuple[int, ...]) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def count_zeroed(
+    x: jax.Array, format: Format, contracted: tuple[int, ...], along: tuple[int, ...] | None = None
+) -> jax.Array:
+    """Counts, `along` some axes, the nonzero values that `format` rounds to zero."""
     values = to_format(x.astype(jnp.float32), format, contracted).values
-    return jnp.sum((x != 0) & (values.astype(jnp.float32) == 0))
+    return jnp.sum((x != 0) & (values.astype(jnp.float32) == 0), along)
 
 
 @jax.jit
@@ -139,15 +142,3 @@ def safe_scales(gradients: Iterable[tuple[TensorStats, np.dtype]]) -> tuple[floa
         lost = np.minimum(squares, spacing[:, None] ** 2 / 12) @ counts
         low = max(low, int(powers[np.argmax(lost <= 1e-6 * (squares @ counts))]))
     return 2.0**low, 2.0**high
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def share_of_zeroed_rows(
-    x: jax.Array, format: Format, contracted: tuple[int, ...], along: tuple[int, ...]
-) -> jax.Array:
-    """Returns the share of rows in which `format` rounds over 90% of the nonzero values to zero.
-
-    A row runs `along` the given axes. `contracted` decides which values share a scale.
-    """
-    is_zero = to_format(x.astype(jnp.float32), format, contracted).values.astype(jnp.float32) == 0
-    return jnp.mean(jnp.sum(is_zero & (x != 0), along) > 0.9 * jnp.sum(x != 0, along))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_scaling._autocast.choice import Choice
-from jmp_scaling._diagnosis.stats import share_of_zeroed_rows
+from jmp_scaling._diagnosis.stats import count_zeroed
 from jmp_scaling._formats.format import BFLOAT16, FLOAT16, FLOAT32, Format
 from jmp_scaling._jax import matmuls
 from jmp_scaling._jax.names import Op, op
@@ -62,5 +62,6 @@ def has_zeroed_rows(x: jax.Array, matmul: Matmul, choice: Choice, name: str) -> 
     across = tuple(axis for axis in range(x.ndim) if axis not in rows)
     # Block formats quantize the input again for the weight's gradient, along the other axes.
     contractions = [rows] if recipe.is_fp8 else [rows, across]
-    shares = (share_of_zeroed_rows(x, recipe.forward.lhs, axes, rows) for axes in contractions)
-    return any(share > 0.05 for share in shares)
+    zeroed = (count_zeroed(x, recipe.forward.lhs, axes, rows) for axes in contractions)
+    most = 0.9 * jnp.sum(x != 0, rows)  # A row counts if it loses more of its values than this.
+    return any(jnp.mean(counts > most) > 0.05 for counts in zeroed)

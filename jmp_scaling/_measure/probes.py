@@ -25,29 +25,23 @@ def numbered(matmul: Matmul, rewrite: Rewrite | None) -> Rewrite | None:
 def probed_in_float32(matmul: Matmul, rewrite: Rewrite | None) -> Rewrite | None:
     """Returns the reference pass's rewrite for a matmul: numbered, probed and in true float32."""
     number = matmul.identities[0].number
-    return None if number is None else _Numbered(number, _Probed(number))
+    return None if number is None else _Numbered(number, Exact(), probes=True)
 
 
 class _Numbered(Rewrite):
     number: int
     inner: Rewrite | None
+    probes: bool = False
 
     def apply(self, subgraph: Subgraph, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        with jax.named_scope(f"{MATMUL_SCOPE}{self.number}]"):
-            if self.inner is None:
-                return calls.bind(subgraph.eqn, args)
-            return self.inner.apply(subgraph, args)
-
-
-class _Probed(Rewrite):
-    number: int
-
-    def apply(self, subgraph: Subgraph, args: Sequence[jax.Array]) -> list[jax.Array]:
         def labelled(x: jax.Array, tensor_name: str) -> jax.Array:
-            return probe(x, self.number, tensor_name) if is_floating(x) else x
+            return probe(x, self.number, tensor_name) if self.probes and is_floating(x) else x
 
-        operands = [labelled(args[0], "lhs"), labelled(args[1], "rhs"), *args[2:]]
-        return [labelled(Exact().apply(subgraph, operands)[0], "result")]
+        with jax.named_scope(f"{MATMUL_SCOPE}{self.number}]"):
+            args = [labelled(args[0], "lhs"), labelled(args[1], "rhs"), *args[2:]]
+            inner, eqn = self.inner, subgraph.eqn
+            (result,) = inner.apply(subgraph, args) if inner else calls.bind(eqn, args)
+            return [labelled(result, "result")]
 
 
 class Exact(Rewrite):
