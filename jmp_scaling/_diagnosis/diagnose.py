@@ -16,9 +16,14 @@ import jax.numpy as jnp
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._base.checks import as_scale, check_callable
 from jmp_scaling._base.tree import PyTree
-from jmp_scaling._diagnosis.advice import fewest_to_widen, widenable, widening_rules
+from jmp_scaling._diagnosis.advice import (
+    error_limit,
+    explain_error,
+    fewest_to_widen,
+    widenable,
+    widening_rules,
+)
 from jmp_scaling._diagnosis.faults import Fault, Outcome, checked_pass
-from jmp_scaling._diagnosis.gradient_error import error_limit, explain_error
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Cause, Diagnosis, MatmulStats
 from jmp_scaling._diagnosis.rewrite_check import check_rewrites
 from jmp_scaling._diagnosis.stats import TensorStats, measure_tensor, overflow_at, safe_scales

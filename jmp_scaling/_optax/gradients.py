@@ -13,7 +13,7 @@ from jmp_scaling._base.tree import (
     split,
     widen,
 )
-from jmp_scaling._optax.order import check_order, check_scaler_is_alone
+from jmp_scaling._optax.state_checks import check_order, check_scaler_is_alone
 from jmp_scaling._optax.tied import check_not_tied
 from jmp_scaling._scale.access import get_loss_scale
 from jmp_scaling._scale.state import LossScaleState, check_loss, scale_loss

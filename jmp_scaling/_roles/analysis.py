@@ -19,9 +19,8 @@ from jmp_scaling._jax import calls, matmuls, sources
 from jmp_scaling._jax.names import CUSTOM_RULES, Op
 from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Eqn, Jaxpr
-from jmp_scaling._roles.experts import has_experts
 from jmp_scaling._roles.loop_control import find_loop_controls
-from jmp_scaling._roles.matmul import Location, Matmul
+from jmp_scaling._roles.matmul import Location, Matmul, has_experts
 from jmp_scaling._roles.operators import is_operator
 from jmp_scaling._roles.provenance import Kind, Provenance, find_provenance, weight_operands
 from jmp_scaling._roles.recurrence import MOST_HARMLESS_STEPS, find_recurrences

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -189,3 +189,28 @@ class Matmul:
         inherits = self.location.in_backward_rule
         found = [x._replace(names=own.names + (x.names if inherits else ())) for x in primals]
         return found or [own._replace(number=None)]
+
+
+def has_experts(matmul: Matmul, earlier: Sequence[Matmul]) -> bool:
+    """Whether a matmul is a batched dot by a stack of weights, or a gradient of an earlier one.
+
+    In `einsum("ecd,edf->ecf", tokens, up)`, each expert multiplies its tokens by its own weight.
+    """
+    if not matmuls.has_batch_axes(matmul.eqn):
+        return False
+    if matmul.location.backward:
+        sizes = sorted(map(str, matmul.sizes))
+        forward = (x for x in earlier if not x.location.backward)
+        if alike := [x for x in forward if sorted(map(str, x.sizes)) == sizes]:
+            return all(x.has_experts for x in alike)
+    (summed, _), (batch, _) = matmuls.dimension_numbers(matmul.eqn)
+    if any(aval.ndim == len(summed) + len(batch) for aval in matmul.operands):
+        return False  # A weight that is gathered for each token multiplies only a vector.
+    if not matmul.weights or matmul.role.is_attention:
+        return False
+    if len(matmul.weights) == 2:  # Both are inputs, as in linear attention's `q @ (k.T @ v)`.
+        return Use.NO_WEIGHT not in matmul.uses
+    # If the parameters are known, another argument is data, such as a graph for each example.
+    weight, other = (matmul.provenance[i] for i in (matmul.weights[0], 1 - matmul.weights[0]))
+    is_argument = any(x.path for x in weight.inputs)
+    return bool(weight.parameters) or not (other.parameters and is_argument)

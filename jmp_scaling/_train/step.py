@@ -26,7 +26,7 @@ from jmp_scaling._base.tree import (
 )
 from jmp_scaling._formats.format import needs_scale
 from jmp_scaling._optax.inner import as_transformation
-from jmp_scaling._optax.order import check_order
+from jmp_scaling._optax.state_checks import check_order
 from jmp_scaling._optax.tied import check_not_tied
 from jmp_scaling._policy import PolicyLike, get_policy
 from jmp_scaling._scale.access import get_loss_scale

@@ -20,9 +20,9 @@ from jmp_scaling._base.tree import (
 from jmp_scaling._jax.evaluate import evaluate, only_for_outputs
 from jmp_scaling._jax.trace import trace
 from jmp_scaling._optax.clipping import GLOBAL_NORM_FN
-from jmp_scaling._optax.fit import check_fit
 from jmp_scaling._optax.inner import update_with_optional_args
 from jmp_scaling._optax.scaling import SCALE_ONLY, Scaler, find_scaler, mixed_precision
+from jmp_scaling._optax.state_checks import check_fit
 from jmp_scaling._optax.weights import with_missing_master_weights
 from jmp_scaling._policy import Policy
 from jmp_scaling._scale.access import get_loss_scale

@@ -18,8 +18,8 @@ from jmp_scaling._base.checks import as_flag, check_callable
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._base.tree import PyTree, T, find_nodes
 from jmp_scaling._optax.inner import as_transformation
-from jmp_scaling._optax.order import check_order
 from jmp_scaling._optax.scaling import LossScalingState
+from jmp_scaling._optax.state_checks import check_order
 from jmp_scaling._policy import PolicyLike
 from jmp_scaling._scale.state import LossScaleState
 from jmp_scaling._train.arguments import Arguments, unwrap
