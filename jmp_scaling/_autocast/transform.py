@@ -212,10 +212,10 @@ class AnalyzedCall(NamedTuple):
         jaxpr, options = self.traced.jaxpr, self.planner.options
         if not any(isinstance(x, jax.core.Tracer) for x in values):  # Nothing is differentiated.
             return interpreter.run(jaxpr, plan, None, *values)
-        fn = functools.partial(interpreter.run, jaxpr, plan, self.planner.saves)
-        if options.saves_int8:
+        if options.saves_int8:  # That pass chooses what to keep, in place of our checkpoints.
+            fn = functools.partial(interpreter.run, jaxpr, plan, None)
             return int8_activations.run(fn, self.inputs, *values)
-        return fn(*values)
+        return interpreter.run(jaxpr, plan, self.planner.saves, *values)
 
     def fired(self, plan: Plan) -> list[str]:
         """Returns the names of the rewrites that `run` applies, in the registry's order."""

@@ -23,7 +23,7 @@ from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._jax import versions
 from jmp_scaling._jax.derivatives import nonzero, of_arguments
 from jmp_scaling._jax.trace import trace
-from jmp_scaling._jax.types import Eqn, FlatFunction, Params
+from jmp_scaling._jax.types import FlatFunction, Params
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
 # From a primitive's name, its operands' types and its parameters, whether to save its results.
@@ -51,7 +51,7 @@ def checkpoint(
 
         def behind_barrier(linear: FlatFunction, tangents: list[Array]) -> Sequence[Array]:
             saved, rebuild = split(
-                linear, lambda x: isinstance(x, jax.core.Tracer) and hides(x.aval)
+                linear, lambda x: isinstance(x, jax.core.Tracer) and hides(jax.typeof(x))
             )
             return rebuild(_barrier_p.bind(*saved))(*tangents)
 
@@ -93,11 +93,6 @@ def in_backward_pass(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
     arrays, rebuild = split(args, lambda x: isinstance(x, jax.core.Tracer))
     flat = lambda xs: fn(*rebuild(xs))
     return jax.checkpoint(flat, policy=_SAVE_NOTHING, prevent_cse=False)(arrays)
-
-
-def is_own_checkpoint(eqn: Eqn) -> bool:
-    """Whether an equation of a derivative is a checkpoint from this module, and not the user's."""
-    return eqn.primitive is _backward_only_p or isinstance(eqn.params.get("policy"), _JaxPolicy)
 
 
 _backward_only_p = wrapper_primitive("backward_only")

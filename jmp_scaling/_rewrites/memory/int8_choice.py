@@ -83,7 +83,7 @@ def _may_recompute(eqn: Eqn, of_weights: bool) -> bool:
         return not of_weights
     if op(eqn) in traits.COMPARISONS and not of_weights:  # Rounding would flip a ReLU's mask.
         return False
-    if op(eqn) == Op.CONVERT and eqn.outvars[0].aval.dtype.itemsize == 1:
+    if op(eqn) == Op.CONVERT and eqn.outvars[0].aval.dtype.itemsize <= (2 if of_weights else 1):
         return False
     return op(eqn) in CHEAP or op(eqn) == RECOMPUTED_CAST
 

@@ -6,12 +6,10 @@ the forward pass and the derivative as one flat jaxpr, and lets the caller choos
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.custom_derivatives import zero_from_primal
 from jax.extend import core
@@ -34,7 +32,7 @@ from jmp_scaling._jax.markers import ON_DEMAND, mark
 from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.types import Atom, Eqn, FlatFunction
 from jmp_scaling._jax.versions import opened
-from jmp_scaling._rewrites.memory.on_demand import ON_DEMAND_CALL, on_demand
+from jmp_scaling._rewrites.memory.on_demand import on_demand
 
 
 class Form(Protocol):
@@ -84,7 +82,7 @@ class Linearization:
             return [*results, *derivative(*active)]
 
         nested = jax.make_jaxpr(both)(args, list(tangents.values()))
-        flatten = jax.make_jaxpr(lambda *xs: evaluate(nested, xs, _Flattener().apply))
+        flatten = jax.make_jaxpr(lambda *xs: evaluate(nested, xs, _inline_jit))
         jaxpr = only_for_outputs(flatten(*args, *tangents.values()))
         body = opened(jaxpr)
         return cls(jaxpr, frozenset(reached_from(body.eqns, body.invars[len(args) :])))
@@ -183,45 +181,7 @@ def _compute(
     return run_equations(needed_for(eqns, outputs, known), known, outputs)
 
 
-class _Flattener:
-    """Inlines `jit` and our own checkpoints, and merges what they recompute with the original."""
-
-    def __init__(self) -> None:
-        # Each entry also holds its operands, so that their ids stay unique.
-        self._seen: dict[Hashable, tuple[list[Array], Sequence[Array]]] = {}
-        self._aliases: dict[int, Hashable] = {}
-
-    def apply(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
-        if op(eqn) == Op.JIT and not calls.has_own_shardings(eqn):
-            return evaluate(calls.bodies(eqn)[0].jaxpr, args, self.apply)
-        if remat.is_own_checkpoint(eqn) or op(eqn) == ON_DEMAND_CALL:
-            return evaluate(calls.inner_jaxprs(eqn)[0], args, self._without_barrier)
-        settings = calls.plain_rule_name(eqn) or tuple(eqn.params.items())
-        key = eqn.primitive, settings, tuple(map(self._identity, args))
-        try:
-            found = self._seen.get(key)
-        except TypeError:  # A parameter has no hash.
-            return calls.bind(eqn, args)
-        self._seen[key] = found = found or (args, calls.bind(eqn, args))
-        if _changes_nothing(eqn):
-            self._aliases[id(found[1][0])] = self._identity(args[0])
-        return found[1]
-
-    def _without_barrier(self, eqn: Eqn, args: list[Array]) -> Sequence[Array]:
-        return args if op(eqn) == remat.BARRIER else self.apply(eqn, args)
-
-    def _identity(self, x: Array) -> Hashable:
-        if isinstance(x, Array) or jnp.ndim(x):
-            return self._aliases.get(id(x), id(x))
-        return jax.typeof(x), np.asarray(x).tobytes()  # A literal.
-
-
-def _changes_nothing(eqn: Eqn) -> bool:
-    """Whether an equation returns its first operand. Such equations differ between the passes."""
-    if op(eqn) == Op.CUSTOM_JVP and calls.bodies(eqn):
-        body = opened(calls.bodies(eqn)[0].jaxpr)
-        return not body.eqns and list(body.outvars) == list(body.invars[:1])
-    if op(eqn) != "reduce_precision":
-        return False
-    info = jnp.finfo(eqn.invars[0].aval.dtype)
-    return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) == (info.nexp, info.nmant)
+def _inline_jit(eqn: Eqn, args: list[Array]) -> Sequence[Array]:
+    if op(eqn) == Op.JIT and not calls.has_own_shardings(eqn):
+        return evaluate(calls.bodies(eqn)[0].jaxpr, args, _inline_jit)
+    return calls.bind(eqn, args)

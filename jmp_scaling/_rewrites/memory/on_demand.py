@@ -31,8 +31,7 @@ from jmp_scaling._jax.types import Atom, Eqn, FlatFunction, Jaxpr
 from jmp_scaling._jax.versions import opened
 from jmp_scaling._jax.wrapper import wrapper_primitive
 
-ON_DEMAND_CALL = "on_demand"
-_on_demand_p = wrapper_primitive(ON_DEMAND_CALL)
+_on_demand_p = wrapper_primitive("on_demand")
 
 
 def on_demand(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
