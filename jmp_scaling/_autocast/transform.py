@@ -10,6 +10,7 @@ import jax
 from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.cast_inputs import computing_in
 from jmp_scaling._autocast.choice import Choice
+from jmp_scaling._autocast.containers import has_tracers
 from jmp_scaling._autocast.delicate import small_matmuls
 from jmp_scaling._autocast.inputs import describe_inputs
 from jmp_scaling._autocast.option_checks import check_loss_scale, check_rules, warn_of_idle_options
@@ -207,15 +208,14 @@ class AnalyzedCall(NamedTuple):
                     is_rounded[x.leaf_path] = rounds and is_rounded.get(x.leaf_path, True)
         return {path for path, flag in is_rounded.items() if flag}
 
-    def run(self, plan: Plan, *values: jax.Array) -> list[jax.Array]:
+    def run(self, plan: Plan, *values: jax.Array, checkpoints: bool = True) -> list[jax.Array]:
         """Runs a plan on the jaxpr's constants and inputs, and returns its flat results."""
-        jaxpr, options = self.traced.jaxpr, self.planner.options
-        if not any(isinstance(x, jax.core.Tracer) for x in values):  # Nothing is differentiated.
-            return interpreter.run(jaxpr, plan, None, *values)
-        if options.saves_int8:  # That pass chooses what to keep, in place of our checkpoints.
-            fn = functools.partial(interpreter.run, jaxpr, plan, None)
-            return int8_activations.run(fn, self.inputs, *values)
-        return interpreter.run(jaxpr, plan, self.planner.saves, *values)
+        run = functools.partial(interpreter.run, self.traced.jaxpr, plan)
+        if not has_tracers(values):  # Nothing is differentiated.
+            return run(None, *values)
+        if self.planner.options.saves_int8:  # It chooses what to keep, in place of our checkpoints.
+            return int8_activations.run(functools.partial(run, None), self.inputs, *values)
+        return run(self.planner.saves if checkpoints else None, *values)
 
     def fired(self, plan: Plan) -> list[str]:
         """Returns the names of the rewrites that `run` applies, in the registry's order."""

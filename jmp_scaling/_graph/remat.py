@@ -7,6 +7,7 @@ them a second time.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -18,13 +19,10 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jmp_scaling._base.blame import with_derivative
-from jmp_scaling._base.tree import PyTree, split
+from jmp_scaling._base.tree import PyTree, replaced, split
 from jmp_scaling._graph.graph import depend_on_inputs
-from jmp_scaling._jax import versions
 from jmp_scaling._jax.derivatives import nonzero, of_arguments
-from jmp_scaling._jax.trace import trace
 from jmp_scaling._jax.types import FlatFunction, Params
-from jmp_scaling._jax.wrapper import wrapper_primitive
 
 # From a primitive's name, its operands' types and its parameters, whether to save its results.
 Policy: TypeAlias = Callable[[str, Sequence[ShapedArray], Params], bool]
@@ -48,18 +46,19 @@ def checkpoint(
         of_active, active_primals = of_arguments(fn, active, primals)
         results, linear = jax.linearize(of_active, *active_primals)
         active_tangents = list(active.values())
+        saved, rebuild = split(linear, lambda x: isinstance(x, jax.core.Tracer))
 
-        def behind_barrier(linear: FlatFunction, tangents: list[Array]) -> Sequence[Array]:
-            saved, rebuild = split(
-                linear, lambda x: isinstance(x, jax.core.Tracer) and hides(jax.typeof(x))
-            )
-            return rebuild(_barrier_p.bind(*saved))(*tangents)
+        # In the forward pass, the barrier would make a scan stack a copy of each argument that it
+        # could otherwise read in place. A checkpoint that saves nothing keeps it out of there.
+        @functools.partial(jax.checkpoint, policy=_SAVE_NOTHING, prevent_cse=False)
+        def behind_barrier(saved: list[Array], tangents: list[Array]) -> Sequence[Array]:
+            hidden = [i for i, x in enumerate(saved) if hides(jax.typeof(x))]
+            saved = replaced(saved, hidden, _barrier_p.bind(*(saved[i] for i in hidden)))
+            return rebuild(saved)(*tangents)
 
         # `linearize` writes out zero tangents, which would undo a `stop_gradient` for what follows.
         is_nonzero = depend_on_inputs(jax.make_jaxpr(linear)(*active_tangents))
-        # In the forward pass, the barrier would make a scan stack a copy of each argument that it
-        # could otherwise read in place.
-        out_tangents = in_backward_pass(behind_barrier, linear, active_tangents)
+        out_tangents = behind_barrier(saved, active_tangents)
         return results, [
             tangent if flag else zero_from_primal(result, symbolic_zeros=True)
             for result, tangent, flag in zip(results, out_tangents, is_nonzero, strict=True)
@@ -84,18 +83,6 @@ class _JaxPolicy:
 
 _SAVE_NOTHING = _JaxPolicy(lambda *_: False)
 
-
-def in_backward_pass(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
-    """Calls `fn` so that all of it runs in the backward pass, and not only its linear part."""
-    if not versions.checkpoint_policies_see_primitives():  # Its checkpoints cannot be transposed.
-        traced = trace(fn, *args)
-        return _backward_only_p.bind(*traced.inputs, call=traced.jaxpr)
-    arrays, rebuild = split(args, lambda x: isinstance(x, jax.core.Tracer))
-    flat = lambda xs: fn(*rebuild(xs))
-    return jax.checkpoint(flat, policy=_SAVE_NOTHING, prevent_cse=False)(arrays)
-
-
-_backward_only_p = wrapper_primitive("backward_only")
 
 BARRIER = "barrier_except_on_tpu"
 _barrier_p = core.Primitive(BARRIER)

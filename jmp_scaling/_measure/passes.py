@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jmp_scaling._autocast import interpreter
 from jmp_scaling._autocast.options import Options
 from jmp_scaling._autocast.plan import Watch
 from jmp_scaling._autocast.transform import AnalyzedCall, analyze_call
@@ -25,11 +24,10 @@ from jmp_scaling._base.tree import (
     replaced,
     widen,
 )
-from jmp_scaling._jax.types import FlatFunction, Jaxpr
+from jmp_scaling._jax.types import Jaxpr
 from jmp_scaling._measure.probes import Exact, numbered, probed_in_float32
 from jmp_scaling._measure.stepping import Stepper
 from jmp_scaling._rewrites.interface import Plan
-from jmp_scaling._rewrites.memory import int8_activations
 from jmp_scaling._scale.state import check_loss
 from jmp_scaling._train.frozen import Filter, partition
 
@@ -78,11 +76,9 @@ class Passes:
 
         `watch(matmul, rewrite)` returns what to run in place of the rewrite chosen for a matmul.
         """
-        traced, plan = self.call.traced, self.call.with_options(options, watch).plan()
-        run: FlatFunction = functools.partial(interpreter.run, traced.jaxpr, plan, None)
-        if options.saves_int8:
-            run = functools.partial(int8_activations.run, run, self.call.inputs)
-        return lambda *values: traced.rebuild(run(*values))
+        call = self.call.with_options(options, watch)
+        run = functools.partial(call.run, call.plan(), checkpoints=False)
+        return lambda *values: call.traced.rebuild(run(*values))
 
     def gradient_jaxpr(self, options: Options | None, scale: float) -> Jaxpr:
         """Returns a jaxpr from `call.values` to the loss and its gradients, times `scale`."""

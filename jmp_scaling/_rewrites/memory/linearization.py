@@ -115,8 +115,7 @@ def keeping(
         out_tangents = enumerate(body.outvars[count:])
         wanted = {i: v for i, v in out_tangents if whole.tangents.intersection(variables([v]))}
         of_stored = functools.partial(_tangents, whole, kept, list(wanted.values()))
-        backward = functools.partial(on_demand, of_stored)
-        found = remat.in_backward_pass(backward, stored, list(active.values())) if wanted else []
+        found = on_demand(of_stored, stored, list(active.values())) if wanted else []
         zeros = [zero_from_primal(x, symbolic_zeros=True) for x in results]
         return results, replaced(zeros, wanted, found)
 

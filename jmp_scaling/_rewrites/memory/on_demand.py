@@ -35,7 +35,10 @@ _on_demand_p = wrapper_primitive("on_demand")
 
 
 def on_demand(fn: FlatFunction, *args: PyTree) -> Sequence[Array]:
-    """Returns `fn(*args)`. In its transpose, each `mark(x, ON_DEMAND)` waits until it is needed."""
+    """Returns `fn(*args)`, all of which runs in the backward pass.
+
+    There, each `mark(x, ON_DEMAND)` waits until it is needed.
+    """
     traced = trace(fn, *args)
     return traced.rebuild(_on_demand_p.bind(*traced.inputs, call=traced.jaxpr))
 
