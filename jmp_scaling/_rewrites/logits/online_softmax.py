@@ -9,7 +9,6 @@ Gain: as written, the sum must wait for the maximum, so the logits are read twic
 over pairs of a running maximum and a running sum reads them once.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ from jmp_scaling._graph.windows import BlockEvaluator, Known, as_known
 from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.derivatives import with_tangent_of
 from jmp_scaling._jax.names import Op
-from jmp_scaling._jax.target import by_target, on_gpu
 from jmp_scaling._rewrites.blocks.row_loop import RowLoop
 
 _LOWEST = np.finfo(np.float32).min
@@ -71,12 +69,7 @@ def evaluate_softmax_sum(node: Node, block: BlockEvaluator[str], known: dict[Val
     """Adds a block's maximum, and the sum that `node` takes, to `known`, which `block` reads."""
     found = SoftmaxSum.at(node)
     assert found is not None
-    one_pass = functools.partial(_in_one_pass, found.axes)
-    largest, total = by_target(
-        functools.partial(_in_two_passes, found.axes),
-        on_gpu(one_pass),
-        lax.stop_gradient(block.get(found.logits)),
-    )
+    largest, total = _in_one_pass(found.axes, lax.stop_gradient(block.get(found.logits)))
     known[found.largest] = as_known(largest)
     # The model's shift may differ from the maximum, as it does in a row that is all -inf.
     shift = lax.stop_gradient(block.get(found.shift)).squeeze(found.axes)
@@ -101,12 +94,6 @@ def _has_no_gradient(value: Value, depth: int = 6) -> bool:
         )
         and not value.is_output
     )
-
-
-def _in_two_passes(axes: tuple[int, ...], logits: Array) -> list[Array]:
-    largest = logits.max(axes, keepdims=True)
-    total = jnp.exp(jnp.maximum(logits, _LOWEST) - jnp.maximum(largest, _LOWEST)).sum(axes)
-    return [largest.squeeze(axes), total]
 
 
 def _in_one_pass(axes: tuple[int, ...], logits: Array) -> list[Array]:

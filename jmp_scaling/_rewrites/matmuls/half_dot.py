@@ -34,7 +34,7 @@ class HalfDot:
         dtype: What the operands are cast to, also in the backward products.
         wide_result: Whether the result is float32 rather than `dtype`.
         wide_gradients: The operands whose gradients are written in float32, without rounding.
-        rounded_on_gpu: Those among them whose gradients a GPU rounds to `dtype` after all.
+        rounded_on_gpu: Those among them whose gradients are rounded to `dtype` after all.
         barriers: How many optimization barriers a GPU puts on the left operand. XLA merges
             matmuls that share an operand, and copies their other operands and results to do so.
             Matmuls with different numbers of barriers stay separate.
@@ -127,10 +127,11 @@ class HalfDot:
     ) -> list[Array]:
         other = _behind_barriers(fixed[0], self.barriers if operand else 0)
         args = self._narrow(cotangent), other, *fixed[1:]
-        if wide and operand in self.rounded_on_gpu:
-            return _gradient_rounded_on_gpu(self, operand, aval, *args)
-        via = self._wide_gradient if wide else self._narrow_gradient
-        return [self.product.transpose(operand, aval, *args, via=via)]
+        is_exact = wide and operand not in self.rounded_on_gpu
+        via = self._wide_gradient if is_exact else self._narrow_gradient
+        gradient = self.product.transpose(operand, aval, *args, via=via)
+        # The cast comes last, so that XLA folds any transpose into the matmul.
+        return [gradient.astype(FLOAT32) if wide else gradient]
 
     def _narrow_gradient(self, product: Product, *args: Array) -> Array:
         return HalfDot(product, self.dtype, False, is_grouped=self.is_grouped).plain(*args)
@@ -153,21 +154,6 @@ class HalfDot:
         if product.is_convolution:
             return by_target(wide, on_gpu(rounded), *args)[0]
         return wide(*args)[0]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # Traced once for equal layers.
-def _gradient_rounded_on_gpu(
-    dot: HalfDot, operand: int, aval: ShapedArray, *args: Array
-) -> list[Array]:
-    def wide(*args: Array) -> list[Array]:
-        return [dot.product.transpose(operand, aval, *args, via=dot._wide_gradient)]
-
-    def rounded(*args: Array) -> list[Array]:
-        # The cast comes last, so that XLA folds any transpose into the matmul.
-        gradient = dot.product.transpose(operand, aval, *args, via=dot._narrow_gradient)
-        return [gradient.astype(FLOAT32)]
-
-    return by_target(wide, on_gpu(rounded), *args)
 
 
 def _behind_barriers(x: Array, count: int) -> Array:
