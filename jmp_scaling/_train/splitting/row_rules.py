@@ -1,12 +1,14 @@
 """How one primitive moves the rows of its operands to its results."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from jmp_scaling._base.eager import run_now
 from jmp_scaling._graph.graph import Node
 from jmp_scaling._graph.indexing import Labels
-from jmp_scaling._jax import traits
+from jmp_scaling._jax import calls, traits
 from jmp_scaling._jax.names import Op
 from jmp_scaling._train.splitting.axis_labels import IDENTITIES, labels_of
 from jmp_scaling._train.splitting.row_ids import (
@@ -138,18 +140,9 @@ def _rearranged(node: Node, operands: Sequence[Fact]) -> list[Fact]:
         steps = params["strides"] or [1] * len(shape)
         cuts = list(map(slice, params["start_indices"], params["limit_indices"], steps))
         found = [ids[0][tuple(cuts[i] if i in axes else slice(None) for i in range(len(shape)))]]
-    elif node.op == "split":
-        found = np.split(ids[0], np.cumsum(params["sizes"])[:-1], params["axis"])
-    elif node.op == "unstack":
-        found = list(np.moveaxis(ids[0], params["axis"], 0))
-    elif node.op == "rev":
-        found = [np.flip(ids[0], params["dimensions"])]
-    elif node.op == "tile":
-        found = [np.tile(ids[0], params["reps"])]
-    elif node.op == "stack":
-        found = [np.stack(ids, params["axis"])]
     else:
-        found = [np.concatenate(ids, params["dimension"])]
+        arrays: list[Any] = ids
+        found = run_now(lambda: list(map(np.asarray, calls.bind(node.eqn, arrays))))
     return [Rows.of(x) if x.size else (1,) * x.ndim for x in map(np.asarray, found)]
 
 
