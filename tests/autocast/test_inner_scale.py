@@ -39,8 +39,14 @@ def test_it_takes_an_nnx_model_with_state():
     assert error(ours, gradient(loss_fn)) < 3e-3
 
 
-def test_forward_mode_and_a_bad_scale_are_refused():
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(js.autocast(lambda w: X @ w, "mixed_float16", loss_scale=8), [W], [W])
+def test_forward_mode_ignores_the_scale():
+    def tangent(**options):
+        return jax.jvp(js.autocast(lambda w: X @ w, "mixed_float16", **options), [W], [W])[1]
+
+    assert jnp.array_equal(tangent(loss_scale=2**20), tangent())
+    assert error(tangent(), X @ W) < 1e-3
+
+
+def test_a_bad_scale_is_refused():
     with pytest.raises(ValueError, match="loss_scale"):
         js.autocast(jnp.matmul, "mixed_float16", loss_scale=0)
