@@ -87,7 +87,6 @@ class Monitor:
         if not (log is None or callable(log)):
             raise TypeError(f"log must be a function of a dict, such as wandb.log, not {log!r}.")
         self._log = log
-        self._aux: dict[str, array.array[float]] = {}
         as_choice(on_stuck, "on_stuck", "warn", "raise")
         self.epochs: list[dict[str, float]] = []
         self._max_skips = as_count(max_skips, "max_skips", least=1)
@@ -182,7 +181,7 @@ class Monitor:
         self.close()
 
     def _rows(self, start: int) -> dict[str, np.ndarray]:
-        columns = {name: np.array(x[start:]) for name, x in (self._columns | self._aux).items()}
+        columns = {name: np.array(x[start:]) for name, x in self._columns.items()}
         columns["applied"] = columns["applied"].astype(bool)
         return {"step": start + np.arange(len(columns["loss"])), **columns}
 
@@ -213,9 +212,9 @@ class Monitor:
     def _store(self, steps: list[dict[str, ArrayLike]]) -> None:
         """Appends steps to the columns. A new scalar in `aux` gets NaN for earlier steps."""
         for name in (name for step in steps for name in step):
-            if name not in self._columns and name not in self._aux:
-                self._aux[name] = array.array("d", [math.nan]) * len(self._columns["loss"])
-        for name, column in (self._columns | self._aux).items():
+            if name not in self._columns:
+                self._columns[name] = array.array("d", [math.nan]) * len(self._columns["loss"])
+        for name, column in self._columns.items():
             parts = [s[name] if name in s else np.full(np.size(s["loss"]), np.nan) for s in steps]
             flat = [np.ravel(x).astype(column.typecode) for x in parts]
             column.frombytes(np.concatenate(flat).tobytes())

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jmp_scaling._base.checks import as_choice
 from jmp_scaling._base.extras import needs
+from jmp_scaling._base.tree import T
 from jmp_scaling._diagnosis.report import GRADIENTS, VALUES, Diagnosis
 from jmp_scaling._diagnosis.stats import TensorStats
 from jmp_scaling._monitor import Monitor
@@ -202,11 +203,7 @@ def errors(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
 
 def tuning(report: Tuning, ax: Axes | None = None) -> Axes:
     """Plots the estimated and measured error against the cost, with the budget and the choice."""
-    if not isinstance(report, Tuning):
-        raise TypeError(
-            f"This plot needs a Tuning, not a {type(report).__name__}. Pass the result of "
-            "tune(fn, candidates, max_error=...)(*args)."
-        )
+    _checked(report, Tuning, "tune(fn, candidates, max_error=...)")
     ax = ax or _new_axes(3.5)
     ax.step(*zip(*report.estimated_curve, strict=True), where="post", label="estimated")
     ax.plot(*zip(*report.curve, strict=True), "o", color="C1", markersize=4, label="measured")
@@ -220,13 +217,13 @@ def tuning(report: Tuning, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _checked(diagnosis: object) -> Diagnosis:
-    if not isinstance(diagnosis, Diagnosis):
+def _checked(report: T, kind: type = Diagnosis, maker: str = "diagnose(fn, policy)") -> T:
+    if not isinstance(report, kind):
         raise TypeError(
-            f"This plot needs a Diagnosis, not a {type(diagnosis).__name__}. Pass the result of "
-            "diagnose(fn, policy)(*args)."
+            f"This plot needs a {kind.__name__}, not a {type(report).__name__}. Pass the result of "
+            f"{maker}(*args)."
         )
-    return diagnosis
+    return report
 
 
 def _new_axes(height: float) -> Axes:
