@@ -14,6 +14,7 @@ import jax
 
 from jmp_scaling._autocast.choice import Choice
 from jmp_scaling._autocast.transform import AnalyzedCall
+from jmp_scaling._base.tree import T
 from jmp_scaling._diagnosis.faults import Fault
 from jmp_scaling._diagnosis.report import Cause
 from jmp_scaling._measure.passes import Passes, relative_errors
@@ -42,20 +43,21 @@ def fewest_to_widen(needed: set[int], candidates: Sequence[int], fault_with: Fau
             # Rounding, not range, is the cause, as when a divisor underflows. The fault then does
             # not say which matmul to widen.
             rest = [number for number in candidates if number not in wide]
-            return set() if fault_with(set(candidates)) else wide | _bisect(wide, rest, fault_with)
+            is_enough = lambda numbers: not fault_with(numbers)
+            return wide | fewest(rest, is_enough, wide) if is_enough(set(candidates)) else set()
         wide.add(fault.matmul)
     return wide
 
 
-def _bisect(base: set[int], rest: list[int], fault_with: FaultWith) -> set[int]:
-    """Returns the part of `rest` to widen along with `base`, given that all of `rest` is enough."""
-    if not fault_with(base):
+def fewest(rest: Sequence[T], is_enough: Callable[[set[T]], bool], base: set[T]) -> set[T]:
+    """Returns a minimal part of `rest` that is enough with `base`, given that all of `rest` is."""
+    if is_enough(base):
         return set()
-    if len(rest) == 1:
+    if len(rest) <= 1:
         return set(rest)
     first, second = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    of_second = _bisect(base | set(first), second, fault_with)
-    return of_second | _bisect(base | of_second, first, fault_with)
+    of_second = fewest(second, is_enough, base | set(first))
+    return of_second | fewest(first, is_enough, base | of_second)
 
 
 def widenable(choices: Sequence[tuple[Matmul, Choice]]) -> list[int]:

@@ -6,13 +6,14 @@ hide a matmul from them.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jmp_scaling._autocast.options import Options
+from jmp_scaling._diagnosis.advice import fewest
 from jmp_scaling._measure.passes import Passes, error_and_norm, relative_errors
 
 _NOISE = 1e-6  # A leaf that is this small a part of the gradient is float32's noise.
@@ -73,13 +74,6 @@ def check_rewrites(
     # A rewrite that others need comes first, so that it is not blamed for a fault in one of them.
     names = lambda passes: passes.call.fired(passes.plan)
     fired = sorted(names(passes), key=lambda name: len(names(trace(options.without([name])))))
-    return RewriteCheck(*reported, _fewest(fired, lambda off: is_sound(errors_without(off))))
-
-
-def _fewest(fired: Iterable[str], cures: Callable[[frozenset[str]], bool]) -> tuple[str, ...]:
-    """Returns rewrites that must all be off, by turning the others on again one at a time."""
-    off = list(fired)
-    for name in list(off):
-        if len(off) > 1 and cures(frozenset(off) - {name}):
-            off.remove(name)
-    return tuple(off)
+    cures = lambda off: bool(off) and is_sound(errors_without(frozenset(off)))
+    at_fault = fewest(fired[::-1], cures, set[str]())
+    return RewriteCheck(*reported, tuple(name for name in fired if name in at_fault))
