@@ -6,10 +6,8 @@ them or none. On a TPU that is slower than float32, and around sharded weights i
 them a second time.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import jax
 from jax import Array, lax
@@ -22,24 +20,25 @@ from jmp_scaling._base.blame import with_derivative
 from jmp_scaling._base.tree import PyTree, replaced, split
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._jax.derivatives import nonzero, of_arguments
-from jmp_scaling._jax.types import FlatFunction, Params
-
-# From a primitive's name, its operands' types and its parameters, whether to save its results.
-Policy: TypeAlias = Callable[[str, Sequence[ShapedArray], Params], bool]
+from jmp_scaling._jax.types import FlatFunction
 
 
 def checkpoint(
-    fn: FlatFunction, args: Sequence[Array], saves: Policy, hides: Callable[[ShapedArray], bool]
+    fn: FlatFunction,
+    args: Sequence[Array],
+    saves: Callable[..., bool],
+    hides: Callable[[ShapedArray], bool],
 ) -> Sequence[Array]:
     """Returns `fn(*args)`, whose backward pass recomputes every value that is not saved.
 
     Args:
         fn: A pure function of arrays.
         args: Its arguments.
-        saves: The policy.
+        saves: The policy. JAX caches the halves of each jitted function, such as `jnp.where`, by
+            policy. So it must compare by value, or every trace would add entries.
         hides: Whether a saved value of this type goes behind the barrier.
     """
-    fn = jax.checkpoint(fn, policy=_JaxPolicy(saves), prevent_cse=False)
+    fn = jax.checkpoint(fn, policy=saves, prevent_cse=False)
 
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         active = nonzero(tangents)
@@ -50,7 +49,9 @@ def checkpoint(
 
         # In the forward pass, the barrier would make a scan stack a copy of each argument that it
         # could otherwise read in place. A checkpoint that saves nothing keeps it out of there.
-        @functools.partial(jax.checkpoint, policy=_SAVE_NOTHING, prevent_cse=False)
+        @functools.partial(
+            jax.checkpoint, policy=jax.checkpoint_policies.nothing_saveable, prevent_cse=False
+        )
         def behind_barrier(saved: list[Array], tangents: list[Array]) -> Sequence[Array]:
             hidden = [i for i, x in enumerate(saved) if hides(jax.typeof(x))]
             saved = replaced(saved, hidden, _barrier_p.bind(*(saved[i] for i in hidden)))
@@ -65,23 +66,6 @@ def checkpoint(
         ]
 
     return with_derivative(fn, derivative)(*args)
-
-
-@dataclasses.dataclass(frozen=True)
-class _JaxPolicy:
-    """A `Policy` as `jax.checkpoint` takes it.
-
-    JAX caches the halves of each jitted function, such as `jnp.where`, by policy. A new lambda for
-    each checkpoint would add entries at every trace.
-    """
-
-    saves: Policy
-
-    def __call__(self, primitive: core.Primitive, *avals: ShapedArray, **params: object) -> bool:
-        return self.saves(primitive.name, avals, params)
-
-
-_SAVE_NOTHING = _JaxPolicy(lambda *_: False)
 
 
 BARRIER = "barrier_except_on_tpu"

@@ -19,6 +19,7 @@ from collections.abc import Container, Sequence
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
+from jax.extend import core
 
 from jmp_scaling._graph import remat
 from jmp_scaling._graph.graph import walk
@@ -53,7 +54,10 @@ class SavePolicy:
 
     recompute: bool
 
-    def __call__(self, name: str, operands: Sequence[ShapedArray], params: Params) -> bool:
+    def __call__(self, primitive: core.Primitive, *operands: ShapedArray, **params: object) -> bool:
+        return self.keeps(primitive.name, operands, params)
+
+    def keeps(self, name: str, operands: Sequence[ShapedArray], params: Params) -> bool:
         if name == Op.REDUCE_SUM:
             # XLA fuses a sum along rows, as in RMSNorm, into the kernel that uses it. Any other
             # sum, as in BatchNorm, would need another pass over memory.
@@ -82,7 +86,7 @@ def checkpoint(
 
     def by_policy(whole: Linearization) -> dict[Atom, Kept]:
         eqns = opened(whole.jaxpr).eqns
-        cheap = [e for e in eqns if not saves(op(e), [v.aval for v in e.invars], e.params)]
+        cheap = [e for e in eqns if not saves.keeps(op(e), [v.aval for v in e.invars], e.params)]
         operands = {v: variables(eqn.invars) for eqn in cheap for v in eqn.outvars}
         needed = walk(whole.residuals, lambda v: operands.get(v, ()))
         return {v: Kept(None, hides(v.aval), on_demand=False) for v in needed if v not in operands}
