@@ -93,16 +93,10 @@ class Bits:
         return cls() if fits else None
 
     def pack(self, x: Array) -> list[Array]:
-        bits = in_blocks(x, x.ndim - 1, 8).astype(jnp.uint8)
-        return [(bits << _positions(bits)).sum(-1, dtype=jnp.uint8)]
+        return [jnp.packbits(x, -1)]
 
     def unpack(self, parts: Sequence[Array]) -> Array:
-        packed = parts[0][..., None]
-        return joined((packed >> _positions(packed)) & 1, packed.ndim - 2).astype(bool)
-
-
-def _positions(like: Array) -> Array:
-    return lax.broadcasted_iota(jnp.uint8, (*[1] * (like.ndim - 1), 8), like.ndim - 1)
+        return jnp.unpackbits(parts[0], -1).astype(bool)
 
 
 def _second_derivative() -> ValueError:
