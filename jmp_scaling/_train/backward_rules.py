@@ -88,14 +88,9 @@ def has_backward_rule(jaxpr: Jaxpr) -> bool:
 
 
 def _rule_lines(jaxpr: Jaxpr) -> list[str]:
-    def lines(jaxpr: Jaxpr) -> Iterator[str]:
-        for eqn in opened(jaxpr).eqns:
-            for inner in calls.inner_jaxprs(eqn):
-                if op(eqn) == Op.CUSTOM_VJP:
-                    yield f"of {opened(inner).debug_info.func_src_info}"
-                yield from lines(inner)
-
-    return list(dict.fromkeys(lines(jaxpr)))
+    rules = (node.eqn for _, node in Frame(jaxpr).calls() if node.op == Op.CUSTOM_VJP)
+    bodies = (opened(body) for eqn in rules for body in calls.inner_jaxprs(eqn))
+    return list(dict.fromkeys(f"of {body.debug_info.func_src_info}" for body in bodies))
 
 
 def _counts(number: float | None) -> bool:

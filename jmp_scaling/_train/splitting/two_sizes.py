@@ -84,20 +84,14 @@ class TwoSizes:
     def _grouped(self, root: Frame) -> _Groups:
         """Returns a trace's nodes by their line, their operation and the places of any literals."""
         groups: _Groups = collections.defaultdict(list)
-
-        def visit(frame: Frame, outer: Hashable) -> None:
+        for call in root.calls():
+            literals = tuple(x.literal is None for x in call.node.inputs)
+            self._groups[call] = key = sources.call_site(*call.eqns), call.node.op, literals
+            groups[key].append(call)
+        for frame in {call.frame for group in groups.values() for call in group}:
             self.arrays.update(
                 zip(frame.graph.inputs, versions.consts_of(frame.jaxpr), strict=False)
             )
-            for node in frame.graph.nodes:
-                line = sources.call_site(node.eqn, *reversed(node.inside)) or outer
-                key = line, node.op, tuple(x.literal is None for x in node.inputs)
-                self._groups[call := Call(frame, node)] = key
-                groups[key].append(call)
-                for body in frame.bodies.get(node, ()):
-                    visit(body, line)
-
-        visit(root, None)
         return groups
 
     def _pair(self, ours: list[Call], theirs: list[Call]) -> None:
