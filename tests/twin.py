@@ -6,7 +6,6 @@ gradients of the keys beyond a sequence's length. With 64 keys modulo 128, a que
 is below -88.7 gets a NaN gradient.
 """
 
-import dataclasses
 import functools
 from typing import ClassVar
 
@@ -16,7 +15,6 @@ import jax.numpy as jnp
 from jmp_scaling._rewrites.attention.kernels.cudnn import Cudnn
 
 
-@dataclasses.dataclass(frozen=True)
 class Twin(Cudnn):
     name = "twin"
     forms: ClassVar[list] = []  # The spec of every forward call.

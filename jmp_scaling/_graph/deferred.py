@@ -18,6 +18,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jmp_scaling._base.axes import vary
+from jmp_scaling._base.by_value import ByValue
 from jmp_scaling._graph import indexing, parts
 from jmp_scaling._jax import calls, closures, matmuls
 from jmp_scaling._jax.evaluate import evaluate, variables
@@ -28,7 +29,7 @@ from jmp_scaling._jax.versions import opened
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)  # The dtypes that a deferred array can have.
 
 
-class Deferred(abc.ABC):
+class Deferred(ByValue, abc.ABC):
     """A pytree whose leaves are the parts of an array, laid out as `parts.py` describes."""
 
     @abc.abstractmethod

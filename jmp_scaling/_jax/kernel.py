@@ -4,20 +4,19 @@ The choice is made when a program is lowered, because only then is its device kn
 """
 
 import abc
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from jax import Array
 
+from jmp_scaling._base.by_value import ByValue
 from jmp_scaling._jax.kernel_check import warn_of_fallback
 from jmp_scaling._jax.target import Target
 
 Spec = TypeVar("Spec")  # Describes one call without its arrays: shapes, dtypes and options.
 
 
-@dataclasses.dataclass(frozen=True)
-class Kernel(abc.ABC, Generic[Spec]):
+class Kernel(ByValue, abc.ABC, Generic[Spec]):
     """A fast implementation of an operation, for some devices and some inputs."""
 
     name: ClassVar[str]

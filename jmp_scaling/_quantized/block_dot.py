@@ -4,7 +4,6 @@ The scales of these formats run along the contracted axis, and the forward produ
 backward products each contract a different axis. So each product quantizes its operands afresh.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -27,7 +26,6 @@ from jmp_scaling._quantized.scaled_dot import ScaledDot, quantize_lhs, sorted_ax
 _FITS_IN_CACHE = 2**20  # So many values of a weight are cheap to read again.
 
 
-@dataclasses.dataclass(frozen=True)
 class BlockDot(ScaledDot[Array | Quantized]):
     """Takes the activations `x` on the left and the weight `w` on the right.
 

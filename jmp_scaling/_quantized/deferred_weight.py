@@ -19,7 +19,6 @@ from jmp_scaling._quantized.quantize import dequantize
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class QuantizedWeight(Deferred):
     """Stands for `dequantize(stored).astype(dtype)`."""
 

@@ -4,7 +4,6 @@ Both backward products reuse the FP8 operands of the forward product, so only th
 `GpuFp8Dot` is the same dot with one scale for each tensor, arranged for a GPU's compiler.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -27,7 +26,6 @@ from jmp_scaling._quantized.scaled_dot import ScaledDot
 _Saved: TypeAlias = tuple[Array, ...]  # The other operand's values and scale, and any group sizes.
 
 
-@dataclasses.dataclass(frozen=True)
 class Fp8Dot(ScaledDot[_Saved]):
     """Treats both operands alike, so either may be the weight.
 
@@ -89,7 +87,6 @@ class Fp8Dot(ScaledDot[_Saved]):
         return product * functools.reduce(jnp.multiply, scales)
 
 
-@dataclasses.dataclass(frozen=True)
 class GpuFp8Dot(Fp8Dot):
     """A dot that is not ragged, with one scale for each tensor.
 

@@ -6,7 +6,6 @@ backward product contracts a different axis.
 """
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -16,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jmp_scaling._base.by_value import ByValue
 from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import Format
 from jmp_scaling._formats.recipe import Recipe
@@ -26,8 +26,7 @@ from jmp_scaling._quantized.quantize import to_format
 Residuals = TypeVar("Residuals")  # The pytree that is saved to compute one operand's gradient.
 
 
-@dataclasses.dataclass(frozen=True)
-class ScaledDot(abc.ABC, Generic[Residuals]):
+class ScaledDot(ByValue, abc.ABC, Generic[Residuals]):
     """A dot of two float32 operands that runs in a scaled recipe and returns float32.
 
     Call it with the operands, and a ragged dot's group sizes. Forward mode multiplies in bfloat16.

@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, Self, TypeAlias, dataclass_transform
+from typing import NamedTuple, Self, TypeAlias
 
 from jax import Array
 
+from jmp_scaling._base.by_value import ByValue
 from jmp_scaling._graph.graph import Graph, Node, Value, graph_of
 from jmp_scaling._jax import calls
 from jmp_scaling._jax.evaluate import run, variables
@@ -61,16 +62,12 @@ class Subgraph:
         return run(self.eqns, known, self.outvars, calls.bind)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-class Rewrite(abc.ABC):
+class Rewrite(ByValue, abc.ABC):
     """What runs in place of a subgraph.
 
     Every subclass becomes a frozen dataclass, which is compared by its settings alone. Equal jaxprs
     then get equal plans, so a jitted layer that is called forty times is rewritten once.
     """
-
-    def __init_subclass__(cls, kw_only: bool = False) -> None:
-        dataclasses.dataclass(cls, frozen=True, kw_only=kw_only)
 
     @abc.abstractmethod
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> Sequence[Array]:

@@ -1,6 +1,5 @@
 """The block-scaled matmul of MXFP8 and NVFP4: `lax.scaled_dot`, on Blackwell and newer GPUs."""
 
-import dataclasses
 import math
 from typing import Self
 
@@ -17,7 +16,6 @@ from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow
 from jmp_scaling._quantized.quantize import times_block_scales
 
 
-@dataclasses.dataclass(frozen=True)
 class BlockScaledKernel(DotKernel):
     """Multiplies operands that have a scale for each short block along the contraction.
 

@@ -8,7 +8,6 @@ cast to float32 only after `by_target`, because a backward pass saves the result
 """
 
 import abc
-import dataclasses
 import functools
 from typing import ClassVar, NamedTuple
 
@@ -40,7 +39,6 @@ class DotSpec(NamedTuple):
         return cls(axes, tuple(x.shape for x in arrays), tuple(x.dtype for x in arrays))
 
 
-@dataclasses.dataclass(frozen=True)
 class DotKernel(Kernel[DotSpec]):
     """A matmul of narrow operands, which returns float32. `ScaledDot` provides its derivative."""
 

@@ -1,6 +1,5 @@
 """The FP8 matmuls, which XLA runs in cuBLASLt or Triton on a GPU with FP8 arithmetic."""
 
-import dataclasses
 from typing import Self
 
 import numpy as np
@@ -15,7 +14,6 @@ from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow
 MIN_CAPABILITY = (8, 9)  # The first NVIDIA GPUs with FP8 arithmetic.
 
 
-@dataclasses.dataclass(frozen=True)
 class Fp8Kernel(DotKernel):
     """Multiplies two FP8 operands, and returns float32.
 
@@ -59,7 +57,6 @@ class Fp8Kernel(DotKernel):
         """Checks nothing: `run` and `reference` are the same XLA operation with other options."""
 
 
-@dataclasses.dataclass(frozen=True)
 class RaggedFp8Kernel(DotKernel):
     """Runs `lax.ragged_dot_general` on FP8 operands, on a TPU too. `exact` is as in `Fp8Kernel`."""
 

@@ -1,6 +1,5 @@
 """The int8 matmul with int32 sums, for GPUs and TPUs."""
 
-import dataclasses
 import math
 from typing import ClassVar, Self
 
@@ -15,7 +14,6 @@ from jmp_scaling._quantized.kernels.dot_kernel import DotKernel, DotSpec, narrow
 _MAX_TERMS = 2**31 // 127**2  # A longer sum could overflow int32.
 
 
-@dataclasses.dataclass(frozen=True)
 class Int8Kernel(DotKernel):
     """Multiplies two int8 operands."""
 

@@ -22,6 +22,7 @@ from jax import Array
 from jax.extend import core
 
 from jmp_scaling._base.axes import vary
+from jmp_scaling._base.by_value import ByValue
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph import indexing
 from jmp_scaling._graph.constants import Constants
@@ -101,8 +102,7 @@ class MaskSource(NamedTuple):
         return [x for x in found if x in self.known]
 
 
-@dataclasses.dataclass(frozen=True)
-class Masking:
+class Masking(ByValue):
     """How masks and biases reach `FusedAttention`. This base class is for a band or no mask."""
 
     def arrays(self, source: MaskSource, spec: AttentionSpec) -> list[Array]:
@@ -118,7 +118,6 @@ class Masking:
         return out
 
 
-@dataclasses.dataclass(frozen=True)
 class AddedKeyMask(Masking):
     """For padding alone, applied by adding a huge negative number to the scores, as in BERT.
 
@@ -135,7 +134,6 @@ class AddedKeyMask(Masking):
         return attention_masks.with_added_key_mask(attention, *arrays)
 
 
-@dataclasses.dataclass(frozen=True)
 class GeneralMasking(Masking):
     """For any masks and biases. The rows that they leave empty are computed after the kernel.
 

@@ -3,7 +3,6 @@
 On Ampere and Blackwell, tokamax 0.0.18 has no kernel for the weights' gradient.
 """
 
-import dataclasses
 import functools
 from typing import NamedTuple, Self
 
@@ -40,7 +39,6 @@ class GroupedSpec(NamedTuple):
         return not self.numbers.rhs_group_dimensions
 
 
-@dataclasses.dataclass(frozen=True)
 class GroupedKernel(Kernel[GroupedSpec]):
     """`implementation` is as tokamax takes it. Tests choose "xla", which runs on a CPU."""
 

@@ -28,7 +28,6 @@ from jmp_scaling._jax.types import Eqn, Jaxpr
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class _Table(Deferred):
     """Stands for `array.astype(dtype)`, where `array` is a float32 parameter."""
 

@@ -28,7 +28,6 @@ from jmp_scaling._jax.types import Eqn
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Upcast(Deferred):
     """Stands for `array.astype(float32)`. It is `frozen` if it gets no gradient."""
 

@@ -66,7 +66,6 @@ class _Update(Deferred):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class LowRank(_Update):
     """Stands for `(scale * (a * b).sum(-1)).astype(dtype)`.
 
@@ -177,7 +176,6 @@ class LowRank(_Update):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Sum(_Update):
     """Stands for `left + right`, of which one is an update. A matmul takes each by itself."""
 

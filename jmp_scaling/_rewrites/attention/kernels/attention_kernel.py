@@ -27,7 +27,6 @@ from jmp_scaling._rewrites.attention.attention_spec import (
 _TILE = 128  # Kernels work on tiles of at most this many rows, with other code for a partial tile.
 
 
-@dataclasses.dataclass(frozen=True)
 class AttentionKernel(Kernel[AttentionSpec]):
     """Attention on one device, with a first derivative in reverse mode and no other.
 

@@ -20,7 +20,6 @@ from jmp_scaling._rewrites.attention.kernels.cudnn_masks import CudnnArguments
 _LARGEST_GRID = 65535  # CUDA's limit on the two axes of a launch that hold the batch and the heads.
 
 
-@dataclasses.dataclass(frozen=True)
 class Cudnn(AttentionKernel):
     """cuDNN's kernel, with the limits of one generation of GPUs.
 

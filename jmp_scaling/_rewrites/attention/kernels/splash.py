@@ -1,6 +1,5 @@
 """Pallas's splash attention, for TPUs."""
 
-import dataclasses
 from typing import Self
 
 import jax
@@ -13,7 +12,6 @@ from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, Band
 from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel
 
 
-@dataclasses.dataclass(frozen=True)
 class Splash(AttentionKernel):
     """The TPU's kernel.
 

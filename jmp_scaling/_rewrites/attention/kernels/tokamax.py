@@ -4,7 +4,6 @@ See https://github.com/openxla/tokamax. Its public function takes no ranges of k
 packed sequences is passed whole, at one byte for each query and key.
 """
 
-import dataclasses
 from typing import Self
 
 from jax import Array
@@ -16,7 +15,6 @@ from jmp_scaling._rewrites.attention.attention_spec import CAUSAL, AttentionSpec
 from jmp_scaling._rewrites.attention.kernels.attention_kernel import AttentionKernel
 
 
-@dataclasses.dataclass(frozen=True)
 class Tokamax(AttentionKernel):
     """The kernel for Hopper and Blackwell cards.
 
