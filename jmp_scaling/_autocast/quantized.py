@@ -1,18 +1,24 @@
 """Showing a function float32 arrays in place of its quantized arguments."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jmp_scaling._autocast.tracing import refusing_mutation
 from jmp_scaling._base.quantized import Quantized, is_quantized
 from jmp_scaling._base.tree import PyTree, T, find_nodes, map_nodes, split
-from jmp_scaling._graph.deferred import Sites, run_deferred
+from jmp_scaling._formats.format import FLOAT32
+from jmp_scaling._graph import parts
+from jmp_scaling._graph.deferred import Deferred, Sites, Value, as_array, run_deferred
+from jmp_scaling._jax import calls
+from jmp_scaling._jax.names import Op, op
 from jmp_scaling._jax.trace import Traced, is_input
-from jmp_scaling._quantized.deferred_weight import QuantizedWeight
+from jmp_scaling._jax.types import Eqn
 from jmp_scaling._quantized.quantize import dequantize
 
 
@@ -100,3 +106,30 @@ def keeping_quantized_state(
         return out  # The step reports the wrong structure.
 
     return wrapped
+
+
+@jax.tree_util.register_dataclass
+class QuantizedWeight(Deferred):
+    """Stands for `dequantize(stored).astype(dtype)`, which is expanded only where it is used."""
+
+    stored: Quantized
+    dtype: np.dtype = dataclasses.field(default=FLOAT32, metadata={"static": True})
+
+    @classmethod
+    def of(cls, stored: Quantized) -> "QuantizedWeight":
+        rank = jnp.ndim(stored.values)
+        return cls(jax.tree.map(lambda x: jnp.expand_dims(x, range(jnp.ndim(x), rank)), stored))
+
+    def compute(self) -> Array:
+        return dequantize(self.stored).astype(self.dtype)
+
+    def astype(self, dtype: np.dtype) -> Value:
+        if self.dtype not in (FLOAT32, dtype):  # The first cast's rounding must not be lost.
+            return self.compute().astype(dtype)
+        return dataclasses.replace(self, dtype=dtype)
+
+    def moved(self, eqn: Eqn, indices: Sequence[Array], reaches_call: bool) -> Sequence[Value]:
+        if reaches_call or op(eqn) in (*parts.SLICES, Op.SQUEEZE, Op.STOP_GRADIENT, Op.VARY):
+            return super().moved(eqn, indices, reaches_call)
+        # XLA folds a transpose of the expanded weight into the matmul, at no cost.
+        return calls.bind(eqn, [as_array(self, eqn.invars[0].aval), *indices])
