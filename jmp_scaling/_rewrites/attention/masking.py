@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 
 from jmp_scaling._base.axes import vary
@@ -31,8 +31,14 @@ from jmp_scaling._graph.indexing import SubAxis
 from jmp_scaling._graph.windows import BlockEvaluator, Known, Window, slice_of, varying_axes
 from jmp_scaling._jax import cache, traits
 from jmp_scaling._jax.types import Shape
-from jmp_scaling._rewrites.attention import attention_masks, empty_rows
-from jmp_scaling._rewrites.attention.attention_spec import AttentionSpec, Band, has_keys, visible
+from jmp_scaling._rewrites.attention import empty_rows
+from jmp_scaling._rewrites.attention.attention_spec import (
+    MASKED,
+    AttentionSpec,
+    Band,
+    has_keys,
+    visible,
+)
 from jmp_scaling._rewrites.attention.fixed_masks import fixed_mask, is_fixed_matrix
 from jmp_scaling._rewrites.attention.layout import Layout
 from jmp_scaling._rewrites.attention.operation import FusedAttention
@@ -131,7 +137,7 @@ class AddedKeyMask(Masking):
         return [_for_each_key(source.summed(self.axes), spec)]
 
     def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
-        return attention_masks.with_added_key_mask(attention, *arrays)
+        return empty_rows.with_added_key_mask(attention, *arrays)
 
 
 class GeneralMasking(Masking):
@@ -172,7 +178,7 @@ class GeneralMasking(Masking):
         if not spec.extra_is_mask:
             biases = map(source.bias, self.biases)
             bias = sum(biases) if self.summed is None else source.summed(self.summed)
-            extra = attention_masks.normalised(jnp.where(extra, bias, -jnp.inf))
+            extra = _normalised(jnp.where(extra, bias, -jnp.inf))
         return [is_empty | ~has_keys(spec.band, visible(extra), spec.queries[1]), extra]
 
     def attend(self, attention: FusedAttention, *arrays: Array) -> Array:
@@ -183,13 +189,22 @@ class GeneralMasking(Masking):
         q, k, v, is_empty = arrays[:4]
         if self.fill is not None:
             spoiled = (q, k) if self.are_added else ()
-            return attention_masks.mean_in_empty_rows(out, v, is_empty, self.fill, spoiled)
+            return empty_rows.mean_in_empty_rows(out, v, is_empty, self.fill, spoiled)
         modify, sources = source.score_mod(empty_rows.block_size(q.shape, k.shape[1]))
         return empty_rows.with_empty_rows(modify, out, is_empty, q, k, v, *sources)
 
 
 def _for_each_key(x: Array, spec: AttentionSpec) -> Array:
     return jnp.broadcast_to(x, (*x.shape[:3], spec.keys[1]))
+
+
+def _normalised(bias: Array) -> Array:
+    """Returns a bias as `AttentionSpec` requires it: at most 0, and -inf where it masks.
+
+    Shifting a row's largest entry to 0 changes no weight, and 16 bits are most precise near 0.
+    """
+    largest = lax.stop_gradient(jnp.maximum(bias.max(3, keepdims=True), MASKED))
+    return jnp.where(bias <= MASKED, -jnp.inf, bias - largest)
 
 
 def choose_masking(
@@ -229,7 +244,7 @@ def choose_masking(
         return choice(GeneralMasking(summed=frozenset(axes)), axes, replacing)
     are_unclamped_masks = are_masks and not is_clamped
     # Whether adding each mask rounds a score away completely, as float32's minimum does.
-    absorb = all(term.is_added and term.amount <= attention_masks.ABSORBING for term in others)
+    absorb = all(term.is_added and term.amount <= empty_rows.ABSORBING for term in others)
     has_query_axis = not layout.scores[layout.rows].is_merged  # Not shared with any heads.
     is_plain = has_query_axis and not spec.soft_cap
     if are_unclamped_masks and absorb and not bands and not per_query and is_plain:
