@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
-from jax.interpreters import ad
+from jax.interpreters import ad, batching
 
 from jmp_scaling._base.axes import varying
 from jmp_scaling._base.tree import PyTree, is_floating, split
@@ -50,7 +50,13 @@ def _transpose(cotangents: Sequence[Array], *args: Array, call: Jaxpr) -> list[A
     return traced.rebuild(_in_order_of_need(only_for_outputs(traced.jaxpr), fixed, given))
 
 
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, call: Jaxpr) -> PyTree:
+    results = on_demand(lambda *xs: wrapper.batch_as_call(xs, axes, call=call)[0], *args)
+    return results, [0] * len(results)
+
+
 ad.primitive_transposes[_on_demand_p] = _transpose
+batching.primitive_batchers[_on_demand_p] = _batch
 
 
 def _in_order_of_need(

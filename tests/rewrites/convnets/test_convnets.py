@@ -19,7 +19,7 @@ from tests.helpers import NOISE, equations, error, flat, normal, whole_error
 
 POLICY = "mixed_bfloat16"
 NORM, STREAM = "x batch_norm", "x resnet_stream"
-RECOMPUTED, POOL = "result is recomputed", "a max pool"
+RECOMPUTED, POOL = "x recomputed_norm", "a max pool"
 AXES = (0, 1, 2)
 X = normal(0, 4, 6, 6, 8)
 
