@@ -13,13 +13,13 @@ Gain: no 16-bit copy of the stacks is made. That takes about 1% more time than "
 
 from collections.abc import Sequence
 
+import jax
 from jax import Array
 
 from jmp_scaling._base.tree import PyTree
 from jmp_scaling._formats.format import BFLOAT16
 from jmp_scaling._graph.graph import graph_of
 from jmp_scaling._jax import calls, closures, versions
-from jmp_scaling._jax.derivatives import with_tangent_of
 from jmp_scaling._jax.names import Op
 from jmp_scaling._jax.types import Eqn, FlatFunction
 
@@ -37,7 +37,12 @@ def scan_with_narrow_gradients(
     """Runs a scan with a new body, and with bfloat16 gradients for the operands at `stacks`."""
 
     def step(*inputs: PyTree) -> Sequence[Array]:
-        return body(*(with_tangent_of(*x) if i in stacks else x for i, x in enumerate(inputs)))
+        return body(*(_derived_via(*x) if i in stacks else x for i, x in enumerate(inputs)))
 
     operands = [(x, x.astype(BFLOAT16)) if i in stacks else x for i, x in enumerate(args)]
     return closures.call_again(scan, operands, [step])
+
+
+# Unlike `with_tangent_of`, its rule does not read the second array, so the scan can drop that.
+_derived_via = jax.custom_jvp(lambda wide, narrow: wide)
+_derived_via.defjvp(lambda arrays, tangents: (arrays[0], tangents[1].astype(arrays[0].dtype)))
