@@ -13,7 +13,6 @@ from jmp_scaling._base.quantized import Quantized
 from jmp_scaling._formats.format import BFLOAT16, FLOAT32, Format
 from jmp_scaling._formats.rounding import via_bfloat16
 from jmp_scaling._jax.markers import SAVED, mark
-from jmp_scaling._jax.traits import rough_size
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._quantized import blocks
 from jmp_scaling._quantized.dot_axes import DotAxes, align, contract
@@ -22,8 +21,6 @@ from jmp_scaling._quantized.kernels.block_scaled import BlockScaledKernel
 from jmp_scaling._quantized.kernels.int8 import Int8Kernel
 from jmp_scaling._quantized.quantize import block_axis, dequantize, split_scales
 from jmp_scaling._quantized.scaled_dot import ScaledDot, quantize_lhs, sorted_axes
-
-_FITS_IN_CACHE = 2**20  # So many values of a weight are cheap to read again.
 
 
 class BlockDot(ScaledDot[Array | Quantized]):
@@ -58,10 +55,8 @@ class BlockDot(ScaledDot[Array | Quantized]):
         return super()._quantize(operand, self._rounded(operand, x), format)
 
     def _rounded(self, operand: int, x: Array) -> Array:
-        """Rounds an operand to bfloat16 if a GPU reads it several times, for maxima and values."""
-        is_reread = operand == 1 and self.saves_weight and not self.recipe.forward.rhs.square
-        gains = operand in self.computed or (is_reread and rough_size(x.shape) > _FITS_IN_CACHE)
-        return in_bfloat16(x) if self.on_gpu and gains else x
+        """Rounds a computed operand to bfloat16, since a GPU reads it for maxima and for values."""
+        return in_bfloat16(x) if self.on_gpu and operand in self.computed else x
 
     def _residuals(
         self, operand: int, args: Sequence[Array], quantized: Sequence[Quantized]

@@ -4,7 +4,6 @@ Both backward products reuse the FP8 operands of the forward product, so only th
 `GpuFp8Dot` is the same dot with one scale for each tensor, arranged for a GPU's compiler.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -66,11 +65,11 @@ class Fp8Dot(ScaledDot[_Saved]):
             # The saved operand's scales now run along the contraction, so the cotangent takes them.
             scaled = via_bfloat16(cotangent) * align(scale, other, out)
             g = to_format(scaled, format, out.missing_from(this))
-            scales = [align(g.scale, out, this)]
+            scale = align(g.scale, out, this)
         else:
             g = self._quantize_cotangent(cotangent, format.dtype)
-            scales = [scale, g.scale]
-        axes, scale = DotAxes(out, other, this), functools.reduce(jnp.multiply, scales)
+            scale *= g.scale
+        axes = DotAxes(out, other, this)
         if sizes:
             return RaggedFp8Kernel(exact=True)(axes, g.values, values, *sizes) * scale
         if operand in self.accumulated:
@@ -78,13 +77,10 @@ class Fp8Dot(ScaledDot[_Saved]):
         # A kernel can fuse one scale for the whole tensor, but not a scale for each row.
         is_wide = operand in self.wide_gradients and format.block == "tensor"
         kernel = Fp8Kernel(exact=True, result=FLOAT32 if is_wide else BFLOAT16)
-        return self._scaled(kernel(axes, g.values, values), scales, is_wide)
+        return kernel(axes, g.values, values) * scale
 
     def _quantize_cotangent(self, cotangent: Array, dtype: np.dtype) -> Quantized:
         return round_with_scale(via_bfloat16(cotangent), scale_for(cotangent, dtype, None), dtype)
-
-    def _scaled(self, product: Array, scales: Sequence[Array], is_wide: bool) -> Array:
-        return product * functools.reduce(jnp.multiply, scales)
 
 
 class GpuFp8Dot(Fp8Dot):
@@ -108,14 +104,7 @@ class GpuFp8Dot(Fp8Dot):
 
     def _multiply(self, axes: DotAxes, a: Quantized, b: Quantized, *sizes: Array) -> Array:
         kernel = Fp8Kernel(self.lhs_is_gradient, FLOAT32 if self.wide_result else BFLOAT16)
-        return self._scaled(kernel(axes, a.values, b.values), [a.scale, b.scale], self.wide_result)
-
-    def _scaled(self, product: Array, scales: Sequence[Array], is_wide: bool) -> Array:
-        # XLA fuses one factor into a matmul with a float32 result. Otherwise the kernel that reads
-        # the product applies both, which saves a kernel that would only multiply two scalars.
-        if is_wide:
-            return super()._scaled(product, scales, is_wide)
-        return functools.reduce(jnp.multiply, scales, product)
+        return kernel(axes, a.values, b.values) * (a.scale * b.scale)
 
     def _residuals(
         self, operand: int, args: Sequence[Array], quantized: Sequence[Quantized]
