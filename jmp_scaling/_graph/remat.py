@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jmp_scaling._base.blame import with_derivative
-from jmp_scaling._base.tree import PyTree, replaced, split
+from jmp_scaling._base.tree import PyTree, T, replaced, split
 from jmp_scaling._graph.graph import depend_on_inputs
 from jmp_scaling._jax.derivatives import nonzero, of_arguments
 from jmp_scaling._jax.types import FlatFunction
@@ -54,8 +54,7 @@ def checkpoint(
         )
         def behind_barrier(saved: list[Array], tangents: list[Array]) -> Sequence[Array]:
             hidden = [i for i, x in enumerate(saved) if hides(jax.typeof(x))]
-            saved = replaced(saved, hidden, _barrier_p.bind(*(saved[i] for i in hidden)))
-            return rebuild(saved)(*tangents)
+            return rebuild(replaced(saved, hidden, barrier([saved[i] for i in hidden])))(*tangents)
 
         # `linearize` writes out zero tangents, which would undo a `stop_gradient` for what follows.
         is_nonzero = depend_on_inputs(jax.make_jaxpr(linear)(*active_tangents))
@@ -79,12 +78,7 @@ batching.primitive_batchers[_barrier_p] = lambda xs, axes: (_barrier_p.bind(*xs)
 ad.primitive_jvps[_barrier_p] = lambda xs, tangents: (_barrier_p.bind(*xs), tangents)
 
 
-def barrier(x: Array) -> Array:
-    """Returns `x`, which XLA must write to memory as it is, except on a TPU."""
-    return _barrier_p.bind(x)[0]
-
-
-def barrier_around(tree: PyTree) -> PyTree:
-    """Returns a tree of arrays, with one barrier around all that are traced."""
+def barrier(tree: T) -> T:
+    """Returns a tree whose arrays XLA must write to memory as they are, except on a TPU."""
     arrays, rebuild = split(tree, lambda x: isinstance(x, jax.core.Tracer))
     return rebuild(_barrier_p.bind(*arrays) if arrays else [])

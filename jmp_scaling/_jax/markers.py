@@ -5,8 +5,7 @@ from collections.abc import Hashable
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
 from jmp_scaling._base.identity import identity_primitive
 from jmp_scaling._jax.types import Eqn
@@ -38,11 +37,8 @@ def recomputed_cast(x: Array, dtype: np.dtype) -> Array:
     return _cast_p.bind(x, call=cast)[0]
 
 
-_retyped_p = core.Primitive("retyped")
-_retyped_p.def_impl(lambda x, like: x)
+_retyped_p = identity_primitive("retyped")
 _retyped_p.def_abstract_eval(lambda x, like: like)
-mlir.register_lowering(_retyped_p, lambda _, x, like: [x])
-batching.defvectorized(_retyped_p)
 
 
 def typed_like(x: Array, like: Array) -> Array:

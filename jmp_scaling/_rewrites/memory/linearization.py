@@ -136,7 +136,7 @@ def _tangents(
         stored: list[list[Array]], which: Callable[[Kept], object]
     ) -> list[list[Array]]:
         hidden = [i for i, how in enumerate(kept.values()) if which(how)]
-        return replaced(stored, hidden, remat.barrier_around([stored[i] for i in hidden]))
+        return replaced(stored, hidden, remat.barrier([stored[i] for i in hidden]))
 
     def unpacked(stored: list[list[Array]]) -> dict[Atom, Array]:
         values = {}
