@@ -4,7 +4,6 @@ Use it as `from jmp_scaling import compat as jmp`.
 """
 
 import dataclasses
-import functools
 import importlib.util
 import warnings
 from collections.abc import Sequence
@@ -123,11 +122,7 @@ class StaticLossScale(_Scaling):
         return cls(*leaves) if number is None else cls(number)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["loss_scale", "counter", "min_loss_scale"],
-    meta_fields=["period", "factor"],
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DynamicLossScale(_Scaling):
     """A scale that grows by `factor` after `period` finite steps, and shrinks on a non-finite step.
@@ -137,8 +132,8 @@ class DynamicLossScale(_Scaling):
 
     loss_scale: ArrayLike
     counter: ArrayLike = dataclasses.field(default_factory=lambda: np.zeros((), np.int32))
-    period: int = 2000
-    factor: int = 2
+    period: int = dataclasses.field(default=2000, metadata={"static": True})
+    factor: int = dataclasses.field(default=2, metadata={"static": True})
     min_loss_scale: ArrayLike = dataclasses.field(default_factory=lambda: np.ones((), np.float32))
 
     def __post_init__(self) -> None:

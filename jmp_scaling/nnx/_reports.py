@@ -28,8 +28,7 @@ def explain(
     `fn(model, *args)` may change the model's state, which stays as it is. `wrt` selects the
     variables to differentiate, as for `nnx.Optimizer`.
     """
-    with_options = lambda fn, **more: _explain(fn, policy, **more, **options)
-    return _for_nnx(with_options, fn, wrt, all_outputs=True)
+    return _for_nnx(_explain, fn, wrt, dict(options, policy=policy), all_outputs=True)
 
 
 def diagnose(
@@ -52,10 +51,7 @@ def diagnose(
         wrt: The variables to differentiate, as for `nnx.Optimizer`.
         **options: Any option of `jmp_scaling.diagnose`.
     """
-    with_options = lambda fn, **more: _diagnose(
-        fn, policy, loss_scale=loss_scale, **more, **options
-    )
-    return _for_nnx(with_options, fn, wrt)
+    return _for_nnx(_diagnose, fn, wrt, dict(options, policy=policy, loss_scale=loss_scale))
 
 
 def tune(
@@ -70,21 +66,22 @@ def tune(
 
     `wrt` selects the variables to differentiate, as for `nnx.Optimizer`.
     """
-    with_options = lambda fn, **more: _tune(fn, candidates, max_error=max_error, **more, **options)
-    return _for_nnx(with_options, fn, wrt, all_outputs=options.get("by") == "outputs")
+    options |= {"candidates": candidates, "max_error": max_error}
+    return _for_nnx(_tune, fn, wrt, options, all_outputs=options.get("by") == "outputs")
 
 
 def _for_nnx(
     core: Callable[..., Callable[..., T]],
     fn: Callable[..., PyTree],
     wrt: Filter,
+    options: dict[str, Any],
     all_outputs: bool = False,
 ) -> Callable[..., T]:
-    """Returns `core(fn)` as a function of an NNX model, where `core` makes a report.
+    """Returns `core(fn, **options)` as a function of an NNX model, where `core` makes a report.
 
     If `fn` returns a tuple, only its first item is measured, unless `all_outputs` is set.
     """
-    core(fn)  # Checks the options now.
+    core(fn, **options)  # Checks the options now.
 
     def loss_alone(*args: PyTree, **kwargs: PyTree) -> PyTree:
         out = fn(*args, **kwargs)
@@ -96,7 +93,7 @@ def _for_nnx(
         def run(pure: Any, weights: PyTree, frozen: Frozen, model_state: PyTree) -> T:
             flags = [i not in frozen.leaves for i in range(frozen.treedef.num_leaves)]
             without_state = functools.wraps(pure)(lambda *xs, **named: pure(*xs, **named)[0])
-            measure = core(without_state, trainable=frozen.treedef.unflatten(flags))
+            measure = core(without_state, trainable=frozen.treedef.unflatten(flags), **options)
             return measure(frozen.merged(weights), model_state, *args, **kwargs)
 
         return call_with_pure_loss(run, loss_alone, (model, *others), wrt, has_aux=False)
