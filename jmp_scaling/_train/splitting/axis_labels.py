@@ -132,6 +132,14 @@ def _fft(eqn: Eqn) -> _Found:
     return _all_but(eqn, range(rank - len(eqn.params["fft_lengths"]), rank))
 
 
+def _stacking(eqn: Eqn) -> _Found:
+    """For `stack` and `unstack`. The larger side has one more axis, which the other lacks."""
+    axis, rank = eqn.params["axis"], max(map(len, _shapes(eqn)))
+    whole, item = (*range(axis), None, *range(axis, rank - 1)), tuple(range(rank - 1))
+    found = [whole if len(shape) == rank else item for shape in _shapes(eqn)]
+    return found[: len(eqn.invars)], found[len(eqn.invars) :]
+
+
 _RULES: dict[str, Callable[[Eqn], _Found | None]] = {
     Op.CONVOLUTION: _convolution,
     Op.RAGGED_DOT: _ragged_dot,
@@ -147,6 +155,8 @@ _RULES: dict[str, Callable[[Eqn], _Found | None]] = {
     "reduce_scatter": lambda eqn: _all_but(eqn, [eqn.params["scatter_dimension"]]),
     "rev": lambda eqn: _all_but(eqn, eqn.params["dimensions"]),
     "split": lambda eqn: _all_but(eqn, [eqn.params["axis"]]),
+    "stack": _stacking,
     "tile": lambda eqn: _part_of_first(eqn, -1),
     "triangular_solve": _triangular_solve,
+    "unstack": _stacking,
 }

@@ -45,7 +45,7 @@ def apply(node: Node, operands: Sequence[Fact]) -> list[Fact]:
     rows = [x for x in operands if isinstance(x, Rows)]
     if not rows:
         return list(_periods(node, operands))  # type: ignore[arg-type]
-    if name in _REARRANGE and (name in ("stack", "unstack") or not _leaves_rows(node, operands)):
+    if name in _REARRANGE and not _leaves_rows(node, operands):
         return _rearranged(node, operands)
     if not (labels := labels_of(node.eqn)):
         raise Obstacle("may combine rows in a way that the step cannot see")
@@ -87,13 +87,6 @@ def _periods(node: Node, operands: Sequence[Periods]) -> list[Periods]:
         return [tuple(size if i == axis else 1 for i, size in enumerate(shapes[0]))]
     if node.op == "tile":
         return [operands[0]]
-    if node.op == "stack":
-        found = list(joined(operands, node.inputs[0].shape))  # type: ignore[arg-type]
-        found.insert(node.eqn.params["axis"], len(operands))
-        return [tuple(found)]
-    if node.op == "unstack":
-        axis = node.eqn.params["axis"]
-        return [(*operands[0][:axis], *operands[0][axis + 1 :])] * len(shapes)
     if not (labels := labels_of(node.eqn)):
         return shapes
     # A part of a constant axis is constant, as in `random.split(key, len(x) + 1)[1:]`.
@@ -116,19 +109,13 @@ def _leaves_rows(node: Node, operands: Sequence[Fact]) -> bool:
     labels, rows = labels_of(node.eqn), [x for x in operands if isinstance(x, Rows)]
     assert labels is not None
     is_alike = all(x == rows[0] for x in rows)
-    return is_alike and all(labels[1][0][axis] is not None for axis in rows[0].axes)
+    return is_alike and all(labels[0][0][axis] is not None for axis in rows[0].axes)
 
 
 def _rearranged(node: Node, operands: Sequence[Fact]) -> list[Fact]:
     """Applies a primitive that cuts or joins arrays to their ids."""
     params, shape = node.eqn.params, node.inputs[0].shape
     rows = [x for x in operands if isinstance(x, Rows)]
-    if node.op == "stack" and all(x == rows[0] for x in rows):
-        both = joined(operands, shape)
-        assert isinstance(both, Rows)
-        return [both.moved([i + (i >= params["axis"]) for i in both.axes])]
-    if node.op == "unstack" and params["axis"] not in rows[0].axes:
-        return [rows[0].moved([i - (i > params["axis"]) for i in rows[0].axes])] * len(node.outputs)
     if len(rows) < len(operands):
         raise Obstacle("puts other values among the rows of the batch")
     if any(x.sorted_by is not None for x in rows):
