@@ -7,8 +7,6 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
-from jax import Array
-
 from jmp_scaling._base.by_value import ByValue
 from jmp_scaling._jax.kernel_check import warn_of_fallback
 from jmp_scaling._jax.target import Target
@@ -30,12 +28,8 @@ class Kernel(ByValue, abc.ABC, Generic[Spec]):
         return None
 
     @abc.abstractmethod
-    def reference(self, spec: Spec, *arrays: Array) -> list[Array]:
-        """Computes the same operation in plain JAX, which runs on any device."""
-
-    @abc.abstractmethod
     def check(self, spec: Spec, target: Target) -> str | None:
-        """Compares the kernel with `reference` on first use. Returns what is wrong, or None."""
+        """Compares the kernel with plain JAX on first use. Returns what is wrong, or None."""
 
 
 class NoKernel(NamedTuple):

@@ -145,11 +145,14 @@ class Trainer:
         )
         as_written = dequantizing(keep_state(loss_fn))  # For the traces that only inspect it.
 
-        def forward(args: PyTree, kwargs: PyTree) -> PyTree:
-            (wide,) = with_wide_params([frozen.merged(state.params)])
-            return self._loss(as_written, devices.local(wide), state.model_state, args, kwargs)
+        def forward(params: PyTree, model_state: PyTree, *call: PyTree) -> tuple[jax.Array, PyTree]:
+            (wide,) = with_wide_params([frozen.merged(params)])
+            copy = jax.tree.map(lambda x: x, call)  # The function may change its arguments.
+            with computing_in(self.options.policy, self.options.enabled):
+                return self._loss(as_written, devices.local(wide), model_state, *copy)
 
-        slices = self.slicing.slices((args, kwargs), self.axes, forward)
+        on_batch = functools.partial(forward, state.params, state.model_state)
+        slices = self.slicing.slices((args, kwargs), self.axes, on_batch)
         sliced = self._slice_loss(loss_fn, state, frozen, devices, slices)
         traces: list[AnalyzedCall] = []
 
@@ -180,12 +183,7 @@ class Trainer:
             rounded = traces[0].bfloat16_weights() if is_on else set()
             return devices.mean(loss), model_state, aux, devices.total(grads, rounded)
 
-        def on_first_slice(params: PyTree, model_state: PyTree) -> tuple[jax.Array, PyTree]:
-            (wide,) = with_wide_params([frozen.merged(params)])
-            copy = jax.tree.map(lambda x: x, slices.first())  # The function may change them.
-            with computing_in(self.options.policy, self.options.enabled):
-                return self._loss(as_written, devices.local(wide), model_state, *copy)
-
+        on_first_slice = lambda params, old: forward(params, old, *slices.first())
         check_no_narrow_sums(lambda old: on_first_slice(state.params, old)[1][0], state.model_state)
         loss, model_state, aux, grads = evaluate(state.params)
         # With autocast disabled there is no trace.

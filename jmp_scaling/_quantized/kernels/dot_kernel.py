@@ -63,6 +63,7 @@ class DotKernel(Kernel[DotSpec]):
         """Returns the product, computed from the narrow operands as they are."""
 
     def reference(self, spec: DotSpec, *arrays: Array) -> list[Array]:
+        """Computes the same product in plain JAX, which runs on any device."""
         a, b, *sizes = arrays
         return [narrow_dot(spec.axes, a.astype(BFLOAT16), b.astype(BFLOAT16), *sizes)]
 

@@ -131,12 +131,6 @@ class NarrowRelu(Rewrite):
     """
 
     def apply(self, subgraph: Subgraph, args: Sequence[Array]) -> list[Array]:
-        return [_relu(*args)]
-
-
-@jax.custom_jvp
-def _relu(x: Array) -> Array:
-    return jax.nn.relu(x)
-
-
-_relu.defjvps(lambda t, result, _: jnp.where(lax.convert_element_type(result, BFLOAT16) > 0, t, 0))
+        relu = jax.custom_jvp(lambda x: jax.nn.relu(x))
+        relu.defjvps(lambda t, y, _: jnp.where(lax.convert_element_type(y, BFLOAT16) > 0, t, 0))
+        return [relu(*args)]

@@ -71,9 +71,6 @@ class AttentionKernel(Kernel[AttentionSpec]):
         """Returns the gradients, given `forward`'s results. XLA merges the two calls."""
         return partial_gradients(functools.partial(self.attend, spec), argnums, cotangent, *arrays)
 
-    def reference(self, spec: AttentionSpec, *arrays: Array) -> list[Array]:
-        return plain(spec, *arrays)
-
     def check(self, spec: AttentionSpec, target: Target) -> str | None:
         """Compiles the kernel at the real size, then compares its values at a small size.
 
@@ -104,7 +101,7 @@ class AttentionKernel(Kernel[AttentionSpec]):
                 row_mask = has_keys(spec.band, visible(extra), spec.queries[1]).swapaxes(1, 2)
             row_mask = row_mask.astype(spec.dtype)
             out, *grads = self._both_passes(spec, cotangent * row_mask, *arrays)
-            reference = lambda *xs: self.reference(spec, *xs)[0]
+            reference = lambda *xs: plain(spec, *xs)[0]
             expected, pullback = partial_vjp(reference, _argnums(spec), arrays)
             return [out * row_mask, *grads], [expected * row_mask, *pullback(cotangent * row_mask)]
 
