@@ -106,18 +106,13 @@ class LossInBlocks(Blockwise, kw_only=True):
 
         return self._in_blocks(loop, subgraph, args)
 
-    def _evaluator(self, known: Mapping[Value, Known], rows: Window) -> BlockEvaluator[str]:
-        """Like `block_evaluator`, with "online_softmax" applied."""
+    def block_evaluator(self, known: Mapping[Value, Known], rows: Window) -> BlockEvaluator[str]:
+        """Also applies "online_softmax"."""
         given = dict(known)
-        values = self.block_evaluator(given, rows)
+        values = super().block_evaluator(given, rows)
         for position in self.softmax_sums:
             evaluate_softmax_sum(self.loop.downstream.nodes[position], values, given)
         return values
-
-    def _run_block(
-        self, known: Mapping[Value, Array], rows: Window, _: Window | None
-    ) -> list[Array]:
-        return list(map(self._evaluator(known, rows).get, self.loop.results))
 
     def _result(self, subgraph: Subgraph, index: int) -> Callable[..., Array]:
         """Returns one of the loop's results, as a function of the subgraph's inputs."""

@@ -176,7 +176,7 @@ class FusedTokenLosses(LossInBlocks, kw_only=True):
         def block(rows: Window, _: Window | None) -> list[Array]:
             def losses_and_results(padded: Array) -> PyTree:
                 given = {**known, logits: as_known(head.without_padding(padded))}
-                values = self._evaluator(given, rows)
+                values = self.block_evaluator(given, rows)
                 return values.get(self.found.losses), list(map(values.get, loop.results))
 
             x = head.rows_of_x(rows)

@@ -34,6 +34,7 @@ from jmp_scaling._graph.windows import (
 from jmp_scaling._jax.derivatives import differentiated_as, nonzero, of_arguments
 from jmp_scaling._jax.markers import UNROUNDED, mark
 from jmp_scaling._rewrites.blocks.row_blocks import map_rows
+from jmp_scaling._rewrites.blocks.row_loop import Blockwise
 from jmp_scaling._rewrites.interface import Subgraph
 from jmp_scaling._rewrites.logits.loss_in_blocks import LossInBlocks
 from jmp_scaling._rewrites.logits.loss_total import WeightedSum, inputs_with_gradient
@@ -143,7 +144,7 @@ class FusedWeightedSum(LossInBlocks, kw_only=True):
         def terms(blocks: list[Array], arrays: list[Known]) -> list[Array]:
             given = {**known, **dict(zip(inputs, arrays, strict=True))}
             given |= zip(unmasked, map(as_known, blocks), strict=True)
-            return list(map(self.block_evaluator(given, rows).get, nans))
+            return list(map(Blockwise.block_evaluator(self, given, rows).get, nans))
 
         _, pullback = jax.vjp(terms, list(unmasked.values()), [known[x] for x in inputs])
         of_blocks, of_inputs = pullback(self._in_block(nans, rows))
@@ -173,7 +174,7 @@ class FusedWeightedSum(LossInBlocks, kw_only=True):
                 return given | {dot.outputs[0]: as_known(head.without_padding(logits))}
 
             def terms_and_results(logits: Array, arrays: list[Array]) -> PyTree:
-                values = self._evaluator(with_inputs(logits, arrays), rows)
+                values = self.block_evaluator(with_inputs(logits, arrays), rows)
                 wanted = weights, loop.results, before_masks or ()
                 terms, results, unmasked = (list(map(values.get, each)) for each in wanted)
                 return terms, (results, unmasked)
