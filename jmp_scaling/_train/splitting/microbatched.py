@@ -9,8 +9,7 @@ from jax import lax
 from jmp_scaling._base.checks import as_count, check_callable
 from jmp_scaling._base.tree import PyTree, is_array, path_name, split
 from jmp_scaling._jax.markers import keep_nothing
-from jmp_scaling._train.splitting.batch import slice_call
-from jmp_scaling._train.splitting.slices import join_slices
+from jmp_scaling._train.splitting.batch import join_slices, slice_call
 
 
 def microbatched(
