@@ -127,13 +127,6 @@ def fixed_operands(eqn: Eqn) -> int:
     return while_layout(eqn)[1] if op(eqn) == Op.WHILE else len(eqn.invars)
 
 
-def iterations(eqn: Eqn) -> range:
-    """Returns the indices that a scan visits, in order. Any other equation has one."""
-    if op(eqn) != Op.SCAN:
-        return range(1)
-    return range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
-
-
 def repeats(eqn: Eqn) -> int:
     """Returns a scan's length, which may be symbolic, or 1 for any other equation."""
     return eqn.params["length"] if op(eqn) == Op.SCAN else 1

@@ -32,7 +32,7 @@ class Stepper:
     def equation(self, eqn: Eqn, args: list[Value]) -> list[Value]:
         """Runs an equation. Steps into calls, loops and branches, but not into a `shard_map`."""
         bodies = [body.jaxpr for body in calls.bodies(eqn)]
-        if not bodies or op(eqn) == Op.SHARD_MAP or not calls.iterations(eqn):
+        if not bodies or op(eqn) == Op.SHARD_MAP or calls.repeats(eqn) == 0:
             return self.operation(eqn, args)
         if op(eqn) == Op.COND:
             return self.run(bodies[int(self.array(args[0]))], args[1:])
@@ -66,7 +66,7 @@ class Stepper:
     def _scan(self, eqn: Eqn, body: Jaxpr, args: list[Value]) -> list[Value]:
         consts, carried = versions.scan_layout(eqn)
         carry, xs, rows = args[consts : consts + carried], args[consts + carried :], {}
-        for i in calls.iterations(eqn):
+        for i in range(calls.repeats(eqn))[:: -1 if eqn.params["reverse"] else 1]:
             out = self.run(body, args[:consts] + carry + [self.row(x, i) for x in xs])
             carry, rows[i] = out[:carried], out[carried:]
         return carry + list(map(self.stack, zip(*(rows[i] for i in sorted(rows)), strict=True)))

@@ -105,7 +105,7 @@ class TwoSizes:
 
         def origins(call: Call) -> list[Hashable]:
             found: list[Hashable] = []
-            for x in map(before_layout, call.node.inputs):
+            for x in (x.before(*MAY_VANISH) for x in call.node.inputs):
                 maker = Call(call.frame, x.maker) if x.maker else None
                 found.append(self._groups[maker] if maker else x.literal is None)
             return found
@@ -174,7 +174,3 @@ def _on_other_lines(ours: _Groups, theirs: _Groups) -> Iterator[Call]:
 
 def join_degrees(a: Degree, b: Degree) -> Degree:
     return b if a is None else a if b is None or a == b else UNKNOWN
-
-
-def before_layout(value: Value) -> Value:
-    return value.before(*MAY_VANISH)
