@@ -17,6 +17,7 @@ import pytest
 import reference_models as models
 import roofline
 import run as benchmark
+import time_rewrites
 import time_workloads
 import workloads
 
@@ -165,3 +166,9 @@ def test_the_chart_has_a_bar_for_each_of_our_ratios():
     ]
     widths = [[bar.get_width() for bar in axes.patches] for axes in chart.draw(rows).axes]
     assert widths == [[0.9, 0.7], [0.45, 0.35]]
+
+
+def test_timing_the_rewrites_at_toy_size():
+    rows = time_rewrites.measure("convnet", benchmark.works(toy=True)["convnet"], rounds=2)
+    assert "batch_norm" in [row["rewrite"] for row in rows]
+    assert all(row["time ratio"] > 0 and row["peak memory ratio"] > 0 for row in rows)
