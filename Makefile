@@ -20,6 +20,8 @@ finetune: $(ENV)-finetune/ready
 finetune-vision: $(ENV)-vision/ready
 	$(<D)/bin/python examples/finetune_vision.py $(ARGS)
 
+# Half of the tests' time is compilation, so the compiled programs are kept for the next run.
+test: export JAX_COMPILATION_CACHE_DIR ?= $(CURDIR)/$(ENV)-test/compiled
 test: $(ENV)-test/ready
 	$(<D)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
