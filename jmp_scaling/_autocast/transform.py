@@ -288,9 +288,12 @@ def _with_inner_scale(
         return fn(*args)
 
     def scaled(x: jax.Array, factor: float) -> jax.Array:
-        has_gradient = isinstance(x, jax.core.Tracer) and is_inexact_array(x)
-        # In forward mode, `optax.scale_gradient` would shrink the tangents until they underflow.
-        return with_cotangent_through(lambda g: g * factor, x) if has_gradient else x
+        if not (isinstance(x, jax.core.Tracer) and is_inexact_array(x)):
+            return x
+        # For a second derivative, the backward pass is inside too, and runs in the other direction.
+        return with_cotangent_through(
+            lambda g: scaled(g * factor, 1 / factor), x, at_every_order=True
+        )
 
     inner = [scaled(x, 1 / scale) for x in args]
     originals = {id(copy): x for copy, x in zip(inner, args, strict=True)}

@@ -95,7 +95,7 @@ with_tangent_of.defjvps(None, lambda tangent, result, *_: tangent.astype(result.
 def with_cotangent_through(
     fn: Callable[..., Array], x: Array, *fixed: Array, at_every_order: bool = False
 ) -> Array:
-    """Returns `x`. The first backward pass replaces its cotangent by `fn(cotangent, *fixed)`."""
+    """Returns `x`. The first backward pass, or each, maps its cotangent to `fn(it, *fixed)`."""
 
     def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         x, *fixed = primals

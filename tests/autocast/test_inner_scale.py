@@ -50,3 +50,28 @@ def test_forward_mode_ignores_the_scale():
 def test_a_bad_scale_is_refused():
     with pytest.raises(ValueError, match="loss_scale"):
         js.autocast(jnp.matmul, "mixed_float16", loss_scale=0)
+
+
+def _directional(f, w, x):
+    return jax.jvp(lambda w: f(w, x), [w], [jnp.cos(w)])[1]
+
+
+SECOND_ORDER = {
+    "gradient penalty": lambda f: jax.grad(
+        lambda w, x: (jax.grad(f, 1)(w, x) ** 2).sum() + f(w, x)
+    ),
+    "reverse over reverse": lambda f: jax.grad(lambda w, x: jnp.sin(jax.grad(f)(w, x)).sum()),
+    "reverse over forward": lambda f: jax.grad(lambda w, x: _directional(f, w, x)),
+    "forward over reverse": lambda f: lambda w, x: _directional(jax.grad(f), w, x),
+    "primal of a jvp": lambda f: jax.grad(lambda w, x: jax.jvp(lambda x: f(w, x), [x], [x])[0]),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_ORDER)
+def test_second_derivatives_are_true(name, run):
+    def fn(w, x):
+        return jnp.tanh(x @ w).sum()
+
+    w, x = jnp.sin(jnp.arange(12.0)).reshape(4, 3) / 2, jnp.cos(jnp.arange(8.0)).reshape(2, 4)
+    scaled = js.autocast(fn, "mixed_float16", loss_scale=128)
+    assert error(run(SECOND_ORDER[name](scaled))(w, x), SECOND_ORDER[name](fn)(w, x)) < 5e-3
