@@ -213,8 +213,9 @@ class AnalyzedCall(NamedTuple):
         run = functools.partial(interpreter.run, self.traced.jaxpr, plan)
         if not has_tracers(values):  # Nothing is differentiated.
             return run(None, *values)
-        if self.planner.options.saves_int8:  # It chooses what to keep, in place of our checkpoints.
-            return int8_activations.run(functools.partial(run, None), self.inputs, *values)
+        if (options := self.planner.options).saves_int8:  # That pass replaces our checkpoints.
+            fn = functools.partial(run, None)
+            return int8_activations.run(fn, self.inputs, options.recompute, *values)
         return run(self.planner.saves if checkpoints else None, *values)
 
     def fired(self, plan: Plan) -> list[str]:

@@ -32,14 +32,16 @@ _ENTERED = (Op.SCAN, Op.COND, Op.SHARD_MAP, Op.JIT)
 
 
 @blaming("int8_activations")
-def run(fn: FlatFunction, inputs: Sequence[Input], *args: Array) -> list[Array]:
+def run(fn: FlatFunction, inputs: Sequence[Input], recompute: bool, *args: Array) -> list[Array]:
     """Returns `fn(*args)`, with its activations saved in int8. `inputs` describes `args`."""
     jaxpr = jax.make_jaxpr(fn)(*args)
     origins = [Origin()] * len(jaxpr.consts) + [Origin(Provenance.of_input(x)) for x in inputs]
-    return _run(jaxpr, tuple(int8_choice.Operand(x, True) for x in origins), *args)
+    return _run(jaxpr, tuple(int8_choice.Operand(x, True) for x in origins), recompute, *args)
 
 
-def _run(jaxpr: Jaxpr, inputs: Sequence[int8_choice.Operand], *args: Array) -> list[Array]:
+def _run(
+    jaxpr: Jaxpr, inputs: Sequence[int8_choice.Operand], recompute: bool, *args: Array
+) -> list[Array]:
     body, frame = versions.opened(jaxpr), Frame(jaxpr)
     origins = Origins(frame, [x.origin for x in inputs])
     pairs = zip([*body.constvars, *body.invars][::-1], inputs[::-1], strict=False)
@@ -51,24 +53,29 @@ def _run(jaxpr: Jaxpr, inputs: Sequence[int8_choice.Operand], *args: Array) -> l
 
     def apply(step: Eqn | Segment[Eqn], operands: list[Array]) -> Sequence[Array]:
         if isinstance(step, Segment):
-            return _with_rule(step, operands, described(step.invars))
+            return _with_rule(step, operands, described(step.invars), recompute)
         with sources.context_of(step):
             if op(step) not in _ENTERED or is_in_inner_autocast(step):
                 return calls.bind(step, operands)
-            return _enter(step, operands, described(step.invars), described(step.outvars))
+            return _enter(
+                step, operands, described(step.invars), described(step.outvars), recompute
+            )
 
     steps = list(evaluate.with_segments(body.eqns, body.outvars, _joins_run))
     return evaluate.run(steps, evaluate.inputs_of(jaxpr, args), body.outvars, apply)
 
 
 def _with_rule(
-    segment: Segment[Eqn], args: Sequence[Array], operands: list[int8_choice.Operand]
+    segment: Segment[Eqn],
+    args: Sequence[Array],
+    operands: list[int8_choice.Operand],
+    recompute: bool,
 ) -> Sequence[Array]:
     def saved_int8(*xs: Array) -> list[Array]:  # Profiles show this name.
         known = dict(zip(segment.invars, xs, strict=True))
         return evaluate.run_equations(segment.operations, known, segment.outvars)
 
-    return keeping(saved_int8, args, functools.partial(int8_choice.in_int8, operands))
+    return keeping(saved_int8, args, functools.partial(int8_choice.in_int8, operands, recompute))
 
 
 def _joins_run(eqn: Eqn) -> bool:
@@ -85,6 +92,7 @@ def _enter(
     args: Sequence[Array],
     operands: list[int8_choice.Operand],
     results: list[int8_choice.Operand],
+    recompute: bool,
 ) -> Sequence[Array]:
     """Applies a call, a scan or a branch, with this pass applied to its bodies."""
     if op(eqn) == Op.SCAN:  # It keeps its constants and stacks whole, and a copy of each carry.
@@ -95,7 +103,9 @@ def _enter(
 
     def rewritten(_: int, body: calls.Body) -> Jaxpr:
         inputs = tuple(operands[i] for i in body.positions)
-        new = functools.partial(_run, body.jaxpr, inputs)
-        return cache.rewritten(body.jaxpr, (run, inputs), lambda: calls.retrace(new, body.jaxpr))
+        new = functools.partial(_run, body.jaxpr, inputs, recompute)
+        return cache.rewritten(
+            body.jaxpr, (run, inputs, recompute), lambda: calls.retrace(new, body.jaxpr)
+        )
 
     return calls.bind_with_bodies(eqn, args, rewritten)

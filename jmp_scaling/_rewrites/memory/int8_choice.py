@@ -31,7 +31,7 @@ class Operand(NamedTuple):
     is_resident: bool
 
 
-def in_int8(operands: Sequence[Operand], whole: Linearization) -> dict[Atom, Kept]:
+def in_int8(operands: Sequence[Operand], recompute: bool, whole: Linearization) -> dict[Atom, Kept]:
     """Chooses the fewest bytes from which cheap operations can recompute what the gradient reads.
 
     A value counts as int8 if the gradient tolerates that. In a transformer this keeps the input of
@@ -50,7 +50,7 @@ def in_int8(operands: Sequence[Operand], whole: Linearization) -> dict[Atom, Kep
     candidates, made_from = dict.fromkeys(whole.residuals), dict[Atom, list[Atom]]()
     for eqn in reversed(body.eqns):
         results = [v for v in eqn.outvars if v in candidates]
-        if results and _may_recompute(eqn, all(origin(v).is_weight for v in results)):
+        if results and _may_recompute(eqn, all(origin(v).is_weight for v in results), recompute):
             made_from |= dict.fromkeys(results, variables(eqn.invars))
             candidates |= dict.fromkeys(variables(eqn.invars))
     needs = find_needs(whole, frame, origins, made_from)
@@ -75,7 +75,7 @@ def in_int8(operands: Sequence[Operand], whole: Linearization) -> dict[Atom, Kep
     return {v: how_to_keep(v) for v in kept}
 
 
-def _may_recompute(eqn: Eqn, of_weights: bool) -> bool:
+def _may_recompute(eqn: Eqn, of_weights: bool, recompute: bool) -> bool:
     """Whether `in_int8` may recompute an equation. Of weights it keeps what `SavePolicy` does."""
     if op(eqn) == Op.CUSTOM_JVP:
         return calls.plain_rule_name(eqn) is not None
@@ -83,8 +83,8 @@ def _may_recompute(eqn: Eqn, of_weights: bool) -> bool:
         return not of_weights
     if op(eqn) in traits.COMPARISONS and not of_weights:  # Rounding would flip a ReLU's mask.
         return False
-    if op(eqn) == Op.CONVERT and eqn.outvars[0].aval.dtype.itemsize <= (2 if of_weights else 1):
-        return False
+    if op(eqn) == Op.CONVERT:  # FP8 operands are kept, and so are the weights' 16-bit copies.
+        return eqn.outvars[0].aval.dtype.itemsize > (2 if of_weights and not recompute else 1)
     return op(eqn) in CHEAP or op(eqn) == RECOMPUTED_CAST
 
 

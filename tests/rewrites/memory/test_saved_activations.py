@@ -290,3 +290,10 @@ def test_diagnose_and_tune_measure_it():
 def test_other_values_are_refused(value):
     with pytest.raises(ValueError, match="saved_activations must be None or 'int8'"):
         js.autocast(jnp.matmul, "float32", saved_activations=value)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_recompute_decides_whether_a_weights_copy_is_kept(recompute):
+    fn = js.autocast(unrolled(small), "mixed_bfloat16", recompute=recompute, **INT8)
+    copies = [x for x in kept(fn, W, X) if x.dtype == jnp.bfloat16 and x.shape == W.shape[1:]]
+    assert bool(copies) != recompute
