@@ -3,8 +3,8 @@
     mask = causal & padding[:, None, None]
     x, _ = lax.scan(lambda x, layer: block(layer, x, mask), x, layers)
 
-Here the scan's body sees only an opaque array of queries by keys. This pass gives the body
-`padding` instead, and has it compute the mask.
+Here the scan's body sees only an opaque array of queries by keys. This pass has the body
+close over `padding` instead, and compute the mask.
 
 Conditions: the mask is built from much smaller arrays by cheap operations. No value changes.
 
@@ -127,7 +127,7 @@ def _steps_to(mask: Atom, graph: Graph) -> set[Atom]:
 
 
 def _new_body(jaxpr: Jaxpr, call: Eqn, masks: _Masks, known: Mapping[Atom, Array]) -> FlatFunction:
-    """Returns the call's body, which ignores the masks that it is given and computes them anew."""
+    """Returns the call's body, which takes None for each mask and computes it from `known`."""
 
     def body(*inputs: PyTree) -> list[Array]:
         eqns = [eqn for eqn in graph_of(jaxpr).eqns if not masks.steps.isdisjoint(eqn.outvars)]

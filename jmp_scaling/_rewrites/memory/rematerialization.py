@@ -4,13 +4,13 @@
 
 Each run of equations that has a cast or a rewrite in it goes under a checkpoint. An operation can
 override its policy for one value: `mark(x, SAVED)` saves it, and `recomputed_cast` does not.
-`_graph/remat.py` is the mechanism.
+`_graph/remat.py` is the mechanism, or under `jax_remat3` `linearization.py`.
 
 Conditions: the equations have no effects, and no checkpoint, name or derivative rule of the user's.
 No value changes.
 
 Gain: the backward pass keeps about what a hand cast's does. The other choices of what to save build
-on this one, and are off without it.
+on this one, and are off without it. "int8_activations" takes the place of the checkpoints.
 """
 
 import dataclasses
