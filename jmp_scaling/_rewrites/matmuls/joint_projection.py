@@ -17,8 +17,9 @@ from jax import Array, lax
 from jmp_scaling._formats.format import FLOAT32
 from jmp_scaling._graph.graph import Node, Value
 from jmp_scaling._jax import matmuls, traits
-from jmp_scaling._jax.derivatives import with_tangent_of
+from jmp_scaling._jax.derivatives import with_cotangent_through, with_tangent_of
 from jmp_scaling._jax.names import Op
+from jmp_scaling._jax.target import hinted_on_gpu
 from jmp_scaling._jax.types import Shape
 from jmp_scaling._rewrites.interface import Context, Match, Rewrite, Subgraph
 from jmp_scaling._rewrites.matmuls.downcast import HalfMatmul
@@ -89,10 +90,13 @@ class SplitProjection(Rewrite):
         known = dict(zip(subgraph.invars, args, strict=True))
         product, (x, w) = Subgraph.of_equation(first), (known[v] for v in first.invars)
         x = x.astype(self.dot.recipe.result)
+        # XLA fuses a sum into a matmul only if the sum's other operand is no such sum itself. So a
+        # barrier hides that the later parts' gradients of `x` are one.
+        later = with_cotangent_through(lambda g: hinted_on_gpu(lax.optimization_barrier, g), x)
         parts = []
         for i, weight in enumerate(lax.split(w, self.sizes, 1)):
             dot = dataclasses.replace(self.dot, barriers=i)
-            parts += dot.apply(product, [x, weight])
+            parts += dot.apply(product, [later if i else x, weight])
         for addition in additions:
             bias = known[addition.invars[1]]
             biases = lax.split(bias, self.sizes, bias.ndim - 1)
